@@ -1,0 +1,53 @@
+"""gric-ray finds the images that do not belong in a large collection. See docs/api.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gric_ray.errors import GricRayError, InputError, StorageError, TooManyFailuresError
+from gric_ray.settings import Settings
+
+if TYPE_CHECKING:
+    from gric_ray.api import Result, embed, fit, run, score
+    from gric_ray.detector import Detector
+    from gric_ray.estimator import OutlierDetector
+    from gric_ray.exporting import export
+    from gric_ray.pipeline.datasets import embed_dataset, fit_dataset, score_dataset
+    from gric_ray.reporting import report
+
+__version__ = "0.1.0"
+__all__ = [
+    "Detector",
+    "GricRayError",
+    "InputError",
+    "OutlierDetector",
+    "Result",
+    "Settings",
+    "StorageError",
+    "TooManyFailuresError",
+    "embed",
+    "embed_dataset",
+    "export",
+    "fit",
+    "fit_dataset",
+    "report",
+    "run",
+    "score",
+    "score_dataset",
+]
+
+# Imported on first use: `--help` and every Ray worker import this package, and few need Ray Data or scikit-learn.
+_HOMES = {
+    "api": ("Result", "embed", "fit", "run", "score"),
+    "detector": ("Detector",),
+    "estimator": ("OutlierDetector",),
+    "exporting": ("export",),
+    "pipeline.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
+    "reporting": ("report",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gric_ray.{module}"), name)
+    raise AttributeError(f"module 'gric_ray' has no attribute {name!r}")

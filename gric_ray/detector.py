@@ -1,0 +1,115 @@
+"""A fitted detector: everything needed to score new embeddings, and nothing that needs Ray or a model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from gric_ray.detectors import Method, needs_pixels
+from gric_ray.encoders.spec import EncoderSpec
+from gric_ray.errors import InputError
+from gric_ray.fitting.calibration import p_values
+from gric_ray.fitting.knowledge import Head, prepare
+from gric_ray.fitting.mask import Mask
+from gric_ray.fitting.rows import Array
+from gric_ray.vocabulary.prompts import Prompt
+
+# Keeps the (rows, words) matrices of one step near the processor's cache.
+_STEP_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Predicts the label with the largest logit."""
+
+    labels: tuple[str, ...]
+    head: Head
+
+    def predict(self, h: Array) -> Array:
+        return np.array(self.labels, dtype=object)[self.head.logits(h).argmax(axis=1)]
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """Words and their unit-length text embeddings, kept to name groups of images in the report."""
+
+    words: tuple[str, ...]
+    embeddings: Array  # (words, d) float16
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Detector:
+    """The first of `methods` gives the verdict. `calibration` holds each method's sorted calibration scores."""
+
+    methods: dict[str, Method]
+    calibration: dict[str, Array]
+    false_alarm_rate: float
+    mask: Mask
+    unit_length: bool
+    fit_count: int
+    labeller: Labeller | None = None
+    encoder: EncoderSpec | None = None
+    prompts: tuple[Prompt, ...] = ()
+    lexicon: Lexicon | None = None
+
+    @property
+    def verdict(self) -> str:
+        """The name of the method behind `ood_score`, `p_value` and `is_ood`."""
+        return next(iter(self.methods))
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.mask.spectrum)
+
+    def __repr__(self) -> str:
+        return f"Detector({', '.join(self.methods)}; {self.dimensions} dimensions; fitted on {self.fit_count} images)"
+
+    def score(self, embeddings: ArrayLike, *, pixel_scores: Mapping[str, Array] | None = None) -> pa.Table:
+        """Score (n, d) embeddings: predicted_label, ood_score, p_value, is_ood and a score_NAME for each method.
+
+        Methods that go back to the pixels (odin) take their scores from `pixel_scores`, or are left out.
+        """
+        vectors = np.asarray(embeddings)
+        if vectors.ndim != 2 or vectors.shape[1] != self.dimensions:
+            raise InputError(f"the detector takes embeddings of shape (n, {self.dimensions}), not {vectors.shape}")
+        if not np.isfinite(vectors).all():
+            raise InputError("the embeddings hold NaN or infinity")
+        scores = self.method_scores(vectors) | dict(pixel_scores or {})
+        if self.verdict not in scores:
+            raise InputError(f"{self.verdict} gives this detector's verdict and needs images, not embeddings")
+        p = p_values(scores[self.verdict], self.calibration[self.verdict])
+        labeller = self.labeller
+        predicted = np.concatenate([labeller.predict(h) for h in self._steps(vectors)]) if labeller else [None] * len(p)
+        verdicts = {
+            "predicted_label": pa.array(predicted, pa.string()),
+            "ood_score": scores[self.verdict],
+            "p_value": p,
+            "is_ood": p <= self.false_alarm_rate,
+        }
+        return pa.table(verdicts | {f"score_{name}": scores[name] for name in self.methods if name in scores})
+
+    def method_scores(self, embeddings: Array) -> dict[str, Array]:
+        """The raw scores of every method that works from embeddings."""
+        methods = {name: method for name, method in self.methods.items() if not needs_pixels(name)}
+        steps = [{name: method.score(h) for name, method in methods.items()} for h in self._steps(embeddings)]
+        return {name: np.concatenate([step[name] for step in steps]) for name in methods}
+
+    def _steps(self, embeddings: Array) -> Iterator[Array]:
+        for start in range(0, max(len(embeddings), 1), _STEP_ROWS):
+            yield prepare(embeddings[start : start + _STEP_ROWS], unit_length=self.unit_length)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write JSON and safetensors to a local folder or an fsspec URL."""
+        from gric_ray.storage.detector_files import save
+
+        save(self, folder)
+
+    @staticmethod
+    def load(folder: str | os.PathLike[str]) -> "Detector":
+        """Open a saved detector, given its own folder or the output folder of the job that fitted it."""
+        from gric_ray.storage.detector_files import load
+
+        return load(folder)

@@ -1,0 +1,89 @@
+"""The detectors by name. A new one is a file in this folder and a line in `METHODS`."""
+
+from collections.abc import Sequence
+
+from gric_ray.detectors.base import Method
+from gric_ray.detectors.bats import Bats
+from gric_ray.detectors.centred_knn import CentredKnn
+from gric_ray.detectors.dice import Dice, DiceReact
+from gric_ray.detectors.energy import Energy
+from gric_ray.detectors.fused import Fused
+from gric_ray.detectors.gradnorm import GradNorm
+from gric_ray.detectors.gric import Gric
+from gric_ray.detectors.knn import Knn
+from gric_ray.detectors.mahalanobis import Mahalanobis, MahalanobisUnit
+from gric_ray.detectors.masked import Masked
+from gric_ray.detectors.maxlogit import MaxLogit
+from gric_ray.detectors.mcm import Mcm, McmInformative
+from gric_ray.detectors.msp import Msp
+from gric_ray.detectors.negative_words import NegativeWords
+from gric_ray.detectors.neglabel import NegLabel
+from gric_ray.detectors.odin import Odin
+from gric_ray.detectors.pca import Pca
+from gric_ray.detectors.pca_fusion import PcaEnergy, PcaReact
+from gric_ray.detectors.react import React
+from gric_ray.detectors.vim import Vim
+from gric_ray.detectors.whitened_cosine import WhitenedCosine
+from gric_ray.errors import InputError
+from gric_ray.fitting.evidence import Evidence
+from gric_ray.fitting.knowledge import Need
+
+METHODS: dict[str, type[Method]] = {
+    "fused": Fused,
+    "gric": Gric,
+    "mcm": Mcm,
+    "mcm_informative": McmInformative,
+    "neglabel": NegLabel,
+    "negative_words": NegativeWords,
+    "msp": Msp,
+    "maxlogit": MaxLogit,
+    "energy": Energy,
+    "react": React,
+    "bats": Bats,
+    "dice": Dice,
+    "dice_react": DiceReact,
+    "vim": Vim,
+    "gradnorm": GradNorm,
+    "odin": Odin,
+    "mahalanobis": Mahalanobis,
+    "mahalanobis_unit": MahalanobisUnit,
+    "whitened_cosine": WhitenedCosine,
+    "knn": Knn,
+    "centred_knn": CentredKnn,
+    "pca": Pca,
+    "pca_energy": PcaEnergy,
+    "pca_react": PcaReact,
+}
+DEFAULT = ("fused", "gric", "mcm", "mahalanobis")
+MASKED = "+gm"
+
+
+def method_of(name: str) -> type[Method]:
+    if name.removesuffix(MASKED) not in METHODS:
+        raise InputError(f"unknown detector {name!r}; choose from all, {', '.join(METHODS)}")
+    return METHODS[name.removesuffix(MASKED)]
+
+
+def needs_pixels(name: str) -> bool:
+    return Need.PIXELS in method_of(name).needs
+
+
+def choose(asked: Sequence[str], met: set[Need]) -> tuple[list[str], list[str]]:
+    """The detectors to fit, and notes on those left out. One that was asked for by name is never left out."""
+    names = [name for entry in asked or DEFAULT for name in (METHODS if entry == "all" else [entry])]
+    chosen: list[str] = []
+    left_out: dict[Need, list[str]] = {}
+    for name in dict.fromkeys(names):
+        lacking = next((need for need in Need if need in method_of(name).needs - met), None)
+        if lacking is None:
+            chosen.append(name)
+        elif name in asked:
+            raise InputError(f"{name} needs {lacking.value}")
+        else:
+            left_out.setdefault(lacking, []).append(name)
+    return chosen, [f"Left out for want of {need.value}: {', '.join(names)}." for need, names in left_out.items()]
+
+
+def fit_method(name: str, evidence: Evidence) -> Method:
+    method = method_of(name)
+    return Masked.around(method, evidence) if name.endswith(MASKED) else method.fit(evidence)

@@ -1,0 +1,72 @@
+"""The default verdict: Σ_j w_j · softplus(z_j) over a few standardised scores. One recipe for all data."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gric_ray.detectors.base import Method
+from gric_ray.detectors.centred_knn import CentredKnn
+from gric_ray.detectors.mahalanobis import MahalanobisLog
+from gric_ray.detectors.mcm import McmInformative
+from gric_ray.detectors.msp import Msp
+from gric_ray.detectors.negative_words import NegativeWords
+from gric_ray.detectors.whitened_cosine import WhitenedCosine
+from gric_ray.fitting.evidence import Evidence
+from gric_ray.fitting.rows import Array, unit
+
+FOLDS = 5
+PROBE_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Fused(Method):
+    """Softplus lets one part raise the alarm without the others talking it down.
+
+    Each part is standardised on fit images that it was fitted without (five folds). The calibration
+    images play no part, so their p-values stay exact.
+    """
+
+    parts: tuple[Method, ...]
+    weights: Array  # (parts,)
+    centres: Array  # (parts,)
+    spreads: Array  # (parts,)
+    on_sphere: Array  # (parts,) bool: whether a part sees unit-length features
+
+    @classmethod
+    def fit(cls, evidence: Evidence) -> Self:
+        recipe = _recipe(evidence)
+        sphere = evidence.normalised
+        parts = tuple(method.fit(sphere) for method in recipe)
+        held_out = [
+            np.column_stack([method.fit(rest).score(probe) for method in recipe])
+            for rest, probe in sphere.folds(FOLDS, most_rows=PROBE_ROWS)
+        ]
+        scores = np.concatenate(held_out or [np.zeros((1, len(parts)))])
+        weights = list(recipe.values())
+        on_sphere = [True] * len(parts)
+        centres, spreads = scores.mean(axis=0), scores.std(axis=0)
+
+        if _head_knows_the_classes(evidence):
+            msp = Msp.fit(evidence)
+            confidence = msp.score(evidence.sample.features[:PROBE_ROWS])
+            parts, weights, on_sphere = (*parts, msp), [*weights, 0.5], [*on_sphere, False]
+            centres, spreads = np.append(centres, confidence.mean()), np.append(spreads, confidence.std())
+        return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(on_sphere))
+
+    def score(self, h: Array) -> Array:
+        views = (h, unit(h))
+        scores = np.column_stack([p.score(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)])
+        return np.logaddexp(0, (scores - self.centres) / self.spreads) @ self.weights
+
+
+def _recipe(evidence: Evidence) -> dict[type[Method], float]:
+    direction = WhitenedCosine if WhitenedCosine.needs <= evidence.met_needs else CentredKnn
+    weights = {direction: 1.0, MahalanobisLog: 0.5, McmInformative: 1.0, NegativeWords: 1.0}
+    return {method: weight for method, weight in weights.items() if method.needs <= evidence.met_needs}
+
+
+def _head_knows_the_classes(evidence: Evidence) -> bool:
+    """A classifier's confidence says something only about images of the classes it was trained on."""
+    is_classifier = evidence.knowledge.plain is None and Msp.needs <= evidence.met_needs
+    return is_classifier and set(evidence.statistics.labels) <= set(evidence.knowledge.labels)

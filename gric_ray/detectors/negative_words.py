@@ -1,0 +1,27 @@
+"""The log-odds of `neglabel`, with negative words chosen by the trusted images instead of by their names."""
+
+from typing import Self
+
+import numpy as np
+
+from gric_ray.detectors.neglabel import NegLabel
+from gric_ray.fitting.evidence import Evidence
+from gric_ray.fitting.rows import Array
+
+MOST_WINS = 0.01
+JUDGES = 2000
+
+
+class NegativeWords(NegLabel):
+    """A word is negative unless it beats every ID prompt, plain or informative, on over 1% of trusted images."""
+
+    @classmethod
+    def fit(cls, evidence: Evidence) -> Self:
+        prompts = np.concatenate([evidence.plain, evidence.informative])
+        images = evidence.sample.features[:JUDGES]
+        wins = (images @ evidence.lexicon.T > (images @ prompts.T).max(axis=1, keepdims=True)).mean(axis=0)
+        # Where the names describe the images badly most words win often; the least likely tenth then stays.
+        return cls(prompts, evidence.lexicon[wins <= max(MOST_WINS, np.quantile(wins, 0.1))])
+
+    def score(self, h: Array) -> Array:
+        return self.log_odds(h)

@@ -1,0 +1,27 @@
+"""The errors gric-ray raises on purpose. Each message is one line, written for the user."""
+
+
+class GricRayError(Exception):
+    """Base of every error that the command line prints without a traceback."""
+
+
+class InputError(GricRayError, ValueError):
+    """A path, file, flag or model that cannot be used as given."""
+
+
+class StorageError(GricRayError):
+    """A store that refuses, is full or stays out of reach."""
+
+
+class TooManyFailuresError(GricRayError):
+    """More of a set failed than the job tolerates."""
+
+
+class BadImageError(GricRayError):
+    """One image that cannot be used. It becomes an error row and the job goes on."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough for one line of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

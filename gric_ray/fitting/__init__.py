@@ -1,0 +1,1 @@
+"""The mathematics of fitting: mergeable statistics, the GRIC mask and calibration. NumPy only."""

@@ -1,0 +1,131 @@
+"""Every setting of a job. The command line builds its flags from these fields, so this module stays light."""
+
+import string
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from gric_ray.errors import InputError
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_MODEL_DIMENSIONS = 768
+NONE = "none"
+
+# A command takes the flags of the stages it runs.
+FIT, VERDICT, MODEL, ENCODE = "fitting", "verdict", "model", "reading and encoding"
+
+
+def _option(default: Any, stage: str, help_: str, **parser: Any) -> Any:
+    return field(default=default, metadata={"stage": stage, "help": help_, **parser})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is also a flag: `false_alarm_rate` is `--false-alarm-rate`."""
+
+    classes: str | None = _option(
+        None, FIT, "CSV of label,name,superclass; or one name a line; or a preset such as imagenet-1k", metavar="FILE"
+    )
+    keep_classes: str | None = _option(
+        None, FIT, "use only the trusted images with these labels: a list, or a preset", metavar="FILE"
+    )
+    detectors: tuple[str, ...] = _option(
+        (),
+        FIT,
+        "names, or all; the first gives the verdict; NAME+gm puts GRIC's mask in front "
+        "(default: fused,gric,mcm,mahalanobis)",
+        metavar="A,B,...",
+    )
+    template: str = _option("a photo of a {name}", FIT, "the plain prompt", metavar="TEXT")
+    informative_template: str = _option(
+        "a photo of a {name}, a type of {superclass}", FIT, "the prompt of a class with a superclass", metavar="TEXT"
+    )
+    lexicon: str | None = _option(
+        None, FIT, "negative words, one a line, or none (default: 4,000 WordNet nouns)", metavar="FILE"
+    )
+    k: int | None = _option(None, FIT, "how many coordinates GRIC masks (default: from the spectrum)", type=int)
+    k_threshold: float = _option(1e-4, FIT, "the gap between eigenvalue shares that sets k", type=float, metavar="GAP")
+    temperature: float = _option(1.0, FIT, "softmax temperature of mcm and gric", type=float, metavar="T")
+    pca_variance: float = _option(0.95, FIT, "variance that the pca detectors keep", type=float, metavar="SHARE")
+    neighbours: int | None = _option(
+        None, FIT, "k of knn (default: one for every 200 sampled images)", type=int, metavar="K"
+    )
+    seed: int = _option(0, FIT, "draws another calibration slice", type=int, metavar="N")
+
+    false_alarm_rate: float | None = _option(
+        None,
+        VERDICT,
+        "share of trusted-like images that may be flagged (default: 0.05, or the detector's own)",
+        type=float,
+        metavar="RATE",
+    )
+
+    model: str | None = _option(
+        None, MODEL, f"hub name, folder or URL; none for embeddings of an unknown model (default: {DEFAULT_MODEL})"
+    )
+    precision: str = _option(
+        "auto", ENCODE, "auto is fp16 on a GPU and fp32 on a CPU", choices=("auto", "fp32", "fp16", "bf16", "int8")
+    )
+    ignore_labels: bool = _option(False, ENCODE, "treat every image as unlabelled, as when folders are dates")
+    list_root: str | None = _option(
+        None, ENCODE, "folder that the paths in file lists start from (default: the list's own)", metavar="DIR"
+    )
+    max_failed_share: float = _option(0.5, ENCODE, "stop when more of a set fails", type=float, metavar="SHARE")
+    max_pixels: int = _option(500_000_000, ENCODE, "refuse larger images undecoded", type=int, metavar="N")
+    max_bytes: int = _option(1_000_000_000, ENCODE, "refuse larger files unread", type=int, metavar="N")
+    retry_failed: bool = _option(False, ENCODE, "try again the images that failed in an earlier run")
+    address: str | None = _option(None, ENCODE, "Ray cluster to join (default: $RAY_ADDRESS, else start a local one)")
+    actors: str | None = _option(
+        None, ENCODE, "encoders: a number, or MIN:MAX to autoscale (default: fill the cluster)", metavar="N"
+    )
+    gpus_per_actor: float | None = _option(
+        None, ENCODE, "0.5 puts two encoders on a GPU, 0 uses CPUs (default: 1 if there are GPUs)", type=float
+    )
+    batch_size: int = _option(256, ENCODE, "images a forward pass on a GPU", type=int, metavar="N")
+    compile: str = _option(
+        "off", ENCODE, "torch.compile on a GPU; auto compiles for long jobs only", choices=("off", "auto", "on")
+    )
+    gpu_decode: bool = _option(False, ENCODE, "decode plain JPEGs on the GPU (needs torchvision)")
+
+    def __post_init__(self) -> None:
+        names = self.detectors.split(",") if isinstance(self.detectors, str) else self.detectors
+        object.__setattr__(self, "detectors", tuple(n.strip().lower() for n in names if n.strip()))
+        for name in ("classes", "keep_classes", "lexicon", "model", "list_root", "actors"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
+        for option in fields(self):
+            if choices := option.metadata.get("choices"):
+                self._require(option.name, getattr(self, option.name) in choices, "one of " + ", ".join(choices))
+        for name in ("temperature", "k_threshold", "max_pixels", "max_bytes", "batch_size", "neighbours"):
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
+        rate = self.false_alarm_rate
+        self._require("false_alarm_rate", rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")
+        self._require("k", self.k is None or self.k >= 0, "0 or more")
+        self._require("seed", abs(self.seed) < 2**63, "a 64-bit integer")
+        self._require("pca_variance", 0 < self.pca_variance < 1, "between 0 and 1")
+        self._require("max_failed_share", 0 <= self.max_failed_share <= 1, "from 0 to 1")
+        self._require("gpus_per_actor", self.gpus_per_actor is None or 0 <= self.gpus_per_actor <= 1, "from 0 to 1")
+        self._require("actors", self.actors is None or self.actor_range is not None, "a number or MIN:MAX, from 1")
+        self._require("template", _fields(self.template) == {"name"}, "text with {name} in it")
+        self._require(
+            "informative_template",
+            _fields(self.informative_template) in ({"name"}, {"name", "superclass"}),
+            "text with {name} and {superclass} in it",
+        )
+
+    @property
+    def actor_range(self) -> tuple[int, int] | None:
+        bounds = (self.actors or "").split(":")
+        if len(bounds) <= 2 and all(map(str.isdecimal, bounds)) and 1 <= int(bounds[0]) <= int(bounds[-1]):
+            return int(bounds[0]), int(bounds[-1])
+        return None
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {getattr(self, name)!r}")
+
+
+def _fields(template: str) -> set[str]:
+    try:
+        return {name + (spec or "") for _, name, spec, _ in string.Formatter().parse(template) if name is not None}
+    except ValueError:
+        return set()
