@@ -1,0 +1,40 @@
+"""Bytes to model input, with the job's limits."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from gric_ray.decoding.decode import decode, is_plain_jpeg
+from gric_ray.decoding.formats import has_heif_support
+from gric_ray.encoders.spec import Preprocessing
+from gric_ray.errors import BadImageError
+from gric_ray.fitting.rows import Array
+
+
+@dataclass(frozen=True)
+class Decoder:
+    preprocessing: Preprocessing
+    max_pixels: int
+    max_bytes: int
+    leave_jpegs: bool = False
+
+    @property
+    def signature(self) -> int:
+        """Changes with anything that could turn a failed image into a good one."""
+        settings = repr((self.max_pixels, self.max_bytes, has_heif_support())).encode()
+        return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
+
+    def refusal(self, size: int) -> BadImageError | None:
+        too_large = size > self.max_bytes
+        return BadImageError(f"too many bytes: {size} is more than --max-bytes {self.max_bytes}") if too_large else None
+
+    def __call__(self, data: bytes) -> Array:
+        """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""
+        from gric_ray.decoding.resize import resize  # imports torch, which the driver does without
+
+        if refusal := self.refusal(len(data)):
+            raise refusal
+        if self.leave_jpegs and is_plain_jpeg(data, max_pixels=self.max_pixels):
+            return np.frombuffer(data, np.uint8)
+        return resize(decode(data, side=self.preprocessing.side, max_pixels=self.max_pixels), self.preprocessing)

@@ -1,0 +1,50 @@
+"""Which files are images. The name picks the candidates; the contents alone pick the decoder."""
+
+import functools
+import importlib.util
+
+from PIL import Image
+
+SIGNATURE_BYTES = 32
+
+# Not every format that Pillow opens: EPS, for one, runs Ghostscript on the file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "PSD", "QOI", "HEIF")
+# Includes pictures that cannot be decoded, so that they become error rows and do not vanish.
+_IMAGES = frozenset(
+    "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif jp2 j2k ppm pgm pbm pnm ico psd qoi mpo heic heif hif "
+    "jxl svg exr hdr tga dcm dng cr2 cr3 nef arw orf raf rw2".split()
+)
+_OTHER = frozenset(
+    "txt md rst csv tsv json jsonl yaml yml xml xmp html log ini cls npy npz pt pkl pdf doc docx xls xlsx py ipynb "
+    "sh db zip tar gz tgz parquet crc mp4 mov avi mkv webm mp3 wav aae".split()
+)
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+
+
+def is_image_by_name(name: str) -> bool | None:
+    """None where the name does not tell."""
+    suffix = name.rpartition("/")[2].rpartition(".")[2].lower() if "." in name else ""
+    return True if suffix in _IMAGES else False if suffix in _OTHER else None
+
+
+def has_heif_support() -> bool:
+    return importlib.util.find_spec("pillow_heif") is not None
+
+
+@functools.cache
+def decodable_formats() -> tuple[str, ...]:
+    Image.init()
+    if has_heif_support():
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def is_heif(head: bytes) -> bool:
+    return head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS
+
+
+def has_image_signature(head: bytes) -> bool:
+    checks = (Image.OPEN[name][1] for name in decodable_formats())
+    return len(head) >= 16 and (is_heif(head) or any(accepts and accepts(head) for accepts in checks))

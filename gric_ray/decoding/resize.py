@@ -1,0 +1,33 @@
+"""A model's resize and crop, on uint8 pixels."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from gric_ray.encoders.spec import Preprocessing
+from gric_ray.fitting.rows import Array
+
+# torch's vectorised uint8 resize is three times as fast as Pillow's, and within 2 grey levels of it.
+_TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
+_SLIVER = 16
+
+
+def resize(image: Image.Image, preprocessing: Preprocessing) -> Array:
+    """An RGB image to (height, width, 3) uint8."""
+    height, width = preprocessing.resized(image.height, image.width)
+    crop_height, crop_width = preprocessing.crop
+    top, left = preprocessing.crop_corner(height, width)
+    if height * width > _SLIVER * crop_height * crop_width:
+        # Resizing all of a 20,000 × 1 image before cropping it would take gigabytes.
+        across, down = image.width / width, image.height / height
+        box = (left * across, top * down, (left + crop_width) * across, (top + crop_height) * down)
+        box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
+        return np.array(image.resize((crop_width, crop_height), preprocessing.resample, box))
+    if preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
+        pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
+        mode = _TORCH_FILTERS[preprocessing.resample]
+        scaled = torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2), (height, width), mode=mode, antialias=True)
+        resized = scaled[0].permute(1, 2, 0).numpy()
+    else:
+        resized = np.array(image.resize((width, height), preprocessing.resample))
+    return np.ascontiguousarray(resized[top : top + crop_height, left : left + crop_width])

@@ -1,0 +1,1 @@
+"""Models: finding a checkpoint, describing it, and running its image and text towers. Imports no Ray."""

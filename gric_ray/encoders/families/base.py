@@ -1,0 +1,36 @@
+"""What the rest of the program needs from a kind of checkpoint."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gric_ray.encoders.description import Traits
+
+TextTower = Callable[[list[str]], torch.Tensor]
+
+
+class Family(ABC):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @staticmethod
+    @abstractmethod
+    def reads(folder: Path) -> bool: ...
+
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    @abstractmethod
+    def vision_tower(self) -> torch.nn.Module:
+        """In fp32: normalised (n, 3, height, width) pixels to (n, d) embeddings."""
+
+    def text_tower(self, device: torch.device) -> TextTower:
+        raise NotImplementedError(f"{type(self).__name__} has no text tower")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -1,0 +1,42 @@
+"""ODIN's pass over the pixels. `detectors/odin.py` has the formula and the settings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gric_ray.detectors import Method
+from gric_ray.detectors.masked import Masked
+from gric_ray.detectors.odin import Odin
+from gric_ray.encoders.tower import Tower
+from gric_ray.fitting.rows import Array
+
+
+class OdinRuntime:
+    """Always in fp32: at temperature 1000, half precision rounds the gradient to zero."""
+
+    def __init__(self, tower: Tower, method: Method, device: torch.device, *, unit_length: bool) -> None:
+        odin = method.inner if isinstance(method, Masked) else method
+        if not isinstance(odin, Odin):
+            raise TypeError(f"{type(odin).__name__} does not work from pixels")
+        self._tower, self._odin, self._device, self._unit_length = tower.to(device), odin, device, unit_length
+        self._weight, self._bias = (torch.tensor(a, device=device) for a in (odin.head.weight, odin.head.bias))
+        self._visible = torch.ones_like(self._weight[0])
+        if isinstance(method, Masked):
+            self._visible[method.mask.coordinates.tolist()] = 0
+        self.batch_size = 16 if device.type == "cuda" else 1
+
+    def __call__(self, images: Sequence[Array]) -> Array:
+        pixels = torch.from_numpy(np.stack(images)).to(self._device).float().requires_grad_()
+        (gradient,) = torch.autograd.grad(self._log_confidence(pixels).sum(), pixels)
+        with torch.no_grad():
+            # ε is a share of the full range of grey levels.
+            nudged = pixels + 255 * self._odin.epsilon * gradient.sign()
+            return -self._log_confidence(nudged).exp().float().cpu().numpy()[:, None]
+
+    def _log_confidence(self, pixels: torch.Tensor) -> torch.Tensor:
+        h = self._tower(pixels).double() * self._visible
+        if self._unit_length:
+            h = torch.nn.functional.normalize(h)
+        logits = (h @ self._weight.T + self._bias) / self._odin.temperature
+        return logits.log_softmax(dim=1).max(dim=1).values

@@ -1,0 +1,106 @@
+"""Rewrites the linear layers of an ONNX transformer to int8, with activations quantised image by image.
+
+Plain dynamic quantisation loses too much on vision transformers. Four measures win it back:
+- outlier channels of the input are divided down, and the weights multiplied up (SmoothQuant, Xiao et al., 2023);
+- the layer that narrows an MLP, whose tokens differ most in size, scales each token on its own;
+- weights use as much of the 8 bits as AVX2's saturating pair sums allow, instead of a flat 7;
+- the mean error of rounding the weights is added back as a bias.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gric_ray.encoders.onnx_runtime import OnnxRuntime
+from gric_ray.encoders.probes import probe_images
+from gric_ray.encoders.spec import Preprocessing
+from gric_ray.errors import InputError
+from gric_ray.fitting.rows import Array
+
+_DOMAIN = "com.microsoft"
+
+
+def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
+    model = onnx.load(source)
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+
+    def is_linear(node: onnx.NodeProto) -> bool:
+        return node.op_type == "MatMul" and node.input[1] in constants and len(constants[node.input[1]].dims) == 2
+
+    inputs = sorted({node.input[0] for node in graph.node if is_linear(node)})
+    if not inputs:
+        raise InputError("int8 is for transformer models, and this one has no linear layers; use --precision fp32")
+    seen = _activations(source, target, inputs, preprocessing)
+
+    nodes: list[onnx.NodeProto] = []
+    for node in graph.node:
+        if is_linear(node):
+            nodes += _int8_layer(graph, node, numpy_helper.to_array(constants[node.input[1]]), *seen[node.input[0]])
+        else:
+            nodes.append(node)
+    used = {name for node in nodes for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
+    model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+    onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+
+def _activations(source: Path, beside: Path, names: list[str], recipe: Preprocessing) -> dict[str, tuple[Array, Array]]:
+    """For each tensor, every channel's mean and typical size over the probe images."""
+    model = onnx.load(source)
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    tapped = beside.with_name("tapped.onnx")
+    onnx.save(model, tapped, save_as_external_data=True, location="tapped.data")
+    session = OnnxRuntime(tapped, 1).session
+    runs = [session.run(names, {"pixels": image[None]}) for image in probe_images(recipe)]
+    for path in beside.parent.glob("tapped.*"):
+        path.unlink()
+    seen = {}
+    for name, outputs in zip(names, zip(*runs, strict=True), strict=True):
+        tokens = np.concatenate([output.reshape(-1, output.shape[-1]) for output in outputs])
+        peak, rms = np.abs(tokens).max(axis=0), np.sqrt((tokens**2).mean(axis=0))
+        seen[name] = tokens.mean(axis=0), np.sqrt(np.maximum(peak, 1e-3) * np.maximum(rms, 1e-3))
+    return seen
+
+
+def round_weights(weight: Array) -> tuple[Array, Array]:
+    """(inputs, outputs) weights as int8, and a scale for each output.
+
+    AVX2 adds the products of two neighbouring inputs (up to 255 each) in 16 bits, so two neighbouring
+    weights of one sign must not sum past 128.
+    """
+    pairs = np.pad(weight, ((0, len(weight) % 2), (0, 0))).reshape(-1, 2, weight.shape[1])
+    reach = np.maximum(np.maximum(pairs, 0).sum(axis=1), np.maximum(-pairs, 0).sum(axis=1)).max(axis=0)
+    scale = np.maximum(reach / 127, 1e-12).astype(np.float32)
+    return np.round(weight / scale).astype(np.int8), scale
+
+
+def _int8_layer(
+    graph: onnx.GraphProto, node: onnx.NodeProto, weight: Array, mean: Array, size: Array
+) -> Iterator[onnx.NodeProto]:
+    out = node.output[0]
+
+    def constant(name: str, value: Array) -> str:
+        graph.initializer.append(numpy_helper.from_array(value, f"{out}.{name}"))
+        return f"{out}.{name}"
+
+    smoothing = np.sqrt(size / np.maximum(np.abs(weight).max(axis=1), 1e-5)).astype(np.float32)
+    smoothed = weight * smoothing[:, None]
+    integers, scale = round_weights(smoothed)
+    operands = [constant("weight", integers), constant("scale", scale)]
+    yield helper.make_node("Mul", [node.input[0], constant("smoothing", 1 / smoothing)], [f"{out}.x"])
+
+    if weight.shape[0] < 2 * weight.shape[1]:
+        bias = constant("bias", ((mean / smoothing) @ (smoothed - integers * scale)).astype(np.float32))
+        yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.x", *operands, "", bias], [out], domain=_DOMAIN)
+        return
+    floor = constant("floor", np.array(0.02 * (size / smoothing).max(), np.float32))
+    yield helper.make_node("ReduceMax", [f"{out}.x", constant("axis", np.array([-1]))], [f"{out}.max"])
+    yield helper.make_node("Max", [f"{out}.max", floor], [f"{out}.size"])
+    yield helper.make_node("Div", [f"{out}.x", f"{out}.size"], [f"{out}.scaled"])
+    yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.scaled", *operands], [f"{out}.y"], domain=_DOMAIN)
+    yield helper.make_node("Mul", [f"{out}.y", f"{out}.size"], [out])

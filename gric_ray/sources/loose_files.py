@@ -1,0 +1,49 @@
+"""Images that are files of their own, in a folder or named by a list."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
+from gric_ray.errors import BadImageError
+from gric_ray.sources.base import Index, Item, Source, read_ahead, read_bytes, to_table
+from gric_ray.sources.walk import File
+from gric_ray.storage import files
+
+
+class LooseFiles(Source):
+    name = "files"
+
+    def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
+        def read(item: Item) -> bytes | BadImageError:
+            return read_bytes(item.url, 0, item.size)
+
+        if all(b"://" not in item.url for item in items):
+            return map(read, items)
+        return read_ahead(read, items, lambda item: item.size)
+
+
+def images_among(found: Sequence[File]) -> list[File]:
+    """A name decides where it can; a file whose name says nothing is judged by its first bytes."""
+
+    def starts_like_an_image(file: File) -> bool:
+        head = read_bytes(os.fsencode(file.url), 0, min(SIGNATURE_BYTES, file.size))
+        return bool(file.problem) or isinstance(head, BadImageError) or has_image_signature(head)
+
+    verdicts = [is_image_by_name(file.name) for file in found]
+    unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
+    with ThreadPoolExecutor(files.CONNECTIONS) as pool:
+        sniffed = pool.map(starts_like_an_image, unclear)
+        return [
+            file
+            for file, verdict in zip(found, verdicts, strict=True)
+            if verdict or (verdict is None and next(sniffed))
+        ]
+
+
+def top_folder(name: str) -> str | None:
+    return name.partition("/")[0] if "/" in name else None
+
+
+def index_folder(images: Sequence[File]) -> Index:
+    return Index(to_table([Item.of(f, f.name, top_folder(f.name), 0, f.size, f.problem) for f in images]))

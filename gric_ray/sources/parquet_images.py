@@ -1,0 +1,107 @@
+"""Parquet files with image bytes: a binary column, or Hugging Face's {bytes, path} struct."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gric_ray.errors import BadImageError, first_line
+from gric_ray.sources.base import Index, Item, Shards, UnreadableError, numbered, to_table
+from gric_ray.sources.walk import File
+from gric_ray.storage import tables
+from gric_ray.storage.embeddings import LABEL_COLUMNS, label_strings
+
+_USUAL_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "bytes", "data")
+
+
+def image_column(schema: pa.Schema) -> str | None:
+    """The one with a usual name, else the only one that can hold images."""
+    able = pa.schema(field for field in schema if _holds_bytes(field.type))
+    return tables.column_named(able, *_USUAL_NAMES) or (able.names[0] if len(able) == 1 else None)
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def class_names(schema: pa.Schema) -> dict[str, str]:
+    """The names that Hugging Face's `datasets` stores for integer labels."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {str(n): name for n, name in enumerate(features[tables.column_named(schema, *LABEL_COLUMNS)]["names"])}
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+class ParquetImages(Shards):
+    """An image's id is its `id` column; without one, the file's name and then the image's path or row number."""
+
+    name = "parquet"
+    suffixes = (".parquet",)
+
+    def index(self, file: File) -> Index:
+        try:
+            with tables.open_parquet(file.url, file.size) as parquet:
+                return self._index(file, parquet)
+        except tables.DAMAGE as error:
+            item = Item.of(file, file.name, None, 0, 0, f"damaged Parquet file: {first_line(error)}")
+            return Index(to_table([item]), incomplete=[item.id])
+
+    def _index(self, file: File, parquet: pq.ParquetFile) -> Index:
+        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+        image = image_column(schema)
+        if image is None:
+            return Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
+
+        def column(name: str | None) -> pa.ChunkedArray:
+            return parquet.read([name]).flatten().column(0).cast(pa.string()) if name else pa.nulls(rows, pa.string())
+
+        kind = schema.field(image).type
+        nested = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
+        paths = column(f"{image}.path" if nested else tables.column_named(schema, "path", "file_name", "filename"))
+        fallbacks = numbered(f"{file.name}/{path or row}" for row, path in enumerate(paths.to_pylist()))
+        ids = column(tables.column_named(schema, "id")).to_pylist()
+        labels = label_strings(column(tables.column_named(schema, *LABEL_COLUMNS))).to_pylist()
+        items = [
+            Item.of(file, id_ or fallback, label, row, 0)
+            for row, (id_, fallback, label) in enumerate(zip(ids, fallbacks, labels, strict=True))
+        ]
+        return Index(to_table(items), names=class_names(schema))
+
+    def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
+        for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
+            rows, done = [item.position for item in group], 0
+            try:
+                with tables.open_parquet(os.fsdecode(url), size) as parquet:
+                    for data in _read_rows(parquet, rows):
+                        yield data
+                        done += 1
+            except tables.DAMAGE as error:
+                yield from [UnreadableError(f"cannot read: {first_line(error)}")] * (len(rows) - done)
+
+
+def _read_rows(parquet: pq.ParquetFile, rows: list[int]) -> Iterator[bytes | BadImageError]:
+    """`rows` ascend. Damage costs the rest of its row group, and no more."""
+    starts = np.cumsum([0, *(parquet.metadata.row_group(g).num_rows for g in range(parquet.num_row_groups))])
+    image = image_column(parquet.schema_arrow)
+    for group, inside in itertools.groupby(rows, lambda row: int(np.searchsorted(starts, row, side="right")) - 1):
+        wanted, first = list(inside)[::-1], int(starts[group])
+        try:
+            for batch in parquet.iter_batches(64, [group], [image], use_threads=False):
+                while wanted and wanted[-1] < first + len(batch):
+                    value = batch.column(0)[wanted.pop() - first].as_py()
+                    data = value["bytes"] if isinstance(value, dict) else value
+                    yield BadImageError("the row holds no image bytes") if data is None else data
+                first += len(batch)
+                if not wanted:
+                    break
+            reason = "it has fewer rows than it says"
+        except tables.DAMAGE as error:
+            reason = first_line(error)
+        yield from [BadImageError(f"damaged Parquet file: {reason}")] * len(wanted)

@@ -1,0 +1,1 @@
+"""Reading and writing, local or through fsspec: files, the output folder, embeddings and detectors."""

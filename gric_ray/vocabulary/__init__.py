@@ -1,0 +1,1 @@
+"""Class names, superclasses, prompts and negative words."""

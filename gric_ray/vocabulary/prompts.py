@@ -1,0 +1,20 @@
+"""The sentences that stand for each class."""
+
+from dataclasses import dataclass
+
+from gric_ray.settings import Settings
+
+
+@dataclass(frozen=True)
+class Prompt:
+    label: str
+    name: str
+    superclass: str | None
+    plain: str
+    informative: str
+
+    @classmethod
+    def of(cls, label: str, name: str, superclass: str | None, settings: Settings) -> "Prompt":
+        plain = settings.template.format(name=name)
+        informative = settings.informative_template.format(name=name, superclass=superclass) if superclass else plain
+        return cls(label, name, superclass, plain, informative)

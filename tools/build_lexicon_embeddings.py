@@ -1,0 +1,26 @@
+"""Encode the lexicon with the default model, into gric_ray/vocabulary/data. Run it after build_wordnet.py."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gric_ray.encoders.description import describe
+from gric_ray.encoders.text import encode_texts, shipped_lexicon, text_embeddings
+from gric_ray.settings import DEFAULT_MODEL, Settings
+from gric_ray.vocabulary.wordnet import lexicon
+
+
+def main() -> None:
+    spec = describe(DEFAULT_MODEL).spec
+    texts = [Settings().template.format(name=word) for word in lexicon()]
+    vectors = text_embeddings(spec, texts, lambda missing: encode_texts(spec, missing, os.cpu_count() or 1))
+    column = pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float16).ravel()), spec.dimensions)
+    table = pa.table({"text": texts, "embedding": column})
+    split = ["embedding.list.element"]
+    pq.write_table(table, shipped_lexicon(spec), compression="zstd", use_dictionary=False, use_byte_stream_split=split)
+
+
+if __name__ == "__main__":
+    main()
