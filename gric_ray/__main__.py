@@ -1,0 +1,5 @@
+import sys
+
+from gric_ray.cli import main
+
+sys.exit(main())

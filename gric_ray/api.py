@@ -1,0 +1,103 @@
+"""Whole jobs, from sources to an output folder. The command line calls these."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from gric_ray.detector import Detector
+from gric_ray.errors import InputError
+from gric_ray.settings import Settings
+from gric_ray.storage import files
+from gric_ray.storage.checkpoint import read_failures
+from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
+
+if TYPE_CHECKING:
+    from gric_ray.pipeline.job import Job
+
+Path = str | os.PathLike[str]
+
+
+class Result:
+    """A finished output folder. `Result(folder)` opens one again on any later day."""
+
+    def __init__(self, folder: Path) -> None:
+        self._output = Output.at(folder)
+        self.folder: str = self._output.root
+        self.run: dict[str, Any] = self._output.run()
+        """The contents of run.json."""
+
+    @cached_property
+    def detector(self) -> Detector:
+        return Detector.load(self._output.detector)
+
+    @property
+    def metrics(self) -> pa.Table:
+        return pa.Table.from_pylist(self.run.get("metrics", []))
+
+    def scores(self, name: str) -> pa.Table:
+        """All scores of one set, in memory, most outlying first."""
+        if "scored" not in self.run["sets"].get(name, {}):
+            raise InputError(f"{self.folder} has no scored set {name!r}; its sets are {', '.join(self.run['sets'])}")
+        return pa.concat_tables(self._output.scores(name)).sort_by([("ood_score", "descending"), ("id", "ascending")])
+
+    def errors(self, name: str) -> pa.Table:
+        return read_failures(self._output.folder("errors", name)).select(["id", "reason"])
+
+
+def run(
+    id: Path,
+    *,
+    out: Path,
+    score: Mapping[str, Path] | None = None,
+    id_test: Path | None = None,
+    calibration: Path | None = None,
+    settings: Settings | None = None,
+) -> Result:
+    """Fit a detector on the trusted images `id`, and score them and every other set."""
+    if reserved := set(score or {}) & set(TRUSTED):
+        raise InputError(f"the name {min(reserved)} is kept for trusted images; give the set to score another")
+    sources = {ID: id, CALIBRATION: calibration, ID_TEST: id_test, **(score or {})}
+    with _job({name: source for name, source in sources.items() if source is not None}, out, settings) as job:
+        job.run()
+        return Result(out)
+
+
+def fit(id: Path, *, out: Path, calibration: Path | None = None, settings: Settings | None = None) -> Detector:
+    """Fit a detector, which is also saved in `out`/detector."""
+    return run(id, out=out, calibration=calibration, settings=settings).detector
+
+
+def score(
+    detector: Detector | Path, sets: Mapping[str, Path], *, out: Path, settings: Settings | None = None
+) -> Result:
+    """Score new sets with a fitted detector. A set named id_test gives metrics."""
+    if reserved := set(sets) & {ID, CALIBRATION}:
+        raise InputError(f"the name {min(reserved)} is kept for the images a detector is fitted on; choose another")
+    with _job(sets, out, settings) as job:
+        if isinstance(detector, Detector):
+            job.score(detector, origin=None)
+        else:
+            origin = files.locate(detector).removesuffix("/detector.json").removesuffix("/detector")
+            job.score(Detector.load(detector), origin=origin)
+        return Result(out)
+
+
+def embed(sets: Mapping[str, Path], *, out: Path, settings: Settings | None = None) -> Result:
+    """Only encode, into `out`/embeddings."""
+    with _job(sets, out, settings) as job:
+        job.embed()
+        return Result(out)
+
+
+@contextmanager
+def _job(sources: Mapping[str, Path], out: Path, settings: Settings | None) -> Iterator["Job"]:
+    from gric_ray.pipeline.job import Job  # imports Ray, which opening a Result does without
+    from gric_ray.pipeline.session import environment
+
+    settings = settings or Settings()
+    with environment(settings.address):
+        yield Job({name: os.fspath(source) for name, source in sources.items()}, Output.at(out), settings)

@@ -1,0 +1,32 @@
+"""The command line: a thin skin over the Python API."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from gric_ray.cli.parser import build_parser
+from gric_ray.errors import GricRayError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    log = logging.getLogger("gric_ray")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        from gric_ray.cli import commands  # only now, so that --help and usage errors are instant
+
+        getattr(commands, arguments.command)(arguments)
+    except BrokenPipeError:  # `| head`; the last flush at exit must not fail again
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (GricRayError, OSError) as error:
+        print(f"gric-ray: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("gric-ray: interrupted; the same command goes on from here", file=sys.stderr)
+        return 130
+    return 0

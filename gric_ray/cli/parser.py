@@ -1,0 +1,99 @@
+"""Commands and flags. Imports nothing heavy."""
+
+import argparse
+import dataclasses
+from typing import Any, NoReturn
+
+import gric_ray
+from gric_ray.settings import ENCODE, FIT, MODEL, VERDICT, Settings
+
+_SOURCES = (
+    "A SRC is a folder or glob of images, WebDataset tars, Parquet with images or embeddings, or a list of files. "
+    "SRC and DIR are local paths or URLs such as s3://bucket/folder."
+)
+EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
+IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation would stop working the day a similar flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _named_source(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not name or not source or "/" in name:
+        raise argparse.ArgumentTypeError(f"write NAME=SRC, such as new={text.strip('=')}")
+    return name, source
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(value) for value in text.split(",")]
+
+
+def _add_settings(parser: argparse.ArgumentParser, *stages: str) -> None:
+    for stage in stages:
+        group = parser.add_argument_group(stage)
+        for field in dataclasses.fields(Settings):
+            options = dict(field.metadata)
+            if options.pop("stage") == stage:
+                if field.default is False:
+                    options["action"] = "store_true"
+                elif field.default:
+                    options["help"] += f" (default: {field.default})"
+                group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gric-ray", description="Finds the images that do not belong in a collection.")
+    parser.add_argument("--version", action="version", version=gric_ray.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def job(name: str, text: str, *stages: str, out: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text, epilog=_SOURCES)
+        command.add_argument("--out", required=out is None, default=out, metavar="DIR", help="the output folder")
+        _add_settings(command, *stages, MODEL, ENCODE)
+        return command
+
+    def reader(name: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text)
+        command.add_argument("folder", metavar="DIR", help="the output folder of a finished job")
+        return command
+
+    run = job("run", "fit on trusted images, and score other sets", FIT, VERDICT)
+    fit = job("fit", "fit a detector, to score with later", FIT, VERDICT)
+    for command in (run, fit):
+        command.add_argument("--id", required=True, metavar="SRC", help="the images you trust")
+        command.add_argument("--calibration", metavar="SRC", help="trusted images that set the threshold")
+    run.add_argument("--id-test", metavar="SRC", help="more trusted images, for metrics")
+    run.add_argument(
+        "--score", action="append", default=[], type=_named_source, metavar="NAME=SRC", help="a set to check; repeats"
+    )
+
+    score = job("score", "score new sets with a saved detector", VERDICT)
+    score.add_argument("detector", metavar="DETECTOR", help="DIR/detector of an earlier job")
+    for command in (score, job("embed", "only encode images")):
+        command.add_argument("sets", nargs="+", type=_named_source, metavar="NAME=SRC")
+
+    job("demo", "run on handwritten digits that need no download", FIT, VERDICT, out="gric-ray-demo")
+    reader("report", "write DIR/report.html again")
+
+    export = reader("export", "list the flagged or the kept images")
+    export.add_argument("--set", action="append", dest="sets", metavar="NAME", help="default: all but the trusted sets")
+    export.add_argument("--kept", action="store_true", help="list the images that are not flagged")
+    export.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
+    _add_settings(export, VERDICT)
+
+    experiment = reader("experiment", "run one of the papers' experiments on stored embeddings")
+    experiment.add_argument("name", choices=EXPERIMENTS)
+    experiment.add_argument("--values", type=_numbers, metavar="A,B,...", help="the k or temperatures to try")
+    experiment.add_argument("--to", metavar="FILE", help="also write the table as Parquet")
+
+    imagenet = job("imagenet", "run the papers' ImageNet protocol, and print the published figures beside ours", FIT)
+    for name in ("train", "val", *IMAGENET_OOD_SETS):
+        imagenet.add_argument(f"--{name}", required=True, metavar="SRC")
+    return parser

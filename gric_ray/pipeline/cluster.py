@@ -1,0 +1,99 @@
+"""Sizes the encoder pool from the cluster, and checks that workers can see the job's paths."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from gric_ray.errors import InputError
+from gric_ray.settings import Settings
+from gric_ray.storage import files
+
+_MOST_CPU_ACTORS_A_NODE = 16
+_PROCESS_BYTES = 800 << 20
+
+
+@dataclass(frozen=True)
+class Pool:
+    fewest: int
+    most: int
+    cpus: int  # an actor
+    gpus: float  # an actor
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def cpu_count() -> int:
+    return max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+
+def most_cpus_of_a_node() -> int:
+    return max(1, *(int(node["Resources"].get("CPU", 0)) for node in _nodes()))
+
+
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def gpu_share(settings: Settings) -> float:
+    """How much of a GPU an encoder takes; 0 for CPUs."""
+    has_gpus = ray.cluster_resources().get("GPU", 0) > 0
+    if settings.gpus_per_actor is None:
+        return float(has_gpus)
+    if settings.gpus_per_actor and not has_gpus and _nodes()[0]["NodeManagerAddress"] in ("127.0.0.1", "::1"):
+        raise InputError("--gpus-per-actor asks for a GPU, and Ray finds none on this machine")
+    return settings.gpus_per_actor
+
+
+def plan_pool(settings: Settings, *, gpus: float, weight_bytes: int) -> Pool:
+    """CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks."""
+    asked = settings.actor_range
+    if gpus:
+        room = max(1, int(ray.cluster_resources().get("GPU", 0)) * int(1 / gpus))
+        cpus = int(cpu_count() >= 4 * room)
+    else:
+        nodes = [node["Resources"] for node in _nodes() if node["Resources"].get("CPU", 0) >= 1] or [{"CPU": 1}]
+        cpus = min(_threads(node, weight_bytes) for node in nodes)
+        if asked:
+            cpus = max(1, min(cpu_count() // asked[1], *(int(node["CPU"]) for node in nodes)))
+        room = sum(int(node["CPU"]) // cpus for node in nodes)
+    fewest, most = asked or (room, room)
+    # Never wait for actors that the cluster has no room for; a range may still make it grow.
+    return Pool(min(fewest, room), most if fewest < most else min(most, room), cpus, gpus)
+
+
+def _threads(node: dict[str, float], weight_bytes: int) -> int:
+    """One thread an actor is fastest, as long as every actor's copy of the model fits in memory."""
+    cores = int(node["CPU"])
+    fit = max(1, min(_MOST_CPU_ACTORS_A_NODE, int(node.get("memory", 0) // (_PROCESS_BYTES + 1.5 * weight_bytes))))
+    fewest = math.ceil(cores / fit)
+    return next((n for n in range(fewest, min(2 * fewest, cores) + 1) if cores % n == 0), fewest)
+
+
+def _missing(paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if not os.path.exists(path)]
+
+
+def require_shared(paths: Sequence[str]) -> None:
+    """Local paths serve only where every worker node has them too, as with a network mount."""
+    local = [path for path in paths if files.is_local(path)]
+    here = ray.get_runtime_context().get_node_id()
+    nodes = _nodes()
+    if not local or (len(nodes) == 1 and nodes[0]["Resources"].get("CPU")):
+        return
+    look = ray.remote(_missing)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes if node["NodeID"] != here]
+    # A head with no CPUs and no workers yet: asking for a CPU brings one up.
+    looks = [look.options(num_cpus=0, scheduling_strategy=place) for place in places] or [look.options(num_cpus=1)]
+    for missing in ray.get([task.remote(local) for task in looks]):
+        if missing:
+            raise InputError(
+                f"{missing[0]} is on the driver's disk, which other nodes of this cluster cannot see; "
+                "use a URL such as s3://bucket/folder, or a folder mounted on every node"
+            )

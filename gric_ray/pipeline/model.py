@@ -1,0 +1,100 @@
+"""Decides which model and precision a job uses, and refuses to mix embeddings that were made differently."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import ray
+
+from gric_ray.detector import Lexicon
+from gric_ray.encoders import bf16
+from gric_ray.encoders.description import Description, describe
+from gric_ray.encoders.spec import EncoderSpec
+from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.errors import InputError
+from gric_ray.fitting.knowledge import Knowledge, text_head
+from gric_ray.fitting.rows import Array
+from gric_ray.pipeline import cluster
+from gric_ray.pipeline.encode import Encoding
+from gric_ray.settings import DEFAULT_MODEL, NONE, Settings
+from gric_ray.vocabulary.class_lists import preset
+from gric_ray.vocabulary.prompts import Prompt
+
+log = logging.getLogger(__name__)
+
+
+def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Description:
+    """The model that was asked for, else the one on record, else the default."""
+    if settings.model == NONE:
+        raise InputError("images need a model, and --model is none")
+    if settings.model is None and recorded:
+        description = describe(recorded.model, recorded.revision)
+    else:
+        description = describe(settings.model or DEFAULT_MODEL)
+    if recorded and not description.spec.is_model_of(recorded):
+        raise InputError(f"this needs embeddings of {recorded}, and {description.spec.model} is another model")
+    return description
+
+
+def choose_encoding(description: Description, settings: Settings, earlier: str | None, *, binding: bool) -> Encoding:
+    """`earlier` is the precision of embeddings that these must match; `binding` if they will share a folder."""
+    spec, precision, gpus = description.spec, settings.precision, cluster.gpu_share(settings)
+    if precision == "auto" and earlier:
+        precision = "fp32" if earlier == "fp16" and not gpus and not binding else earlier  # fp16 crawls on a CPU
+    elif precision == "auto":
+        precision = "fp16" if gpus else "bf16" if ray.get(ray.remote(bf16.suits).remote(spec)) else "fp32"
+    if precision == "int8":
+        if settings.gpus_per_actor:
+            raise InputError("int8 runs on CPUs; on a GPU use --precision fp16")
+        gpus = 0
+    return Encoding(replace(spec, precision=precision), description.weight_bytes, gpus, settings)
+
+
+def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
+    """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
+    if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
+        raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
+    if ours.precision != theirs.precision:
+        return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
+    return None
+
+
+def gather_knowledge(
+    description: Description, prompts: Sequence[Prompt], words: Sequence[str], labels: set[str], settings: Settings
+) -> tuple[Knowledge, Lexicon | None]:
+    spec, traits = description.spec, description.traits
+    if traits.logit_scale is None:
+        return Knowledge(unit_length=False, head=traits.head, labels=_head_labels(traits.labels, labels)), None
+
+    def encode(texts: list[str]) -> Array:
+        log.info("Encoding %s prompts and words; they are cached for this model", f"{len(texts):,}")
+        gpus = cluster.gpu_share(settings)
+        threads = 1 if gpus else min(cluster.most_cpus_of_a_node(), 16)
+        # One CPU is asked for and more are used, as nothing else of the job runs yet; max_calls frees the model.
+        task = ray.remote(num_gpus=gpus, max_calls=1)(encode_texts)
+        return ray.get(task.remote(spec, texts, threads))
+
+    if settings.detectors and not _uses_words(settings.detectors):
+        words = []
+    texts = [p.plain for p in prompts] + [p.informative for p in prompts]
+    texts += [settings.template.format(name=word) for word in words]
+    plain, informative, lexicon = np.split(text_embeddings(spec, texts, encode), [len(prompts), 2 * len(prompts)])
+    knowledge = Knowledge(lexicon=lexicon if words else None)
+    if prompts:
+        names, head = tuple(p.label for p in prompts), text_head(plain, traits.logit_scale)
+        knowledge = replace(knowledge, labels=names, head=head, plain=plain, informative=informative)
+    named = (*(p.name for p in prompts), *words)
+    return knowledge, Lexicon(named, np.concatenate([plain, lexicon]).astype(np.float16)) if words else None
+
+
+def _uses_words(detectors: Sequence[str]) -> bool:
+    return any(name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words") for name in detectors)
+
+
+def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:
+    """The rows of a classifier's head as the trusted set spells them: by name, by ImageNet synset, or by number."""
+    spellings = [names, tuple(map(str, range(len(names))))]
+    if len(names) == 1000 and names[0].startswith("tench"):
+        spellings.append(tuple(preset("imagenet-1k")))
+    return next((spelling for spelling in spellings if labels <= set(spelling)), names)

@@ -1,0 +1,44 @@
+"""Progress in images: a bar on a terminal, and a line now and then in a log."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+_LINE_EVERY_SECONDS = 20
+
+
+@contextlib.contextmanager
+def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None]:
+    """Asks `count` twice a second until the block ends."""
+    log.info("%s %s images", action, f"{total:,}")
+    on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    finished = threading.Event()
+
+    def watch() -> None:
+        start = said = time.monotonic()
+        # The count is lost when Ray goes down, and the job itself reports that.
+        with (
+            tqdm(total=total, unit=" images", leave=False, disable=not on_terminal) as bar,
+            contextlib.suppress(Exception),
+        ):
+            while not finished.wait(0.5):
+                done = count()
+                bar.update(done - bar.n)
+                if not on_terminal and time.monotonic() - said > _LINE_EVERY_SECONDS:
+                    said = time.monotonic()
+                    log.info("  %s of %s images, %.1f a second", f"{done:,}", f"{total:,}", done / (said - start))
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join(2)

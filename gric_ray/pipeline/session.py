@@ -1,0 +1,101 @@
+"""Starts or joins Ray. A Ray started here listens on loopback only and asks nothing of the network."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray.exceptions import RayTaskError
+
+from gric_ray.errors import GricRayError, InputError, first_line
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+
+
+def cluster_address(address: str | None) -> str | None:
+    """None means a local Ray. `ray job submit` sets RAY_ADDRESS."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+@contextmanager
+def environment(address: str | None) -> Iterator[None]:
+    """Variables for the driver and the workers it starts, where the user has not set them."""
+    wanted = dict(_QUIET)
+    if not ray.is_initialized() and cluster_address(address) is None:
+        # On a cluster, the instance role behind the metadata address is how workers reach S3.
+        wanted["AWS_EC2_METADATA_DISABLED"] = "true"
+        # Or Ray writes a token into the home folder.
+        wanted["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    with mock.patch.dict(os.environ, {name: value for name, value in wanted.items() if name not in os.environ}):
+        yield
+
+
+def start_local(**options: Any) -> None:
+    """`ray.init` for one machine, on loopback, with no request to cloud metadata addresses."""
+    from ray._private import node, ray_constants
+
+    with (
+        environment("local"),
+        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
+        # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        ray.init("local", include_dashboard=False, **options)
+
+
+@contextmanager
+def session(address: str | None) -> Iterator[None]:
+    """Use the caller's Ray if there is one, and leave it running. Our errors come out of tasks as themselves."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _connect(cluster_address(address))
+        stack.enter_context(_quiet_ray_data())
+        try:
+            yield
+        except RayTaskError as error:
+            cause: BaseException | None = error
+            while cause is not None and (isinstance(cause, RayTaskError) or not isinstance(cause, GricRayError)):
+                cause = getattr(cause, "cause", None) or cause.__cause__
+            if cause is None:
+                raise
+            raise cause from None
+
+
+def _connect(address: str | None) -> None:
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        start_local(**quiet)
+        return
+    if "://" in address:
+        raise InputError(f"give --address as HOST:PORT or auto, or use `ray job submit --address {address}`")
+    # A submitted job may bring modules of its own, and Ray refuses to merge two such lists.
+    has_modules = '"py_modules"' in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+    try:
+        ray.init(address, runtime_env={} if has_modules else {"py_modules": [str(Path(__file__).parents[1])]}, **quiet)
+    except ConnectionError as error:
+        raise InputError(f"no Ray cluster at {address}: {first_line(error)}") from error
+
+
+@contextmanager
+def _quiet_ray_data() -> Iterator[None]:
+    from ray.data import DataContext
+
+    context = DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.raise_original_map_exception = True
+    context.issue_detectors_config.detectors = []  # they ask the dashboard
+    context.execution_no_progress_timeout_s = -1  # a model's download or a new node may take any time
+    with (
+        DataContext.current(context),
+        mock.patch.object(logging.getLogger("ray.data"), "handlers", [logging.NullHandler()]),
+    ):
+        yield
