@@ -34,7 +34,7 @@ class Labeller:
 
 @dataclass(frozen=True)
 class Lexicon:
-    """Words and their unit-length text embeddings, kept to name groups of images in the report."""
+    """The class names and then the lexicon's words, with their text embeddings. They name groups in the report."""
 
     words: tuple[str, ...]
     embeddings: Array  # (words, d) float16

@@ -39,9 +39,9 @@ class Plan:
             from gric_ray.encoders.odin import OdinRuntime
 
             return OdinRuntime(load_tower(self.spec), self.pixel_method, device, unit_length=self.spec.has_text)
-        if not self.on_gpu and self.spec.precision in ("fp32", "int8"):
-            if runtime := onnx_runtime.start(self.spec, self.threads):
-                return runtime
+        suits_onnx = not self.on_gpu and self.spec.precision in ("fp32", "int8")
+        if suits_onnx and (runtime := onnx_runtime.start(self.spec, self.threads)):
+            return runtime
 
         from gric_ray.encoders.torch_runtime import TorchRuntime
 

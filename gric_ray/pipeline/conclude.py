@@ -2,7 +2,7 @@
 
 import platform
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from gric_ray.detector import Detector
 from gric_ray.evaluation.comparison import compare_sets
 from gric_ray.pipeline.reduce import RETRIES, Distributed
 from gric_ray.reporting import write_report
+from gric_ray.storage.detector_files import digest
 
 if TYPE_CHECKING:
     from gric_ray.pipeline.job import Job
@@ -38,7 +39,7 @@ def conclude(job: "Job", records: dict[str, dict[str, Any]]) -> dict[str, Any]:
     if scored := [name for name, record in sets.items() if "scored" in record]:
         detector = job.detector or Detector.load(output.detector)
         run["detector"] = {
-            "digest": output.state()["detector"],
+            "fit": digest(replace(detector, false_alarm_rate=0)),  # the same wherever this fit is used, at any rate
             "detectors": list(detector.methods),
             "false_alarm_rate": detector.false_alarm_rate,
             "k": detector.mask.k,

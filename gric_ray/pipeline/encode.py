@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -125,9 +126,10 @@ def _run_pool(
     total, pool = sum(map(len, pending.values())), encoding.pool()
     chunks = [chunk.to_row() for chunk in _chunks(pending, pool, encoding)]
     pool = replace(pool, fewest=min(pool.fewest, len(chunks)), most=min(pool.most, len(chunks)))
-    ledger = ray.remote(Ledger).options(num_cpus=0, scheduling_strategy=cluster.on_this_node()).remote()
+    name = f"gric-ray-ledger-{uuid.uuid4().hex}"
+    ledger = ray.remote(Ledger).options(name=name, num_cpus=0, scheduling_strategy=cluster.on_this_node()).remote()
     places = {image_set.name: (image_set.found.kind, checkpoint) for image_set, checkpoint in targets}
-    work = Work(places, encoding.decoder, encoding.plan(pool, total), ledger)
+    work = Work(places, encoding.decoder, encoding.plan(pool, total), name)
 
     dataset = ray.data.from_blocks(chunks)
     if pool.gpus:

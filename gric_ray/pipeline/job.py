@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from gric_ray.detector import Detector
 from gric_ray.detectors import choose, method_of, needs_pixels
 from gric_ray.encoders.checkpoints import is_folder
 from gric_ray.encoders.description import Description
+from gric_ray.encoders.knowledge import gather_knowledge
 from gric_ray.encoders.spec import EncoderSpec
 from gric_ray.errors import InputError
 from gric_ray.fitting.calibration import shortfall
@@ -62,7 +63,7 @@ class Job:
             blank, knowledge = self._prepare_fit(vocabulary)
             self._encode()
             pixel_scores = self._fit(blank, knowledge)
-            return self._score(pixel_scores, fitted=True)
+            return self._score(pixel_scores, fitted_with=asdict(self.settings))
 
     def score(self, detector: Detector, *, origin: str | None) -> dict[str, Any]:
         """`origin` is the folder of the job that fitted the detector, where the report finds trusted images."""
@@ -70,13 +71,13 @@ class Job:
         detector = self.detector = replace(detector, false_alarm_rate=rate)
         self.facts["detector_from"] = origin
         with self._opened():
-            if self.state.get("fitted") and self.state["detector"] != digest(detector):
+            if self.state.get("fitted_with") and self.state["detector"] != digest(detector):
                 raise InputError(f"{self.output.root} holds another detector, or another rate; choose another --out")
             self._check_sets(detector.encoder, detector.dimensions)
             if needs_pixels(detector.verdict) and len(self._images) < len(self.sets):
                 raise InputError(f"{detector.verdict} gives this detector's verdict and needs images, not embeddings")
             self._encode()
-            return self._score(self._score_pixels(detector), fitted=bool(self.state.get("fitted")))
+            return self._score(self._score_pixels(detector), fitted_with=self.state.get("fitted_with"))
 
     def embed(self) -> dict[str, Any]:
         with self._opened():
@@ -115,9 +116,7 @@ class Job:
         with clock("model"):
             spec = self._description.spec if has_images or settings.model not in (None, NONE) else None
         if has_images and spec and stored:
-            if not spec.is_model_of(stored) or settings.precision not in ("auto", stored.precision):
-                asked = spec.model + ("" if settings.precision == "auto" else f" ({settings.precision})")
-                raise InputError(f"{self.output.root} holds embeddings of {stored}, not {asked}; choose another --out")
+            model.check_same_folder(self.output.root, stored, spec, settings.precision)
         self.output.remember()
 
         starting = time.perf_counter()
@@ -168,8 +167,9 @@ class Job:
         knowledge = Knowledge()
         if spec and (prompts or self.encoding or not spec.has_text):
             with self.clock("model"):
-                knowledge, lexicon = model.gather_knowledge(
-                    self._description, prompts, vocabulary.lexicon, trusted.labels, self.settings
+                encode = model.text_encoder(self._description.spec, self.settings)
+                knowledge, lexicon = gather_knowledge(
+                    self._description, prompts, vocabulary.lexicon, trusted.labels, self.settings, encode
                 )
         knowledge = replace(knowledge, has_pixels=len(self._images) == len(self.sets))
         choose(self.settings.detectors, knowledge.met_needs(len(trusted.labels)))
@@ -255,12 +255,12 @@ class Job:
         with self.clock("odin"):
             return score_pixels(self._images, detector, self.encoding, self.output)
 
-    def _score(self, pixel_scores: dict[str, PixelScores], *, fitted: bool) -> dict[str, Any]:
+    def _score(self, pixel_scores: dict[str, PixelScores], *, fitted_with: dict[str, Any] | None) -> dict[str, Any]:
         detector = self.detector
         assert detector
         self.note(shortfall(len(detector.calibration[detector.verdict]), detector.false_alarm_rate))
         with self.clock("scoring"):
-            if dropped := self.output.adopt_detector(digest(detector), fitted=fitted):
+            if dropped := self.output.adopt_detector(digest(detector), fitted_with=fitted_with):
                 self.note(
                     f"Scores of an earlier detector are removed, and their embeddings kept: {', '.join(dropped)}."
                 )

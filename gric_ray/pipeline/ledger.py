@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import ray
 
@@ -50,7 +49,8 @@ class Ledger:
 class Attempt:
     """One try at one task, on a worker."""
 
-    def __init__(self, ledger: Any, task: str) -> None:
+    def __init__(self, ledger_name: str, task: str) -> None:
+        ledger = ray.get_actor(ledger_name)
         self._ledger, self._task, self._told = ledger, task, time.monotonic()
         deaths, self.saved, self.killers = ray.get(ledger.begin.remote(task))
         if deaths >= MOST_BLAMELESS_DEATHS:

@@ -1,25 +1,20 @@
 """Decides which model and precision a job uses, and refuses to mix embeddings that were made differently."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import ray
 
-from gric_ray.detector import Lexicon
 from gric_ray.encoders import bf16
 from gric_ray.encoders.description import Description, describe
 from gric_ray.encoders.spec import EncoderSpec
-from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.encoders.text import encode_texts
 from gric_ray.errors import InputError
-from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import Array
 from gric_ray.pipeline import cluster
 from gric_ray.pipeline.encode import Encoding
 from gric_ray.settings import DEFAULT_MODEL, NONE, Settings
-from gric_ray.vocabulary.class_lists import preset
-from gric_ray.vocabulary.prompts import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +46,12 @@ def choose_encoding(description: Description, settings: Settings, earlier: str |
     return Encoding(replace(spec, precision=precision), description.weight_bytes, gpus, settings)
 
 
+def check_same_folder(folder: str, stored: EncoderSpec, spec: EncoderSpec, precision: str) -> None:
+    if not spec.is_model_of(stored) or precision not in ("auto", stored.precision):
+        asked = spec.model if precision == "auto" else f"{spec.model} ({precision})"
+        raise InputError(f"{folder} holds embeddings of {stored}, not of {asked}; choose another --out")
+
+
 def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
     """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
@@ -60,12 +61,8 @@ def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None
     return None
 
 
-def gather_knowledge(
-    description: Description, prompts: Sequence[Prompt], words: Sequence[str], labels: set[str], settings: Settings
-) -> tuple[Knowledge, Lexicon | None]:
-    spec, traits = description.spec, description.traits
-    if traits.logit_scale is None:
-        return Knowledge(unit_length=False, head=traits.head, labels=_head_labels(traits.labels, labels)), None
+def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[[list[str]], Array]:
+    """Runs the text tower on a worker, and on a GPU where there is one."""
 
     def encode(texts: list[str]) -> Array:
         log.info("Encoding %s prompts and words; they are cached for this model", f"{len(texts):,}")
@@ -75,26 +72,4 @@ def gather_knowledge(
         task = ray.remote(num_gpus=gpus, max_calls=1)(encode_texts)
         return ray.get(task.remote(spec, texts, threads))
 
-    if settings.detectors and not _uses_words(settings.detectors):
-        words = []
-    texts = [p.plain for p in prompts] + [p.informative for p in prompts]
-    texts += [settings.template.format(name=word) for word in words]
-    plain, informative, lexicon = np.split(text_embeddings(spec, texts, encode), [len(prompts), 2 * len(prompts)])
-    knowledge = Knowledge(lexicon=lexicon if words else None)
-    if prompts:
-        names, head = tuple(p.label for p in prompts), text_head(plain, traits.logit_scale)
-        knowledge = replace(knowledge, labels=names, head=head, plain=plain, informative=informative)
-    named = (*(p.name for p in prompts), *words)
-    return knowledge, Lexicon(named, np.concatenate([plain, lexicon]).astype(np.float16)) if words else None
-
-
-def _uses_words(detectors: Sequence[str]) -> bool:
-    return any(name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words") for name in detectors)
-
-
-def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:
-    """The rows of a classifier's head as the trusted set spells them: by name, by ImageNet synset, or by number."""
-    spellings = [names, tuple(map(str, range(len(names))))]
-    if len(names) == 1000 and names[0].startswith("tench"):
-        spellings.append(tuple(preset("imagenet-1k")))
-    return next((spelling for spelling in spellings if labels <= set(spelling)), names)
+    return encode

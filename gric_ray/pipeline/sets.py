@@ -86,6 +86,7 @@ class ImageSet:
             "incomplete": self.incomplete,
             "failures": dict(self.failures.most_common()),
             "kept_labels": None if self.keep is None else sorted(self.keep),
+            "ignores_labels": bool(self.embeddings and self.embeddings.ignore_labels),
         }
 
 

@@ -33,12 +33,8 @@ def images_among(found: Sequence[File]) -> list[File]:
     verdicts = [is_image_by_name(file.name) for file in found]
     unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
     with ThreadPoolExecutor(files.CONNECTIONS) as pool:
-        sniffed = pool.map(starts_like_an_image, unclear)
-        return [
-            file
-            for file, verdict in zip(found, verdicts, strict=True)
-            if verdict or (verdict is None and next(sniffed))
-        ]
+        sniffed = dict(zip(unclear, pool.map(starts_like_an_image, unclear), strict=True))
+    return [file for file, verdict in zip(found, verdicts, strict=True) if verdict or sniffed.get(file)]
 
 
 def top_folder(name: str) -> str | None:

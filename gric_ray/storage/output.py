@@ -89,13 +89,16 @@ class Output:
         tables.remove_leftovers(self.root)
         self._drop_scores(sets)
 
-    def adopt_detector(self, digest: str, *, fitted: bool) -> list[str]:
-        """Scores of different detectors never share a folder. Returns the sets whose scores had to go."""
+    def adopt_detector(self, digest: str, *, fitted_with: dict[str, Any] | None) -> list[str]:
+        """Scores of different detectors never share a folder. Returns the sets whose scores had to go.
+
+        `fitted_with` are the settings of the fit, or None for a copy of a detector that was fitted elsewhere.
+        """
         state = self.state()
         scored = [name for name, record in state.get("sets", {}).items() if "scored" in record]
         stale = [] if state.get("detector") == digest else scored
         self._drop_scores(stale)
-        self.remember(detector=digest, fitted=fitted)
+        self.remember(detector=digest, fitted_with=fitted_with)
         return stale
 
     def _drop_scores(self, sets: Collection[str]) -> None:

@@ -1,0 +1,199 @@
+"""Ray Dataset in, Ray Dataset out: the stages as steps of the user's own pipeline, in the user's Ray session."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from PIL import Image
+from ray.data import Dataset
+
+from gric_ray.decoding.decode import to_rgb
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.detector import Detector
+from gric_ray.encoders.knowledge import gather_knowledge
+from gric_ray.encoders.plan import Plan
+from gric_ray.errors import BadImageError, InputError
+from gric_ray.fitting.fit import fit_detector
+from gric_ray.fitting.knowledge import Knowledge
+from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
+from gric_ray.pipeline import cluster, model
+from gric_ray.pipeline.encode import Encoding, actor_options
+from gric_ray.pipeline.reduce import RETRIES, merge_in_tree
+from gric_ray.settings import NONE, Settings
+from gric_ray.storage.embeddings import embedding_array, label_strings, unusable, vectors_of
+from gric_ray.vocabulary.classes import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_CPU_BATCH = 32
+
+
+def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Dataset:
+    """Add `embedding` and `error`. An image is a file's bytes, a {bytes, path} struct or a uint8 array.
+
+    No row is dropped: one that fails has its reason in `error`, and an embedding of zeros.
+    """
+    settings = settings or Settings()
+    description = model.describe_model(settings, None)
+    return _embed(dataset, image_column, model.choose_encoding(description, settings, None, binding=False))
+
+
+def score_dataset(
+    detector: Detector, dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None
+) -> Dataset:
+    """Add the columns of `Detector.score`, from the `embedding` column or else from the images.
+
+    A row that fails has null scores, and its reason in `error`.
+    """
+    settings = settings or Settings()
+    detector = replace(detector, false_alarm_rate=settings.false_alarm_rate or detector.false_alarm_rate)
+    if "embedding" not in dataset.columns():
+        spec = detector.encoder
+        if spec is None and settings.model is None:
+            raise InputError(
+                "the detector was fitted on embeddings of an unknown model; name it in Settings(model=...)"
+            )
+        encoding = model.choose_encoding(
+            model.describe_model(settings, spec), settings, spec.precision if spec else None, binding=False
+        )
+        if spec and (note := model.check_alike(spec, encoding.spec, "The dataset")):
+            log.warning(note)
+        dataset = _embed(dataset, image_column, encoding)
+    return dataset.map_batches(_score, fn_args=[ray.put(detector)], batch_size=None, batch_format="pyarrow")
+
+
+def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Detector:
+    """Fit on a dataset of trusted images or embeddings, with `label` and `id` columns if it has them.
+
+    The embeddings are kept in Ray's object store meanwhile. For embeddings, class names are used only if
+    `settings.model` says which model made them.
+    """
+    settings = settings or Settings()
+    vocabulary, description, spec = Vocabulary(settings), None, None
+    has_images = "embedding" not in dataset.columns()
+    if has_images or settings.model not in (None, NONE):
+        description = model.describe_model(settings, None)
+        encoding = model.choose_encoding(description, settings, None, binding=False)
+        spec = encoding.spec
+        dataset = _embed(dataset, image_column, encoding).drop_columns([image_column]) if has_images else dataset
+    dataset = dataset.materialize()
+    if not dataset.count():
+        raise InputError("the dataset is empty")
+    dimensions = len(dataset.take(1)[0]["embedding"])
+    if spec and spec.dimensions != dimensions:
+        raise InputError(f"the embeddings have {dimensions} dimensions, and {spec.model} gives {spec.dimensions}")
+
+    rows = _Blocks(dataset.to_arrow_refs(), dimensions, settings.ignore_labels)
+    usable, labels = rows.reduce(lambda b: (len(b), set(b.labels)), lambda a, b: (a[0] + b[0], a[1] | b[1]))
+    if failed := dataset.count() - usable:
+        log.warning("%s of %s rows cannot be used; embed_dataset gives the reasons.", failed, dataset.count())
+    keep = vocabulary.kept("id", labels - {UNLABELLED})
+    labels = labels - {UNLABELLED} if keep is None else set(keep)
+    vocabulary.check("id", labels)
+    knowledge, lexicon, prompts = Knowledge(), None, vocabulary.prompts(labels, {})
+    if description:
+        encode = model.text_encoder(description.spec, settings)
+        knowledge, lexicon = gather_knowledge(description, prompts, vocabulary.lexicon, labels, settings, encode)
+    fit = fit_detector(replace(rows, keep=keep), knowledge, settings)
+    for note in (*vocabulary.notes, *fit.notes):
+        log.warning(note)
+    return replace(fit.detector, encoder=spec, lexicon=lexicon, prompts=() if knowledge.plain is None else prompts)
+
+
+def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
+    if column not in dataset.columns():
+        raise InputError(f"the dataset has no column {column!r} of images; it has {dataset.columns()}")
+    pool = encoding.pool()
+    # The steps before and after ours need CPUs too, or the pipeline would hang.
+    cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.most)
+    options = actor_options(pool) | {"num_cpus": math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100}
+    arguments = [encoding.plan(pool, images=0), replace(encoding.decoder, leave_jpegs=False), column]
+    batch_size = encoding.settings.batch_size if pool.gpus else _CPU_BATCH
+    return dataset.map_batches(_Embedder, fn_constructor_args=arguments, batch_size=batch_size, **options)
+
+
+class _Embedder:
+    def __init__(self, plan: Plan, decoder: Decoder, column: str) -> None:
+        self._runtime, self._decoder, self._column, self._dimensions = (
+            plan.start(),
+            decoder,
+            column,
+            plan.spec.dimensions,
+        )
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        images, failures = {}, {}
+        for row, value in enumerate(table[self._column]):
+            try:
+                images[row] = self._pixels(value)
+            except BadImageError as error:
+                failures[row] = str(error)
+        vectors = np.zeros((len(table), self._dimensions), np.float32)
+        if images:
+            vectors[list(images)] = self._runtime(list(images.values()))
+        reasons = [failures.get(row, reason) for row, reason in enumerate(unusable(vectors))]
+        return _with_columns(table, {"embedding": embedding_array(vectors), "error": pa.array(reasons, pa.string())})
+
+    def _pixels(self, scalar: pa.Scalar) -> Array:
+        from gric_ray.decoding.resize import resize
+
+        value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
+        value = value.get("bytes") if isinstance(value, dict) else value
+        if isinstance(value, bytes):
+            return self._decoder(value)
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
+            return resize(to_rgb(Image.fromarray(value)), self._decoder.preprocessing)
+        raise BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
+
+
+def _with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def _score(table: pa.Table, detector_ref: ray.ObjectRef) -> pa.Table:
+    detector: Detector = ray.get(detector_ref)
+    vectors, reasons = vectors_of(table["embedding"].combine_chunks(), detector.dimensions)
+    good = ~reasons.astype(bool)
+    scores = detector.score(vectors[good]).take(pa.array(np.cumsum(good) - 1, mask=~good))
+    earlier = table["error"].to_pylist() if "error" in table.column_names else [None] * len(table)
+    errors = pa.array([first or second for first, second in zip(earlier, reasons, strict=True)], pa.string())
+    return _with_columns(table, dict(zip(scores.column_names, scores.columns, strict=True)) | {"error": errors})
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """The blocks of a materialised dataset, as rows to reduce."""
+
+    blocks: list[ray.ObjectRef]
+    dimensions: int
+    ignore_labels: bool
+    keep: frozenset[str] | None = None
+
+    def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
+        task, reader = ray.remote(_Blocks._reduce).options(max_retries=RETRIES), replace(self, blocks=[])
+        step, shared = math.ceil(len(self.blocks) / (2 * cluster.cpu_count())), ray.put(summarise)
+        starts = range(0, len(self.blocks), step)
+        return merge_in_tree([task.remote(reader, shared, merge, *self.blocks[at : at + step]) for at in starts], merge)
+
+    def _reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *blocks: pa.Table) -> T:
+        result = summarise(Batch.of(np.zeros((0, self.dimensions), np.float32)))
+        if filled := [block for block in blocks if len(block)]:
+            table = pa.concat_tables(filled, promote_options="default")
+            for start in range(0, len(table), BATCH_ROWS):
+                result = merge(result, summarise(self._batch(table.slice(start, BATCH_ROWS))))
+        return result
+
+    def _batch(self, table: pa.Table) -> Batch:
+        vectors, reasons = vectors_of(table["embedding"].combine_chunks(), self.dimensions)
+        has_labels = "label" in table.column_names and not self.ignore_labels
+        # With no ids, a row's own contents draw its lot, which no split of the dataset can change.
+        ids = table["id"].to_pylist() if "id" in table.column_names else [hashlib.sha1(v).hexdigest() for v in vectors]
+        batch = Batch.of(vectors, label_strings(table["label"]).to_pylist() if has_labels else None, ids)
+        kept = np.array([self.keep is None or label in self.keep for label in batch.labels], dtype=bool)
+        return batch[kept & ~reasons.astype(bool)]

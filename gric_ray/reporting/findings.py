@@ -1,0 +1,153 @@
+"""Picks what the report shows. Everything it keeps is bounded, whatever the size of the run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.detector import Detector
+from gric_ray.errors import GricRayError
+from gric_ray.evaluation.comparison import read_column
+from gric_ray.fitting.calibration import achieved_rate, threshold
+from gric_ray.fitting.rows import Batch, Rows, draw
+from gric_ray.reporting import pictures, plots, similarity
+from gric_ray.storage.checkpoint import cause, read_failures
+from gric_ray.storage.embeddings import EmbeddingFiles
+from gric_ray.storage.finished import embeddings_of
+from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
+
+DRIFT_LEVEL = 0.01
+DETAILED_SETS = 8
+
+_OUTLYING, _BORDERLINE, _A_GROUP, _GROUPED, _CURVES, _FAILURES = 12, 6, 6, 2000, 6, 5
+_COLUMNS = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
+
+Card = dict[str, Any]
+
+
+@dataclass
+class Section:
+    name: str
+    record: dict[str, Any]
+    outlying: list[Card] = field(default_factory=list)
+    borderline: list[Card] = field(default_factory=list)
+    groups: list[similarity.Group] = field(default_factory=list)
+    pictures: dict[str, str] = field(default_factory=dict)
+    histogram: str | None = None
+    roc: str | None = None
+
+    @property
+    def cards(self) -> list[Card]:
+        return self.outlying + self.borderline
+
+
+def gather_findings(
+    output: Output, run: dict[str, Any], detector: Detector, reader: Callable[[EmbeddingFiles], Rows]
+) -> dict[str, Any]:
+    """The template's variables. The sets with the largest flagged share get a section each, and so does `id`."""
+    records = {name: record for name, record in run["sets"].items() if "scored" in record}
+    calibration = detector.calibration[detector.verdict]
+    cut = threshold(calibration, detector.false_alarm_rate)
+    checked = [name for name in records if name not in (ID, CALIBRATION)]
+    checked.sort(key=lambda name: (name == ID_TEST, -records[name]["flagged"] / records[name]["scored"]))
+    sections = [Section(name, records[name]) for name in (*checked[:DETAILED_SETS], *records.keys() & {ID})]
+
+    missing, queries = [], []
+    for section in sections:
+        flagged = _choose_images(output, section, cut)
+        try:
+            rows = reader(embeddings_of(output, section.name, section.record))
+            found = similarity.fetch(rows, [*flagged, *(card["id"] for card in section.cards)])
+        except GricRayError as error:
+            missing.append(f"The set {section.name} has no groups or neighbours: {error}.")
+        else:
+            queries.append((section, found[np.isin(found.ids, [card["id"] for card in section.cards])]))
+            if section.name not in TRUSTED and len(grouped := found[np.isin(found.ids, flagged)]):
+                section.groups = similarity.groups(grouped, detector.lexicon)
+        shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g.ids[:_A_GROUP]]
+        section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown)
+        if section.name != ID:
+            section.histogram = plots.histogram(read_column(output, section.name, "ood_score"), calibration, cut)
+            section.roc = _roc(output, section.name, run["metrics"])
+    try:
+        trusted_pictures = _add_neighbours(output, run, queries, reader)
+    except GricRayError as error:
+        missing.append(f"Nearest trusted images are not shown: {error}.")
+        trusted_pictures = {}
+
+    metrics: dict[str, dict[str, Any]] = {}
+    for row in run["metrics"]:
+        metrics.setdefault(row["detector"], {})[row["set"]] = row
+    return {
+        "overview": {name: records[name] for name in (*checked, *(n for n in (CALIBRATION, ID) if n in records))},
+        "sections": sections,
+        "chance": achieved_rate(len(calibration), detector.false_alarm_rate),
+        "drift_level": DRIFT_LEVEL,
+        "trusted_pictures": trusted_pictures,
+        "metrics": metrics,
+        "failures": {name: _failures(output, name) for name, record in records.items() if record["failed"]},
+        "notes": [*run["notes"], *missing],
+        "pictures_a_group": _A_GROUP,
+    }
+
+
+def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
+    """Fills the section's galleries, and returns a fair sample of the flagged ids."""
+    best: dict[str, pa.Table] = {}
+
+    def keep_least(purpose: str, table: pa.Table, key: Any, count: int) -> None:
+        rows = pa.concat_tables([table.append_column("key", key), *([best[purpose]] if purpose in best else [])])
+        best[purpose] = rows.sort_by([("key", "ascending"), ("id", "ascending")])[:count].combine_chunks()
+
+    for table in output.scores(section.name, _COLUMNS):
+        flagged = table.filter(table["is_ood"])
+        keep_least("outlying", table, pc.negate(table["ood_score"]), _OUTLYING)
+        keep_least("borderline", table, pc.abs(pc.subtract(table["ood_score"], cut)), _BORDERLINE)
+        keep_least("flagged", flagged, pa.array(draw(flagged["id"].to_pylist())), _GROUPED)
+    section.outlying = best["outlying"].to_pylist()
+    if np.isfinite(cut) and section.name != ID:
+        section.borderline = best["borderline"].sort_by([("ood_score", "descending")]).to_pylist()
+    return list(best["flagged"]["id"].to_pylist())
+
+
+def _add_neighbours(
+    output: Output, run: dict[str, Any], queries: list[tuple[Section, Batch]], reader: Callable[[EmbeddingFiles], Rows]
+) -> dict[str, str]:
+    """Gives each card its nearest trusted image, and returns the pictures of those."""
+    if ID not in run["sets"] and run.get("detector_from"):
+        output, digest = Output(run["detector_from"]), run["detector"]["fit"]
+        run = output.run()
+        if run.get("detector", {}).get("fit") != digest:
+            raise GricRayError(f"{output.root} now holds another detector")
+    if ID not in run["sets"] or not queries:
+        raise GricRayError("the folder of the job that fitted the detector is not at hand")
+    record = run["sets"][ID]
+    asked = Batch.concatenate([batch for _, batch in queries])
+    own_ids = np.concatenate([b.ids if s.name == ID else np.full(len(b), None) for s, b in queries])
+    answers = similarity.nearest(reader(embeddings_of(output, ID, record)), asked.features, own_ids)
+    neighbours = dict(zip(((s.name, id_) for s, batch in queries for id_ in batch.ids), answers, strict=True))
+    for section, _ in queries:
+        for card in section.cards:
+            card["nearest"] = neighbours.get((section.name, card["id"]))
+    return pictures.thumbnails(output, ID, record["kind"], set(filter(None, answers)))
+
+
+def _roc(output: Output, name: str, metrics: list[dict[str, Any]]) -> str | None:
+    detectors = [row["detector"] for row in metrics if row["set"] == name][:_CURVES]
+    curves = {
+        d: (read_column(output, ID_TEST, f"score_{d}"), read_column(output, name, f"score_{d}")) for d in detectors
+    }
+    return plots.roc(curves) if curves else None
+
+
+def _failures(output: Output, name: str) -> dict[str, list[dict[str, str]]]:
+    """A few examples of each cause."""
+    examples: dict[str, list[dict[str, str]]] = {}
+    for batch in read_failures(output.folder("errors", name)).sort_by("id").to_batches(10_000):
+        for row in batch.to_pylist():
+            if len(some := examples.setdefault(cause(row["reason"]), [])) < _FAILURES:
+                some.append(row)
+    return examples

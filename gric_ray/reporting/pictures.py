@@ -1,0 +1,39 @@
+"""Thumbnails, read again from wherever the images lie."""
+
+import base64
+import contextlib
+import io
+from collections.abc import Collection
+
+from gric_ray.decoding.decode import decode
+from gric_ray.errors import BadImageError, GricRayError
+from gric_ray.settings import Settings
+from gric_ray.sources import SOURCES
+from gric_ray.sources.base import to_items
+from gric_ray.storage.finished import listed
+from gric_ray.storage.output import Output
+
+SIDE = 144
+
+
+def thumbnails(output: Output, name: str, kind: str, ids: Collection[str]) -> dict[str, str]:
+    """JPEG data URLs by id. A set of embeddings has none, and an image that has gone is left out."""
+    found: dict[str, str] = {}
+    if kind not in SOURCES or not ids:
+        return found
+    with contextlib.suppress(GricRayError, OSError):
+        for listing in listed(output, name, ids):
+            items = to_items(listing)
+            for item, data in zip(items, SOURCES[kind].read(items), strict=True):
+                with contextlib.suppress(BadImageError):
+                    if isinstance(data, bytes):
+                        found[item.id] = _thumbnail(data)
+    return found
+
+
+def _thumbnail(data: bytes) -> str:
+    image = decode(data, side=SIDE, max_pixels=Settings.max_pixels)
+    image.thumbnail((SIDE, SIDE))
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=70, optimize=True, comment=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

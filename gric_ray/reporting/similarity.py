@@ -1,0 +1,75 @@
+"""What the report learns from embeddings: the nearest trusted image, and groups of flagged images."""
+
+import operator
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from gric_ray.detector import Lexicon
+from gric_ray.fitting.rows import Array, Batch, Rows, unit
+
+MOST_GROUPS = 6
+_IMAGES_A_GROUP = 10
+_WORDS_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    words: tuple[str, ...]
+    share: float
+    ids: list[str]  # most typical first
+
+
+def fetch(rows: Rows, ids: Collection[str]) -> Batch:
+    """The rows with these ids, in id order."""
+    wanted = frozenset(ids)
+
+    def chosen(batch: Batch) -> list[Batch]:
+        return [batch[np.array([id_ in wanted for id_ in batch.ids], dtype=bool)]]
+
+    found = Batch.concatenate(rows.reduce(chosen, operator.add))
+    return found[np.unique(found.ids, return_index=True)[1]]
+
+
+def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
+    """For each query the id of the trusted image with the largest cosine, other than `own_ids`; or None."""
+    directions = unit(queries).astype(np.float32)
+
+    def best(batch: Batch) -> tuple[Array, Array]:
+        cosines = np.full((len(directions), len(batch) + 1), -2.0, np.float32)
+        cosines[:, 1:] = directions @ batch.features.T / np.linalg.norm(batch.features, axis=1)
+        position = {id_: column for column, id_ in enumerate(batch.ids, 1)}
+        cosines[np.arange(len(own_ids)), [position.get(id_, 0) for id_ in own_ids]] = -2
+        return cosines.max(axis=1), np.array([None, *batch.ids], dtype=object)[cosines.argmax(axis=1)]
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return np.maximum(a[0], b[0]), np.where(a[0] >= b[0], a[1], b[1])
+
+    return trusted.reduce(best, better)[1]
+
+
+def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
+    """k-means clusters, largest first. Clusters with the same nearest word are one group."""
+    from sklearn.cluster import KMeans  # slow to import, and workers import this module
+
+    directions = unit(flagged.features)
+    with warnings.catch_warnings(action="ignore"):  # fewer distinct images than clusters is fine
+        count = int(np.clip(len(flagged) // _IMAGES_A_GROUP, 1, MOST_GROUPS))
+        clusters = KMeans(count, n_init=3, random_state=0).fit_predict(directions)
+
+    def words(members: Array) -> tuple[str, ...]:
+        if lexicon is None:
+            return ()
+        order = np.argsort(-(lexicon.embeddings @ directions[members].mean(axis=0)))[: 4 * _WORDS_A_NAME]
+        return tuple(dict.fromkeys(lexicon.words[row] for row in order))[:_WORDS_A_NAME]
+
+    joined: dict[object, list[int]] = {}
+    for cluster in np.unique(clusters):
+        joined.setdefault(words(clusters == cluster)[:1] or cluster, []).append(cluster)
+    found = []
+    for members in (np.isin(clusters, some) for some in joined.values()):
+        typical = np.argsort(-(directions[members] @ directions[members].mean(axis=0)))
+        found.append(Group(words(members), float(members.mean()), flagged.ids[members][typical].tolist()))
+    return sorted(found, key=lambda group: -group.share)
