@@ -14,7 +14,11 @@ from ray.exceptions import RayTaskError
 
 from gric_ray.errors import GricRayError, InputError, first_line
 
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors trip an error line about their arguments
+}
 
 
 def cluster_address(address: str | None) -> str | None:

@@ -35,7 +35,7 @@ class Work:
     targets: dict[str, tuple[str, Checkpoint]]
     decoder: Decoder
     plan: Plan
-    ledger: str  # by name: Ray warns about restarting an actor whose arguments hold a handle
+    ledger: str  # the actor's name
 
 
 class Clock:

@@ -71,6 +71,8 @@ def request(url: str, action: Callable[[Any, str], T]) -> T:
     )
     try:
         return attempts(action, fs, path)
+    except PermissionError as error:
+        raise PermissionError(f"access to {url} is denied ({first_line(error)}); check the credentials") from error
     except _ANSWERS:
         raise
     except Exception as error:

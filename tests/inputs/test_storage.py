@@ -1,0 +1,81 @@
+import errno
+import json
+import os
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from gric_ray import Detector, InputError, Settings, StorageError
+from gric_ray.fitting.fit import fit_detector
+from gric_ray.sources import discover
+from gric_ray.storage import files
+from tests.support.data import assert_same_scores, blob_knowledge, blobs
+
+
+@pytest.fixture
+def detector():
+    return fit_detector(blobs(100), blob_knowledge(), Settings(detectors="all,vim+gm")).detector
+
+
+def test_a_saved_detector_scores_the_same_and_replaces_only_its_own_files(detector, tmp_path):
+    (tmp_path / "mine.safetensors").write_text("not ours")
+    fit_detector(blobs(50, 3), blob_knowledge(), Settings()).detector.save(tmp_path)
+    detector.save(tmp_path)
+    assert Detector.load(tmp_path).score(blobs(20, 1).features) == detector.score(blobs(20, 1).features)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors", ".safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"format": 1', '"format": 2', "newer gric-ray"), ('"Fused"', '"os.system"', "damaged"), ("{", "", "damaged")],
+)
+def test_a_newer_or_damaged_detector_is_refused(detector, tmp_path, old, new, message):
+    detector.save(tmp_path)
+    (tmp_path / "detector.json").write_text((tmp_path / "detector.json").read_text().replace(old, new, 1))
+    with pytest.raises(InputError, match=message):
+        Detector.load(tmp_path)
+
+
+def test_changed_arrays_are_noticed(detector, tmp_path):
+    detector.save(tmp_path)
+    arrays = next(tmp_path.glob("*.safetensors"))
+    arrays.write_bytes(arrays.read_bytes()[:-1] + b"\x7e")
+    with pytest.raises(InputError, match="checksum"):
+        Detector.load(tmp_path)
+
+
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    files.write(f"{tmp_path}/a", b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(StorageError, match=r"cannot write .*/a: No space left"):
+        files.write(f"{tmp_path}/a", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+
+
+def test_a_store_without_atomic_writes_gets_a_renamed_file(tmp_path):
+    files.write(f"local://{tmp_path}/deep/a", b"data")
+    assert files.sizes(f"local://{tmp_path}/deep") == {"a": 4}
+    assert files.read_range(f"local://{tmp_path}/deep/a", 1, 2) == b"at"
+
+
+def test_an_unknown_protocol_is_named():
+    with pytest.raises(InputError, match="cannot open s4://bucket"):
+        discover("s4://bucket/x")
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((Path(__file__).parents[1] / "formats").glob("*/")), ids=lambda path: path.name
+)
+def test_what_every_release_stored_opens_whole(folder):
+    """Never regenerate these folders: add one for each new format."""
+    detector, stored = Detector.load(folder), discover(str(folder / "embeddings/set=new")).embeddings
+    assert list(detector.methods) == json.loads((folder / "run.json").read_text())["detector"]["detectors"]
+    assert stored.encoder == detector.encoder
+    assert detector.prompts[0].plain == "a photo of a blue"
+    ((batch, _),) = stored.files.read()
+    scores = detector.score(batch.features).append_column("id", [list(batch.ids)])
+    assert_same_scores(scores, pq.read_table(folder / "scores/set=new").select(scores.column_names))

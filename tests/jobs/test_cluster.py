@@ -1,0 +1,159 @@
+"""Two nodes on this machine, started with `ray start`. The worker offers a GPU that is only a count."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+
+import pytest
+import yaml
+
+import gric_ray
+from gric_ray import Settings
+from gric_ray.pipeline import cluster
+from tests.jobs.test_faults import as_undisturbed, copy_with_faults
+from tests.support import processes
+from tests.support.data import ROOT, assert_same_scores
+from tests.support.servers import recording_proxy
+
+RAY = Path(sys.executable).with_name("ray")
+OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    home, private = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("private")
+    # With this file in its home folder, the head does not ask cloud metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    port, dashboard = processes.free_port(), processes.free_port()
+    hide = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', private]
+    can_hide = bool(shutil.which("unshare")) and subprocess.run([*hide, "true"], capture_output=True).returncode == 0
+    with contextlib.ExitStack() as stack:
+        sink, _ = stack.enter_context(recording_proxy())
+        environment = os.environ | {
+            "HOME": str(home),
+            "PATH": f"{RAY.parent}{os.pathsep}{os.environ['PATH']}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_REPORT_URL": sink,  # `ray start` reports even that reporting is off
+            "RAY_health_check_period_ms": "1000",
+        }
+
+        def start(*options, prefix=()):
+            log = stack.enter_context(tempfile.NamedTemporaryFile("w"))
+            command = [*prefix, RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1", *options]
+            command += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0"]
+            command.append(f"--dashboard-agent-listen-port={processes.free_port()}")
+            node = stack.enter_context(processes.started(command, env=environment, stdout=log, stderr=log))
+            processes.wait_until(lambda: "Ray runtime started" in Path(log.name).read_text(), node)
+            return node
+
+        temporary = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={processes.free_port()}"]
+        start("--head", "--num-gpus=0", f"--temp-dir={temporary}", *ports)
+        worker = start(f"--address=127.0.0.1:{port}", "--num-gpus=1", prefix=hide if can_hide else ())
+        yield types.SimpleNamespace(
+            address=f"127.0.0.1:{port}",
+            dashboard=f"http://127.0.0.1:{dashboard}",
+            worker=worker,
+            private=private if can_hide else None,
+            environment=environment,
+        )
+
+
+def test_a_submitted_job_reads_from_and_writes_to_s3(nodes, reference, images, settings, s3, tmp_path):
+    for name in ("gric_ray", "jobs"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    root, model = s3.upload(images, "cluster"), s3.upload(Path(settings.model), "model")
+    lexicon = s3.upload(Path(settings.lexicon).parent, "words") + "/words.txt"
+    s3.fs.pipe("bucket/cluster/new/broken.png", b"not an image")
+    job = [
+        "jobs/fit_and_score.py",
+        "--id",
+        f"{root}/id",
+        "--score",
+        f"new={root}/new",
+        "--out",
+        "s3://bucket/submitted",
+    ]
+    job += ["--model", model, "--lexicon", lexicon, "--precision", "fp32", "--batch-size", "16", "--actors", "1:2"]
+    command = [RAY, "job", "submit", "--address", nodes.dashboard, "--working-dir", tmp_path, "--", *job]
+    code, out, err = processes.finished([*command, "--gpus-per-actor", "0.5"], env=nodes.environment)
+    assert code == 0, out + err
+
+    result = gric_ray.Result("s3://bucket/submitted")
+    assert (result.run["encoding"]["device"], result.errors("new")["id"].to_pylist()) == ("gpu", ["broken.png"])
+    for name in ("id", "new"):
+        found, expected = (r.scores(name).sort_by("id") for r in (result, reference))
+        assert (found["id"], found["is_ood"]) == (expected["id"], expected["is_ood"])
+        assert found["ood_score"].to_pylist() == pytest.approx(expected["ood_score"].to_pylist(), rel=1e-3)
+
+
+def test_a_path_that_the_worker_cannot_see_is_refused(nodes, reference, images):
+    if nodes.private is None:
+        pytest.skip("this machine cannot give the worker a disk of its own")
+    command = [*processes.GRIC_RAY, "score", reference.folder, f"new={images / 'new'}", "--address", nodes.address]
+    code, _, err = processes.finished([*command, "--out", nodes.private / "out"])
+    assert (code, len(err.splitlines())) == (1, 1)
+    assert "other nodes of this cluster cannot see; use a URL" in err
+
+
+def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_path):
+    """Last of its module: it leaves a cluster of one CPU, on which the job must finish."""
+    sets = {name: copy_with_faults(images, tmp_path / name, {9: "gated"}) for name in ("a", "b")}
+    for folder in sets.values():
+        (folder / "gate.txt").touch()
+    command = [*processes.GRIC_RAY, "score", reference.folder, *(f"{name}={folder}" for name, folder in sets.items())]
+    with processes.started(
+        [*command, "--address", nodes.address, "--gpus-per-actor=0", "--out", tmp_path / "out"]
+    ) as job:
+        processes.wait_until(lambda: len(list(tmp_path.glob("*/waiting-*"))) == 2, job)
+        waiting = {int(path.stem.removeprefix("waiting-")) for path in tmp_path.glob("*/waiting-*")}
+        assert waiting & {process.pid for process in processes.family(nodes.worker)}
+        processes.kill_family(nodes.worker)
+        for folder in sets.values():
+            (folder / "gate.txt").unlink()
+        _, err = job.communicate(timeout=240)
+    assert job.returncode == 0, err
+    for name in sets:
+        assert_same_scores(as_undisturbed(gric_ray.Result(tmp_path / "out").scores(name)), reference.scores("new"))
+
+
+def test_the_cluster_file_is_valid_and_keeps_the_dashboard_private():
+    from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(merge_setup_commands(fillout_defaults(config)))
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("machines", "options", "expected"),
+    [
+        ([(1, 0, 8)], {}, (1, 1, 1, 0)),
+        ([(2, 0, 16)], {}, (2, 2, 1, 0)),
+        ([(8, 0, 8)], {}, (4, 4, 2, 0)),
+        ([(8, 0, 64)], {"actors": "2"}, (2, 2, 4, 0)),
+        ([(2, 0, 16)], {"actors": "9"}, (2, 2, 1, 0)),
+        ([(0, 0, 8), (64, 0, 256)], {}, (16, 16, 4, 0)),
+        ([(1, 1, 8)], {}, (1, 1, 0, 1)),
+        ([(0, 0, 8), (48, 4, 128)], {"gpus_per_actor": 0.5}, (8, 8, 1, 0.5)),
+        ([(0, 0, 8), (48, 4, 128)], {"actors": "4:32"}, (4, 32, 1, 1)),
+    ],
+)
+def test_the_pool_sizes_itself(monkeypatch, machines, options, expected):
+    resources = [{"CPU": cpus, "GPU": gpus, "memory": memory * GIB} for cpus, gpus, memory in machines]
+    monkeypatch.setattr(cluster.ray, "nodes", lambda: [{"Alive": True, "Resources": r} for r in resources])
+    monkeypatch.setattr(
+        cluster.ray, "cluster_resources", lambda: {k: sum(r[k] for r in resources) for k in ("CPU", "GPU")}
+    )
+    settings = Settings(**options)
+    assert cluster.plan_pool(settings, gpus=cluster.gpu_share(settings), weight_bytes=800 << 20) == cluster.Pool(
+        *expected
+    )

@@ -1,0 +1,153 @@
+"""Each job here is disturbed, and must end as the undisturbed one did. tests/support/hooks causes the faults."""
+
+import contextlib
+import os
+import shutil
+import signal
+
+import psutil
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import gric_ray
+from gric_ray import InputError, StorageError
+from gric_ray.storage import files
+from tests.support import data, processes
+from tests.support.data import assert_same_scores
+
+
+def copy_with_faults(images, folder, renames):
+    """The set `new`, with some files renamed to what the hooks look for."""
+    shutil.copytree(images / "new", folder)
+    for number, fault in renames.items():
+        (folder / f"{number:03}.png").rename(folder / f"{number:03}-{fault}.png")
+    return folder
+
+
+def as_undisturbed(table):
+    return table.set_column(0, "id", [[f"{id_[:3]}.png" for id_ in table["id"].to_pylist()]])
+
+
+def test_a_killed_actor_changes_nothing_and_a_killer_image_becomes_an_error_row(reference, images, tmp_path):
+    new = copy_with_faults(images, tmp_path / "new", {5: "crash-once", 20: "crash-always"})
+    result = gric_ray.score(reference.detector, {"new": new}, out=tmp_path / "out")
+    assert (new / "005-crash-once.png.crashed.txt").exists()
+    assert result.errors("new").to_pylist() == [
+        {"id": "020-crash-always.png", "reason": "the image crashes the process that handles it"}
+    ]
+    assert_same_scores(
+        as_undisturbed(result.scores("new")), reference.scores("new").filter(pc.field("id") != "020.png")
+    )
+    assert gric_ray.score(reference.detector, {"new": new}, out=tmp_path / "out").run["sets"]["new"]["encoded"] == 0
+
+
+def test_ctrl_c_and_then_kill_9_leave_a_folder_that_resumes(reference, images, tmp_path):
+    new, out = copy_with_faults(images, tmp_path / "new", {23: "gated"}), tmp_path / "out"
+    (new / "gate.txt").touch()
+    command = [
+        *processes.GRIC_RAY,
+        "score",
+        reference.folder,
+        f"first={images / 'id_test'}",
+        f"new={new}",
+        "--out",
+        out,
+    ]
+
+    def saved():
+        return sum(pq.read_metadata(path).num_rows for path in out.glob("embeddings/*/*.parquet"))
+
+    with processes.started(command, start_new_session=True) as job:
+        processes.wait_until(lambda: list(new.glob("waiting-*")) and saved() >= 30, job)
+        everyone = processes.family(job)
+        os.killpg(job.pid, signal.SIGINT)
+        _, err = job.communicate(timeout=120)
+    assert (job.returncode, err.splitlines()[-1]) == (130, "gric-ray: interrupted; the same command goes on from here")
+    assert "Traceback" not in err
+    processes.wait_until(lambda: not any(map(_is_alive, everyone)))
+
+    for path in new.glob("waiting-*"):
+        path.unlink()
+    with processes.started(command) as job:
+        processes.wait_until(lambda: list(new.glob("waiting-*")), job)
+    assert job.returncode == -signal.SIGKILL
+    with pytest.raises(InputError, match="no finished job"):
+        gric_ray.Result(out)
+
+    (new / "gate.txt").unlink()
+    leftover = out / "embeddings/set=first" / f".gric-ray-{'0' * 32}.tmp"
+    leftover.write_bytes(b"half")
+    before, result = saved(), gric_ray.score(reference.folder, {"first": images / "id_test", "new": new}, out=out)
+    assert result.run["encoding"]["images"] == 54 - before
+    assert_same_scores(as_undisturbed(result.scores("new")), reference.scores("new"))
+    assert_same_scores(result.scores("first"), reference.scores("id_test"))
+    assert (saved(), leftover.exists()) == (54, False)
+
+
+def _is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_rows_that_a_retry_wrote_twice_count_once(reference, images, settings, tmp_path):
+    out = shutil.copytree(reference.folder, tmp_path / "out")
+    folder = out / "embeddings/set=new"
+    pq.write_table(pq.read_table(min(folder.glob("*.parquet")))[:5], folder / f"part-{'0' * 20}.parquet")
+    result = gric_ray.score(out, {"new": images / "new"}, out=out)
+    assert (result.run["sets"]["new"]["encoded"], len(pq.read_table(folder))) == (0, 24)
+    assert_same_scores(result.scores("new"), reference.scores("new"))
+
+
+def test_s3_errors_and_dropped_connections_change_nothing(reference, images, settings, s3, tmp_path):
+    data.write_tar(tmp_path / "shards/0.tar", data.strays(24))
+    trusted, shards = s3.upload(images / "id", "faults/id"), s3.upload(tmp_path / "shards", "faults/shards")
+    s3.relay.spoiling = True
+    try:
+        result = gric_ray.run(
+            trusted, score={"new": f"{shards}/*.tar"}, out="s3://bucket/faults/out", settings=settings
+        )
+    finally:
+        s3.relay.spoiling = False
+    assert min(s3.relay.spoiled[fault] for fault in ("500", "503", "drop", "cut")) > 3
+    assert_same_scores(result.scores("id"), reference.scores("id"))
+    assert result.scores("new")["ood_score"].to_pylist() == pytest.approx(
+        reference.scores("new")["ood_score"].to_pylist()
+    )
+    assert b'alt="0.tar/0' in s3.fs.cat("bucket/faults/out/report.html")
+
+
+def test_a_store_that_stays_down_is_one_error(s3, monkeypatch):
+    monkeypatch.setattr(files, "RETRY_SECONDS", 0.3)
+    monkeypatch.setattr(s3.relay, "FAULTS", ("500",))
+    monkeypatch.setattr(s3.relay, "spoiling", True)
+    with pytest.raises(StorageError, match="cannot reach s3://bucket/x"):
+        files.read("s3://bucket/x")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""},
+            "no credentials for s3://bucket/id: set AWS_ACCESS_KEY_ID",
+        ),
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "access to s3://bucket/id is denied"),
+    ],
+)
+def test_bad_credentials_are_one_line(s3, tmp_path, changes, message):
+    command = [*processes.GRIC_RAY, "fit", "--id", "s3://bucket/id", "--out", tmp_path]
+    code, _, err = processes.finished(command, env=os.environ | changes | {"HOME": str(tmp_path)})
+    assert (code, len(err.splitlines())) == (1, 1)
+    assert message in err
+
+
+def test_a_worker_that_cannot_write_is_one_error_and_the_folder_resumes(reference, images, settings, tmp_path):
+    obstacle = (
+        data.write_folder(tmp_path, {"embeddings/set=new": b"a file where a folder belongs"}) / "embeddings/set=new"
+    )
+    with pytest.raises(StorageError, match=r"^cannot write [^\n]*$"):
+        gric_ray.embed({"new": images / "new"}, out=tmp_path, settings=settings)
+    obstacle.unlink()
+    assert gric_ray.embed({"new": images / "new"}, out=tmp_path, settings=settings).run["sets"]["new"]["encoded"] == 24

@@ -1,0 +1,180 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp, softmax
+from sklearn.covariance import OAS
+from sklearn.decomposition import PCA
+from sklearn.metrics import roc_auc_score
+
+from gric_ray import InputError, Settings
+from gric_ray.detectors import METHODS
+from gric_ray.fitting.fit import fit_detector
+from gric_ray.fitting.knowledge import Head, Knowledge
+from gric_ray.fitting.rows import Batch, unit
+from tests.support.data import blob_knowledge, blobs
+
+ROWS, NEW, TEXT = blobs(400), blobs(40, 1, world=1), blob_knowledge()
+HEAD = Head(np.random.default_rng(3).normal(size=(4, 16)) / 3, np.random.default_rng(4).normal(size=4))
+CLASSIFIER = Knowledge(unit_length=False, head=HEAD, labels=TEXT.labels)
+FROM_EMBEDDINGS = [name for name in METHODS if name != "odin"]
+
+
+def fitted(names, knowledge, rows=ROWS, **settings):
+    return fit_detector(rows, knowledge, Settings(detectors=names, **settings), calibration=blobs(50, 2)).detector
+
+
+def scores(name, knowledge, rows=ROWS, new=NEW, **settings):
+    return fitted([name], knowledge, rows, **settings).score(new.features)["ood_score"].to_numpy()
+
+
+def classifier_formulas():
+    x, h = ROWS.features.astype(np.float64), NEW.features.astype(np.float64)
+    mean, ceiling = x.mean(axis=0), np.percentile(x, 90)
+
+    def energy(h, weight=HEAD.weight):
+        return -logsumexp(h @ weight.T + HEAD.bias, axis=1)
+
+    def error(h):
+        pca = PCA(0.95).fit(x)
+        return np.linalg.norm(h - pca.inverse_transform(pca.transform(h)), axis=1) / np.linalg.norm(h, axis=1)
+
+    def class_geometry(x):
+        means = {label: x[ROWS.labels == label].mean(axis=0) for label in set(ROWS.labels)}
+        precision = OAS(assume_centered=True).fit(x - [means[label] for label in ROWS.labels]).precision_
+        return np.array(list(means.values())), precision
+
+    def mahalanobis(x, h):
+        means, precision = class_geometry(x)
+        return cdist(h, means, "mahalanobis", VI=precision).min(axis=1) ** 2
+
+    means, precision = class_geometry(x)
+    root = np.linalg.cholesky(precision)
+    sparse = np.where(HEAD.weight * mean > np.percentile(HEAD.weight * mean, 90), HEAD.weight, 0)
+    origin = -np.linalg.pinv(HEAD.weight) @ HEAD.bias
+    minor = np.linalg.svd(x - origin)[2][8:].T
+    alpha = HEAD.logits(x).max(axis=1).mean() / np.linalg.norm((x - origin) @ minor, axis=1).mean()
+    return {
+        "msp": -softmax(HEAD.logits(h), axis=1).max(axis=1),
+        "maxlogit": -HEAD.logits(h).max(axis=1),
+        "energy": energy(h),
+        "react": energy(h.clip(max=ceiling)),
+        "bats": energy(h.clip(mean - 1.05 * x.std(axis=0), mean + 1.05 * x.std(axis=0))),
+        "dice": energy(h, sparse),
+        "dice_react": energy(h.clip(max=ceiling), sparse),
+        "vim": alpha * np.linalg.norm((h - origin) @ minor, axis=1) + energy(h),
+        "pca": error(h),
+        "pca_energy": (1 - error(h)) * energy(h),
+        "pca_react": (1 - error(h.clip(max=ceiling))) * energy(h.clip(max=ceiling)),
+        "mahalanobis": mahalanobis(x, h),
+        "mahalanobis_unit": mahalanobis(unit(x), unit(h)),
+        "whitened_cosine": cdist((h - mean) @ root, (means - mean) @ root, "cosine").min(axis=1) - 1,
+        "knn": np.sort(cdist(h, x, "cosine"), axis=1)[:, 1],
+        "centred_knn": np.sort(cdist(h - mean, x - mean, "cosine"), axis=1)[:, :5].mean(axis=1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), classifier_formulas().items(), ids=lambda v: v if isinstance(v, str) else ""
+)
+def test_a_detector_equals_its_formula(name, expected):
+    np.testing.assert_allclose(scores(name, CLASSIFIER), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_the_text_detectors_equal_their_formulas():
+    h, x, detector = unit(NEW.features), unit(ROWS.features), fitted(["gric"], TEXT, k=3)
+    masked = h.copy()
+    masked[:, detector.mask.coordinates] = 0
+    unlike = TEXT.lexicon[np.argsort(np.quantile(TEXT.lexicon @ TEXT.plain.T, 0.95, axis=1))[:30]]
+    prompts = np.vstack([TEXT.plain, TEXT.informative])
+    losers = np.array([w for w in TEXT.lexicon if np.mean(x @ w > (x @ prompts.T).max(axis=1)) <= 0.01])
+    expected = {
+        "mcm": -softmax(h @ TEXT.plain.T / 2, axis=1).max(axis=1),
+        "mcm_informative": -softmax(h @ TEXT.informative.T / 2, axis=1).max(axis=1),
+        "gric": -softmax(unit(masked) @ TEXT.informative.T / 2, axis=1).max(axis=1),
+        "neglabel": softmax(h @ np.vstack([unlike, TEXT.plain]).T / 0.01, axis=1)[:, :30].sum(axis=1),
+        "negative_words": logsumexp(h @ losers.T / 0.01, axis=1) - logsumexp(h @ prompts.T / 0.01, axis=1),
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(scores(name, TEXT, k=3, temperature=2.0), values, rtol=1e-9, err_msg=name)
+    predicted = [TEXT.labels[row] for row in (h @ TEXT.informative.T).argmax(axis=1)]
+    assert detector.score(NEW.features)["predicted_label"].to_pylist() == predicted
+
+
+def test_the_closed_form_of_gradnorm_equals_autograd():
+    expected = []
+    for h in torch.tensor(NEW.features, dtype=torch.float64):
+        weight = torch.tensor(HEAD.weight, requires_grad=True)
+        (-(weight @ h + torch.tensor(HEAD.bias)).log_softmax(dim=0).sum()).backward()
+        expected.append(-weight.grad.abs().sum().item())
+    np.testing.assert_allclose(scores("gradnorm", CLASSIFIER), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER], ids=["text", "classifier"])
+@pytest.mark.parametrize("name", ["mahalanobis", "react", "pca_energy", "knn", "fused"])
+def test_masking_in_front_equals_fitting_on_masked_features(name, knowledge):
+    visible = np.ones(16, np.float32)
+    visible[fitted([name], knowledge, k=4).mask.coordinates] = 0
+    by_hand = scores(name, knowledge, *(rows.with_features(rows.features * visible) for rows in (ROWS, NEW)))
+    np.testing.assert_allclose(scores(f"{name}+gm", knowledge, k=4), by_hand, rtol=1e-6, atol=1e-6)
+
+
+def test_each_image_is_scored_on_its_own_whatever_its_length():
+    detector = fitted(["all"], TEXT)
+    together = detector.score(NEW.features)
+    assert list(detector.methods) == FROM_EMBEDDINGS
+    for row in range(5):
+        assert detector.score(4 * NEW.features[row : row + 1]).to_pylist()[0] == pytest.approx(
+            together.to_pylist()[row]
+        )
+
+
+@pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER, Knowledge()], ids=["text", "classifier", "nothing"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ROWS[:2],
+        ROWS[:7],
+        Batch.of(np.tile(ROWS.features[0], (30, 1)), ROWS.labels[:30]),
+        Batch.of(np.tile(ROWS.features[:3], (20, 1))),
+        ROWS.with_features(ROWS.features * (np.arange(16) < 4)),
+        Batch.of(ROWS.features[:30], range(30)),
+    ],
+    ids=["two images", "fewer than dimensions", "one image repeated", "duplicates", "constant", "one image a class"],
+)
+def test_degenerate_trusted_sets_give_finite_scores(rows, knowledge):
+    table = fit_detector(rows, knowledge, Settings(detectors="all")).detector.score(NEW.features)
+    assert all(np.isfinite(table[name]).all() for name in table.column_names[1:])
+
+
+@pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER, Knowledge()], ids=["text", "classifier", "nothing"])
+@pytest.mark.parametrize("rows", [ROWS, Batch.of(ROWS.features)], ids=["labelled", "unlabelled"])
+def test_fused_uses_whatever_it_is_given(rows, knowledge):
+    both = Batch.concatenate([blobs(40, 5), NEW])
+    assert roc_auc_score(np.arange(80) >= 40, scores("fused", knowledge, rows, both)) > 0.97
+
+
+def test_without_names_the_predicted_label_is_the_nearest_class():
+    test = blobs(100, 5)
+    for knowledge in (Knowledge(), replace(CLASSIFIER, labels=tuple("wxyz"))):
+        assert fitted(["pca"], knowledge).score(test.features)["predicted_label"].to_pylist() == list(test.labels)
+
+
+def test_defaults_are_left_out_with_a_note_and_requests_are_refused():
+    fit = fit_detector(ROWS, Knowledge(), Settings())
+    assert list(fit.detector.methods) == ["fused", "mahalanobis"]
+    assert fit.notes[0].endswith("gric, mcm.")
+    assert "odin" in fit_detector(ROWS, TEXT, Settings(detectors="all")).notes[0]
+    for name, message in {"gric": "gric needs two or more class names", "nope": "unknown detector 'nope'"}.items():
+        with pytest.raises(InputError, match=message):
+            fitted([name], Knowledge())
+
+
+def test_embeddings_of_another_shape_or_with_nan_are_refused():
+    detector = fitted(["pca"], Knowledge())
+    for bad in (np.ones((2, 15)), np.ones(16), np.full((1, 16), np.nan)):
+        with pytest.raises(InputError):
+            detector.score(bad)
+    assert len(detector.score(np.ones((0, 16)))) == 0

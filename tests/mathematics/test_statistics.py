@@ -1,0 +1,101 @@
+import functools
+
+import numpy as np
+import pytest
+from sklearn.covariance import OAS
+
+from gric_ray import InputError
+from gric_ray.fitting import split
+from gric_ray.fitting.mask import Mask
+from gric_ray.fitting.rows import Batch, draw
+from gric_ray.fitting.statistics import Statistics
+from tests.support.data import blobs
+
+
+def statistics(batch):
+    return Statistics.of(batch.features, batch.labels)
+
+
+def assert_equal_to_numpy(found, batch):
+    x, labels = batch.features.astype(np.float64), sorted(set(batch.labels))
+    assert (found.count, found.labels.tolist()) == (len(x), labels)
+    np.testing.assert_allclose(found.mean, x.mean(axis=0), atol=1e-12)
+    np.testing.assert_allclose(found.covariance, np.cov(x.T, bias=True), atol=1e-11)
+    np.testing.assert_allclose(found.correlation, np.corrcoef(x.T), atol=1e-11)
+    np.testing.assert_allclose(found.class_means, [x[batch.labels == c].mean(axis=0) for c in labels], atol=1e-12)
+    assert found.class_counts.tolist() == [np.sum(batch.labels == c) for c in labels]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_split_and_order_equals_numpy(seed):
+    random, rows = np.random.default_rng(seed), blobs(200, seed, classes=9)
+    pieces = np.split(random.permutation(200), np.sort(random.integers(0, 201, random.integers(1, 30))))
+    partials = [statistics(rows[piece]) for piece in pieces]
+    while len(partials) > 1:
+        a, b = (partials.pop(random.integers(len(partials))) for _ in range(2))
+        partials.append(a.merge(b))
+    assert_equal_to_numpy(partials[0], rows)
+
+
+def test_a_large_offset_costs_no_precision():
+    x = np.random.default_rng(0).normal(size=(1000, 3))
+    merged = functools.reduce(Statistics.merge, (statistics(Batch.of(part + 1e8)) for part in np.split(x, 50)))
+    np.testing.assert_allclose(merged.covariance, np.cov(x.T, bias=True), atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_without_undoes_merge_even_for_a_whole_class(seed):
+    rows = blobs(120, seed)
+    gone = (rows.labels == "c0") | (np.arange(120) < 20)
+    assert_equal_to_numpy(statistics(rows).without(statistics(rows[gone])), rows[~gone])
+
+
+@pytest.mark.parametrize("n", [12, 300])
+def test_whitening_is_scikit_learns_oas(n):
+    rows = blobs(n)
+    found = statistics(rows)
+    residuals = rows.features - found.class_means[np.searchsorted(found.labels, rows.labels.astype(str))]
+    expected = OAS(assume_centered=True).fit(residuals).precision_
+    np.testing.assert_allclose(found.whitening @ found.whitening.T, expected, atol=1e-9)
+
+
+def test_a_constant_coordinate_is_never_masked():
+    rows = blobs(100)
+    rows.features[:, 3], rows.features[:, 5] = 0.1, 0
+    mask = Mask.fit(statistics(rows[:37]).merge(statistics(rows[37:])), k=14)
+    assert set(range(16)) - set(mask.coordinates) == {3, 5}
+    assert mask.spectrum.sum() == pytest.approx(1)
+
+
+def test_the_mask_follows_the_coordinates_and_ignores_their_scale():
+    rows, order = blobs(300), np.random.default_rng(0).permutation(16)
+    moved = rows.with_features((rows.features * np.arange(1, 17))[:, order])
+    assert (
+        sorted(order[Mask.fit(statistics(moved), k=5).coordinates])
+        == Mask.fit(statistics(rows), k=5).coordinates.tolist()
+    )
+
+
+def test_k_must_leave_a_coordinate():
+    with pytest.raises(InputError, match="k must be from 0 to 15"):
+        Mask.fit(statistics(blobs(50)), k=16)
+
+
+def test_the_slice_and_the_sample_are_bounded_and_ignore_row_order(monkeypatch):
+    monkeypatch.setattr(split, "SAMPLE_ROWS", 50)
+    monkeypatch.setattr(split, "MOST_CALIBRATION_ROWS", 30)
+    rows = blobs(5000)
+    results = [
+        split.summarise(some, split.Split.plan(some, seed=0, hold_out=True), lambda h: h) for some in (rows, rows[::-1])
+    ]
+    (found, sample, held_out), (_, other_sample, other_held_out) = results
+    assert (found.count, len(sample), len(held_out)) == (4970, 50, 30)
+    assert (list(sample.ids), list(held_out.ids)) == (list(other_sample.ids), list(other_held_out.ids))
+    assert_equal_to_numpy(found, rows[~np.isin(rows.ids, held_out.ids)])
+
+
+def test_an_image_draws_alike_in_a_folder_and_in_any_shard():
+    loose, first, second = draw(["a/1.jpg", "x/0.tar/a/1.jpg", "1.parquet/a/1.jpg"])
+    assert loose >> 24 == first >> 24 == second >> 24
+    assert first != second
+    assert draw(["a/1.jpg"], seed=1) != loose

@@ -1,0 +1,216 @@
+import json
+import shutil
+import types
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from gric_ray import InputError
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.detectors.masked import Masked
+from gric_ray.detectors.odin import Odin
+from gric_ray.encoders import bf16, checkpoints, onnx_runtime
+from gric_ray.encoders.description import describe
+from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.quantise import round_weights
+from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.encoders.torch_runtime import TorchRuntime
+from gric_ray.encoders.tower import load_tower
+from gric_ray.fitting.mask import Mask
+from gric_ray.fitting.rows import unit
+from tests.support import models
+from tests.support.data import encoded, picture
+
+PICTURES = [
+    picture((60 * n, 120, 90), n, size) for n, size in enumerate([(48, 40), (33, 90), (32, 32), (201, 77), (9, 20)])
+]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def folders(clip, tmp_path_factory):
+    return {"clip": clip} | {
+        name: getattr(models, name)(tmp_path_factory.mktemp(name)) for name in ("siglip", "resnet", "vit")
+    }
+
+
+def pixels(spec):
+    return [Decoder(spec.preprocessing, 10**8, 10**8)(encoded(image)) for image in PICTURES]
+
+
+def processed(folder):
+    return AutoImageProcessor.from_pretrained(folder, backend="pil")(PICTURES, return_tensors="pt")["pixel_values"]
+
+
+def least_cosine(a, b):
+    return (unit(a) * unit(b)).sum(axis=1).min()
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["onnx", "torch"])
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_an_image_text_model_matches_transformers(folders, name, on_gpu):
+    spec = describe(folders[name]).spec
+    runtime = Plan(spec=spec, on_gpu=on_gpu, batch_size=2).start()
+    expected = hf.AutoModel.from_pretrained(spec.model).get_image_features(processed(spec.model)).pooler_output
+    assert isinstance(runtime, TorchRuntime) == on_gpu
+    np.testing.assert_allclose(runtime(pixels(spec)), expected.detach(), atol=0.01)
+    assert least_cosine(runtime(pixels(spec)), expected.detach().numpy()) > 0.99999
+
+
+@pytest.mark.parametrize(("name", "padding"), [("clip", {}), ("siglip", {"padding": "max_length", "max_length": 64})])
+def test_text_matches_transformers_one_prompt_at_a_time(folders, name, padding):
+    texts, tokenizer = ["a cat", "a photo of a much longer name"], hf.AutoTokenizer.from_pretrained(folders[name])
+    model = hf.AutoModel.from_pretrained(folders[name])
+    expected = [
+        model.get_text_features(tokenizer(t, return_tensors="pt", **padding).input_ids).pooler_output for t in texts
+    ]
+    np.testing.assert_allclose(
+        encode_texts(describe(folders[name]).spec, texts, 1), torch.cat(expected).detach(), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet", "vit"])
+def test_a_classifiers_features_and_head_give_its_logits(folders, name):
+    description = describe(folders[name])
+    logits = description.traits.head.logits(Plan(spec=description.spec).start()(pixels(description.spec)))
+    expected = hf.AutoModelForImageClassification.from_pretrained(folders[name])(processed(folders[name])).logits
+    np.testing.assert_allclose(logits, expected.detach(), atol=2e-3)
+    assert not description.spec.has_text
+
+
+@pytest.mark.parametrize("masked", [(), (1, 5, 6)])
+def test_odin_equals_a_direct_computation(folders, masked):
+    description, model = (
+        describe(folders["vit"]),
+        hf.AutoModelForImageClassification.from_pretrained(folders["vit"]).double(),
+    )
+    model.classifier.weight.data[:, masked] = 0
+    images = pixels(description.spec)
+    x = (torch.tensor(np.stack(images)).permute(0, 3, 1, 2).double() / 127.5 - 1).requires_grad_()
+    logits = model(x).logits / 1000
+    torch.nn.functional.cross_entropy(logits, logits.argmax(dim=1)).backward()
+    expected = -(model(x - 0.0014 / 0.5 * x.grad.sign()).logits / 1000).softmax(dim=1).max(dim=1).values.detach()
+
+    odin = Odin(description.traits.head)
+    method = Masked(Mask(np.array(masked), np.zeros(32)), False, odin) if masked else odin
+    found = Plan(spec=description.spec, pixel_method=method).start()(images)[:, 0]
+    np.testing.assert_allclose(found, expected, atol=3e-8)
+    assert (found < -logits.softmax(dim=1).max(dim=1).values.detach().numpy() - 6e-8).all()
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
+def test_lower_precisions_stay_close(clip, precision):
+    spec = describe(clip).spec
+    exact, rough = (Plan(spec=replace(spec, precision=p)).start()(pixels(spec)) for p in ("fp32", precision))
+    assert 0.995 < least_cosine(exact, rough) < 1 - 1e-9
+
+
+def test_int8_is_refused_where_it_would_do_nothing(folders):
+    with pytest.raises(InputError, match="transformer models"):
+        Plan(spec=replace(describe(folders["resnet"]).spec, precision="int8")).start()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_int8_weights_cannot_saturate_a_pair_sum(seed):
+    weight = np.random.default_rng(seed).standard_t(3, (64, 50)).astype(np.float32)
+    integers, scale = round_weights(weight)
+    pairs = integers.astype(int).reshape(32, 2, 50)
+    assert 255 * max(pairs.clip(min=0).sum(axis=1).max(), -pairs.clip(max=0).sum(axis=1).min()) < 2**15
+    assert (np.abs(integers * scale - weight) <= scale * 0.5001).all()
+
+
+def test_a_model_that_does_not_convert_runs_in_torch(clip, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
+    monkeypatch.setattr(onnx_runtime.torch.onnx, "export", lambda *_, **__: 1 / 0)
+    assert isinstance(Plan(spec=describe(clip).spec).start(), TorchRuntime)
+
+
+@pytest.mark.parametrize(("has_bf16", "least", "suits"), [(False, 0.9, False), (True, 0.9, True), (True, 1, False)])
+def test_bf16_is_chosen_only_where_the_processor_has_it_and_accuracy_holds(clip, monkeypatch, has_bf16, least, suits):
+    monkeypatch.setattr(bf16, "processor_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(bf16, "LEAST_COSINE", least)
+    assert bf16.suits(describe(clip).spec) == suits
+
+
+def test_out_of_memory_means_a_smaller_batch(clip):
+    spec, sizes, room = describe(clip).spec, [], 2
+    tower = load_tower(spec)
+    expected = TorchRuntime(tower, CPU, "fp32", 8)(pixels(spec))
+
+    def limited(_, arguments):
+        sizes.append(len(arguments[0]))
+        if sizes[-1] > room:
+            raise torch.OutOfMemoryError
+
+    tower.register_forward_pre_hook(limited)
+    runtime = TorchRuntime(tower, CPU, "fp32", 8)
+    np.testing.assert_allclose(runtime(pixels(spec)), expected, atol=1e-5)
+    assert sizes == [5, 4, 2, 2, 1]
+    room = 0
+    with pytest.raises(InputError, match="too little memory"):
+        runtime(pixels(spec))
+
+
+def test_a_compiled_model_sees_one_shape_and_gives_the_same_embeddings(clip, monkeypatch):
+    spec, graphs, real = describe(clip).spec, [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model, **options: real(model, backend=backend, **options))
+    plain, compiled = (TorchRuntime(load_tower(spec), CPU, "fp32", 2, compile=c) for c in (False, True))
+    compiled(pixels(spec)[:2])
+    traced = len(graphs)
+    np.testing.assert_allclose(compiled(pixels(spec)), plain(pixels(spec)), atol=1e-5)
+    assert len(graphs) == traced > 0
+
+
+def test_text_is_encoded_once_a_model(clip):
+    spec, asked = replace(describe(clip).spec, fingerprint="made up"), []
+
+    def encode(texts):
+        asked.append(texts)
+        return np.array([np.arange(24) + len(text) for text in texts], np.float32)
+
+    first = text_embeddings(spec, ["a", "bb", "a"], encode)
+    np.testing.assert_array_equal(text_embeddings(spec, ["ccc", "a"], encode)[1], first[0])
+    assert asked == [["a", "bb"], ["ccc"]]
+
+
+def test_a_model_is_known_by_its_weights_and_not_its_folder(clip, tmp_path):
+    spec = describe(clip).spec
+    assert describe(str(shutil.copytree(clip, tmp_path / "copy"))).spec.is_model_of(spec)
+    assert not describe(models.clip(tmp_path / "copy", seed=1)).spec.is_model_of(spec)
+
+
+def test_unusable_checkpoints_are_refused(clip, tmp_path):
+    folder = shutil.copytree(clip, tmp_path / "model")
+    weights = safetensors.torch.load_file(Path(clip) / "model.safetensors")
+    del weights["visual_projection.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(InputError, match="lacks 1 of its model's weights"):
+        describe(str(folder))
+    (folder / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    with pytest.raises(InputError, match="is not a CLIP"):
+        describe(str(folder))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="pickled ones are not loaded"):
+        describe(str(folder))
+
+
+def test_safetensors_are_taken_from_the_hubs_conversion_and_then_from_the_cache(clip, tmp_path, monkeypatch):
+    snapshots = {None: tmp_path, "refs/pr/7": clip}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: snapshots.pop(revision))
+    conversion = types.SimpleNamespace(git_reference="refs/pr/7")
+    monkeypatch.setattr(huggingface_hub, "get_repo_discussions", lambda *_, **__: [conversion])
+    assert checkpoints.fetch("old/clip").folder == checkpoints.fetch("old/clip").folder == Path(clip)
+    with pytest.raises(InputError, match="unknown model no/such"):
+        checkpoints.fetch("no/such")

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from gric_ray import Settings
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.fitting.rows import unit
+from gric_ray.vocabulary import wordnet
+from gric_ray.vocabulary.classes import Vocabulary
+from tests.support.data import SHARED, needs_shared, shared_rows
+
+
+def test_the_shipped_lexicon_is_whole_and_is_what_the_model_gives(real_model):
+    texts = [Settings().template.format(name=word) for word in wordnet.lexicon()]
+    shipped = text_embeddings(real_model.spec, texts, lambda missing: pytest.fail(f"not shipped: {missing[:3]}"))
+    assert (shipped[::499] * unit(encode_texts(real_model.spec, texts[::499], 2))).sum(axis=1).min() > 0.99999
+
+
+@needs_shared
+def test_photos_match_the_reference_embeddings(real_model):
+    rows, decode = shared_rows("grocery", "fit")[::70], Decoder(real_model.spec.preprocessing, 10**8, 10**8)
+    images = [decode((SHARED / "data/grocery/fit" / id_).read_bytes()) for id_ in rows.ids]
+    found = Plan(spec=real_model.spec, threads=2).start()(images)
+    assert (unit(found) * unit(rows.features)).sum(axis=1).min() > 0.9999
+
+
+@needs_shared
+def test_prompts_match_the_reference_embeddings(real_model):
+    folder = SHARED / "data/embeddings/cifar10"
+    expected = np.load(folder / "prompts.npz")
+    prompts = Vocabulary(Settings(classes=folder / "classes.csv")).prompts(set(expected["labels"]), {})
+    found = encode_texts(real_model.spec, [prompt.informative for prompt in prompts], 2)
+    assert (unit(found) * unit(expected["informative"])).sum(axis=1).min() > 0.99999
