@@ -65,6 +65,12 @@ class Settings:
     precision: str = _option(
         "auto", ENCODE, "auto is fp16 on a GPU and fp32 on a CPU", choices=("auto", "fp32", "fp16", "bf16", "int8")
     )
+    decoding: str = _option(
+        "auto",
+        ENCODE,
+        "exact gives the model's own pixels; auto is exact for fp32, unless the model is tiny",
+        choices=("auto", "exact", "fast"),
+    )
     ignore_labels: bool = _option(False, ENCODE, "treat every image as unlabelled, as when folders are dates")
     list_root: str | None = _option(
         None, ENCODE, "folder that the paths in file lists start from (default: the list's own)", metavar="DIR"

@@ -7,6 +7,7 @@ import numpy as np
 
 from gric_ray.decoding.decode import decode, is_plain_jpeg
 from gric_ray.decoding.formats import has_heif_support
+from gric_ray.decoding.resize import resize
 from gric_ray.encoders.spec import Preprocessing
 from gric_ray.errors import BadImageError
 from gric_ray.fitting.rows import Array
@@ -18,6 +19,7 @@ class Decoder:
     max_pixels: int
     max_bytes: int
     leave_jpegs: bool = False
+    fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
 
     @property
     def signature(self) -> int:
@@ -31,10 +33,9 @@ class Decoder:
 
     def __call__(self, data: bytes) -> Array:
         """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""
-        from gric_ray.decoding.resize import resize  # imports torch, which the driver does without
-
         if refusal := self.refusal(len(data)):
             raise refusal
         if self.leave_jpegs and is_plain_jpeg(data, max_pixels=self.max_pixels):
             return np.frombuffer(data, np.uint8)
-        return resize(decode(data, side=self.preprocessing.side, max_pixels=self.max_pixels), self.preprocessing)
+        image = decode(data, side=self.preprocessing.side if self.fast else None, max_pixels=self.max_pixels)
+        return resize(image, self.preprocessing, fast=self.fast)

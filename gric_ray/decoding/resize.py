@@ -1,19 +1,21 @@
 """A model's resize and crop, on uint8 pixels."""
 
 import numpy as np
-import torch
 from PIL import Image
 
 from gric_ray.encoders.spec import Preprocessing
 from gric_ray.fitting.rows import Array
 
-# torch's vectorised uint8 resize is three times as fast as Pillow's, and within 2 grey levels of it.
 _TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
 _SLIVER = 16
 
 
-def resize(image: Image.Image, preprocessing: Preprocessing) -> Array:
-    """An RGB image to (height, width, 3) uint8."""
+def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = False) -> Array:
+    """An RGB image to (height, width, 3) uint8.
+
+    Pillow gives the very pixels of the model's own processor. The `fast` way, torch's vectorised kernel,
+    takes a third of the time and is off by a grey level in a few pixels of a thousand.
+    """
     height, width = preprocessing.resized(image.height, image.width)
     crop_height, crop_width = preprocessing.crop
     top, left = preprocessing.crop_corner(height, width)
@@ -23,7 +25,9 @@ def resize(image: Image.Image, preprocessing: Preprocessing) -> Array:
         box = (left * across, top * down, (left + crop_width) * across, (top + crop_height) * down)
         box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
         return np.array(image.resize((crop_width, crop_height), preprocessing.resample, box))
-    if preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
+    if fast and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
+        import torch  # seconds to import, which an exact CPU worker does without
+
         pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
         mode = _TORCH_FILTERS[preprocessing.resample]
         scaled = torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2), (height, width), mode=mode, antialias=True)

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
 
 from gric_ray.encoders.cache import cached
 from gric_ray.encoders.spec import EncoderSpec
-from gric_ray.encoders.tower import load_tower
 from gric_ray.errors import InputError, first_line
 from gric_ray.fitting.rows import Array, unit
 
@@ -25,7 +23,6 @@ class OnnxRuntime:
     batch_size = 1
 
     def __init__(self, path: Path, threads: int) -> None:
-        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -51,6 +48,10 @@ def start(spec: EncoderSpec, threads: int) -> OnnxRuntime | None:
 
 
 def _export(spec: EncoderSpec, folder: Path) -> None:
+    import torch
+
+    from gric_ray.encoders.tower import load_tower
+
     tower = load_tower(spec)
     probe = np.random.default_rng(0).integers(0, 256, (1, *spec.preprocessing.crop, 3), dtype=np.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

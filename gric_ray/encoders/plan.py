@@ -28,22 +28,21 @@ class Plan:
     pixel_method: Method | None = None
 
     def start(self) -> Runtime:
+        from gric_ray.encoders import onnx_runtime
+
+        suits_onnx = not self.on_gpu and not self.pixel_method and self.spec.precision in ("fp32", "int8")
+        return (suits_onnx and onnx_runtime.start(self.spec, self.threads)) or self._start_torch()
+
+    def _start_torch(self) -> Runtime:
         import torch
 
-        from gric_ray.encoders import onnx_runtime
+        from gric_ray.encoders.odin import OdinRuntime
+        from gric_ray.encoders.torch_runtime import TorchRuntime
         from gric_ray.encoders.tower import load_tower
 
         torch.set_num_threads(self.threads)
         device = torch.device("cuda" if self.on_gpu and torch.cuda.is_available() else "cpu")
         if self.pixel_method:
-            from gric_ray.encoders.odin import OdinRuntime
-
             return OdinRuntime(load_tower(self.spec), self.pixel_method, device, unit_length=self.spec.has_text)
-        suits_onnx = not self.on_gpu and self.spec.precision in ("fp32", "int8")
-        if suits_onnx and (runtime := onnx_runtime.start(self.spec, self.threads)):
-            return runtime
-
-        from gric_ray.encoders.torch_runtime import TorchRuntime
-
         batch_size = self.batch_size if self.on_gpu else 4  # on a CPU, more falls out of the cache
         return TorchRuntime(load_tower(self.spec), device, self.spec.precision, batch_size, compile=self.compile)

@@ -1,6 +1,7 @@
 """Rewrites the linear layers of an ONNX transformer to int8, with activations quantised image by image.
 
-Plain dynamic quantisation loses too much on vision transformers. Four measures win it back:
+Plain dynamic quantisation loses too much on vision transformers. These measures win it back:
+- the first block's MLP and the layer before it stay in fp32: on SigLIP they cause most of the error;
 - outlier channels of the input are divided down, and the weights multiplied up (SmoothQuant, Xiao et al., 2023);
 - the layer that narrows an MLP, whose tokens differ most in size, scales each token on its own;
 - weights use as much of the 8 bits as AVX2's saturating pair sums allow, instead of a flat 7;
@@ -28,17 +29,22 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
 
-    def is_linear(node: onnx.NodeProto) -> bool:
-        return node.op_type == "MatMul" and node.input[1] in constants and len(constants[node.input[1]].dims) == 2
-
-    inputs = sorted({node.input[0] for node in graph.node if is_linear(node)})
+    shapes = {
+        node.output[0]: constants[node.input[1]].dims
+        for node in graph.node
+        if node.op_type == "MatMul" and node.input[1] in constants and len(constants[node.input[1]].dims) == 2
+    }
+    layers = list(shapes)
+    first_mlp_end = next((number for number, layer in enumerate(layers) if _narrows(*shapes[layer])), -1) + 1
+    del layers[max(first_mlp_end - 3, 0) : first_mlp_end]
+    inputs = sorted({node.input[0] for node in graph.node if node.output[0] in layers})
     if not inputs:
         raise InputError("int8 is for transformer models, and this one has no linear layers; use --precision fp32")
     seen = _activations(source, target, inputs, preprocessing)
 
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
-        if is_linear(node):
+        if node.output[0] in layers:
             nodes += _int8_layer(graph, node, numpy_helper.to_array(constants[node.input[1]]), *seen[node.input[0]])
         else:
             nodes.append(node)
@@ -47,6 +53,10 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
     model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
     model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
     onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+
+def _narrows(inputs: int, outputs: int) -> bool:
+    return inputs >= 2 * outputs
 
 
 def _activations(source: Path, beside: Path, names: list[str], recipe: Preprocessing) -> dict[str, tuple[Array, Array]]:
@@ -94,7 +104,7 @@ def _int8_layer(
     operands = [constant("weight", integers), constant("scale", scale)]
     yield helper.make_node("Mul", [node.input[0], constant("smoothing", 1 / smoothing)], [f"{out}.x"])
 
-    if weight.shape[0] < 2 * weight.shape[1]:
+    if not _narrows(*weight.shape):
         bias = constant("bias", ((mean / smoothing) @ (smoothed - integers * scale)).astype(np.float32))
         yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.x", *operands, "", bias], [out], domain=_DOMAIN)
         return

@@ -13,8 +13,9 @@ class Tower(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.model, self.preprocessing, self.dtype = model, preprocessing, torch.float32
-        self.register_buffer("mean", torch.tensor(preprocessing.mean, dtype=torch.float32))
-        self.register_buffer("std", torch.tensor(preprocessing.std, dtype=torch.float32))
+        # A whole row of each: broadcasting three numbers at a time is ten times slower on a CPU.
+        for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
+            self.register_buffer(name, torch.tensor([values] * preprocessing.crop[1], dtype=torch.float32))
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from ray.data import Dataset
 
 from gric_ray.decoding.decode import to_rgb
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.resize import resize
 from gric_ray.detector import Detector
 from gric_ray.encoders.knowledge import gather_knowledge
 from gric_ray.encoders.plan import Plan
@@ -141,14 +142,12 @@ class _Embedder:
         return _with_columns(table, {"embedding": embedding_array(vectors), "error": pa.array(reasons, pa.string())})
 
     def _pixels(self, scalar: pa.Scalar) -> Array:
-        from gric_ray.decoding.resize import resize
-
         value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
         value = value.get("bytes") if isinstance(value, dict) else value
         if isinstance(value, bytes):
             return self._decoder(value)
         if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
-            return resize(to_rgb(Image.fromarray(value)), self._decoder.preprocessing)
+            return resize(to_rgb(Image.fromarray(value)), self._decoder.preprocessing, fast=self._decoder.fast)
         raise BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
 
 

@@ -35,6 +35,7 @@ from gric_ray.storage.output import Output
 COMPILE_FROM_IMAGES_AN_ACTOR = 2_000_000
 
 _CHUNK_PIXEL_BYTES = 80 << 20  # under the size at which Ray Data would split a block
+_SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
 _LARGEST_CHUNK = 1024
 _CHUNKS_AT_ONCE_ON_GPU = 4
 
@@ -52,7 +53,9 @@ class Encoding:
     @property
     def decoder(self) -> Decoder:
         on_device = bool(self.settings.gpu_decode and self.gpus and not self.pixel_method)
-        return Decoder(self.spec.preprocessing, self.settings.max_pixels, self.settings.max_bytes, on_device)
+        model_dominates = self.spec.precision == "fp32" and self.weight_bytes >= _SMALL_MODEL_BYTES
+        fast = {"auto": not model_dominates, "exact": False, "fast": True}[self.settings.decoding]
+        return Decoder(self.spec.preprocessing, self.settings.max_pixels, self.settings.max_bytes, on_device, fast)
 
     def checkpoint(self, output: Output, name: str, *, within: str = "") -> Checkpoint:
         embeddings, errors = (output.folder(f"{within}/{kind}".lstrip("/"), name) for kind in ("embeddings", "errors"))

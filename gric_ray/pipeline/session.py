@@ -61,7 +61,8 @@ def session(address: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            _connect(cluster_address(address))
+            with _no_stderr():
+                _connect(cluster_address(address))
         stack.enter_context(_quiet_ray_data())
         try:
             yield
@@ -71,7 +72,18 @@ def session(address: str | None) -> Iterator[None]:
                 cause = getattr(cause, "cause", None) or cause.__cause__
             if cause is None:
                 raise
-            raise cause from None
+            raise type(cause)(*cause.args) from None  # a fresh one, without the notes that Ray adds
+
+
+@contextmanager
+def _no_stderr() -> Iterator[None]:
+    """Ray's C++ announces itself on the file descriptor, past Python's logging. A failure still raises."""
+    with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 def _connect(address: str | None) -> None:

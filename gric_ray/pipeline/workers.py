@@ -98,9 +98,6 @@ def _decode(items: pa.Table, kind: str, decoder: Decoder, attempt: Attempt, cloc
 
 def decode_chunk(row: pa.Table, work: Work) -> pa.Table:
     """The task that feeds GPU actors: the chunk again, with uint8 pixels or a reason beside each image."""
-    import torch
-
-    torch.set_num_threads(1)
     chunk, clock = Chunk.from_row(row), Clock()
     attempt = Attempt(work.ledger, f"decode {chunk.number}")
     outcomes = list(_decode(chunk.items, work.targets[chunk.set_name][0], work.decoder, attempt, clock))

@@ -12,7 +12,7 @@ from gric_ray.errors import BadImageError
 from tests.support.data import encoded, picture
 
 RECIPE = Preprocessing(shortest_edge=32, crop=(32, 32), resample=3, mean=(0, 0, 0), std=(1, 1, 1))
-DECODE = Decoder(RECIPE, max_pixels=10**8, max_bytes=10**8)
+DECODE = Decoder(RECIPE, max_pixels=10**8, max_bytes=10**8, fast=True)
 PHOTO = picture((120, 90, 160), 0, (96, 64))
 
 
@@ -99,6 +99,12 @@ def test_a_large_jpeg_decodes_at_reduced_size_to_nearly_the_same_pixels():
     data = encoded(PHOTO.resize((1200, 800)), "JPEG", quality=95)
     assert decoding.decode(data, side=32, max_pixels=10**8).size == (150, 100)
     assert distance(data, encoded(decoding.decode(data, side=None, max_pixels=10**8))) <= 3
+
+
+@pytest.mark.parametrize("size", [(96, 64), (17, 40), (90, 91)])
+def test_fast_resizing_is_within_two_grey_levels_of_exact(size):
+    data = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)))
+    assert np.abs(DECODE(data).astype(int) - Decoder(RECIPE, 10**8, 10**8)(data)).max() <= 2
 
 
 def test_only_plain_jpegs_are_left_to_the_gpu():

@@ -21,6 +21,14 @@ from tests.support.data import ROOT, assert_same_scores
 from tests.support.servers import recording_proxy
 
 RAY = Path(sys.executable).with_name("ray")
+# The `ray` command, able to join a second node without trading 127.0.0.1 for the machine's outward address.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
 OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
@@ -44,7 +52,17 @@ def nodes(tmp_path_factory):
 
         def start(*options, prefix=()):
             log = stack.enter_context(tempfile.NamedTemporaryFile("w"))
-            command = [*prefix, RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1", *options]
+            command = [
+                *prefix,
+                sys.executable,
+                "-c",
+                RAY_ON_LOOPBACK,
+                "start",
+                "--block",
+                "--node-ip-address=127.0.0.1",
+                "--num-cpus=1",
+                *options,
+            ]
             command += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0"]
             command.append(f"--dashboard-agent-listen-port={processes.free_port()}")
             node = stack.enter_context(processes.started(command, env=environment, stdout=log, stderr=log))

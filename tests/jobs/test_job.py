@@ -38,10 +38,9 @@ def test_the_output_is_the_contract(reference):
     assert sorted(scores.id) == sorted(data.strays(24))
     assert scores.is_ood.all()
     assert pq.read_table(f"{out}/embeddings/set=id").schema.field("embedding").type == pa.list_(pa.float32(), 24)
-    assert duckdb.sql(f"select count(*), count(distinct \"set\" || id) from '{out}/scores/*/*.parquet'").fetchone() == (
-        144,
-        144,
-    )
+    assert duckdb.sql(f"select count(*), count(distinct \"set\" || id) from '{out}/scores/*/*.parquet'").fetchall() == [
+        (144, 144)
+    ]
     metrics = pd.read_parquet(f"{out}/metrics.parquet")
     assert list(metrics) == ["detector", "set", "auroc", "fpr95", "fpr95_ood_positive", "aupr_in", "aupr_out"]
     assert metrics.set_index("detector").auroc["fused"] == 1

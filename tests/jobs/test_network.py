@@ -27,7 +27,7 @@ def test_a_local_run_stays_on_loopback_asks_nobody_and_leaves_home_alone(images,
         environment = {
             k: v
             for k, v in os.environ.items()
-            if not k.startswith(("RAY_", "AWS_", "HF_")) and "proxy" not in k.lower()
+            if not k.startswith(("RAY_", "AWS_", "HF_", "ORT_")) and "proxy" not in k.lower()
         }
         environment |= {"HOME": str(home), "MPLCONFIGDIR": str(tmp_path), "no_proxy": "127.0.0.1,localhost"}
         with processes.started(command, env=environment | {"http_proxy": proxy, "https_proxy": proxy}) as job:
@@ -44,5 +44,5 @@ def test_a_local_run_stays_on_loopback_asks_nobody_and_leaves_home_alone(images,
     assert requests == []
     assert list(home.iterdir()) == []
     assert "Encoding 114 images" in err
-    assert len(err.splitlines()) < 10, err
+    assert all(line.startswith(("Encoding", "Fitting", "Scoring", "Nothing", "  ")) for line in err.splitlines()), err
     assert "The limit was" in out

@@ -16,7 +16,7 @@ from gric_ray import InputError
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
-from gric_ray.encoders import bf16, checkpoints, onnx_runtime
+from gric_ray.encoders import bf16, checkpoints
 from gric_ray.encoders.description import describe
 from gric_ray.encoders.plan import Plan
 from gric_ray.encoders.quantise import round_weights
@@ -128,7 +128,7 @@ def test_int8_weights_cannot_saturate_a_pair_sum(seed):
 
 def test_a_model_that_does_not_convert_runs_in_torch(clip, monkeypatch, tmp_path):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
-    monkeypatch.setattr(onnx_runtime.torch.onnx, "export", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
     assert isinstance(Plan(spec=describe(clip).spec).start(), TorchRuntime)
 
 

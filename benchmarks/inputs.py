@@ -1,0 +1,65 @@
+"""Generated JPEGs and random-weight models, so that no benchmark needs a data set."""
+
+import io
+import platform
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+
+def jpegs(count: int) -> Iterator[bytes]:
+    """Crops of scikit-learn's two photos at 500 × 375, the usual size of an ImageNet JPEG."""
+    from sklearn.datasets import load_sample_images
+
+    photos, random = load_sample_images().images, np.random.default_rng(0)
+    for number in range(count):
+        top, left = random.integers(0, 52), random.integers(0, 140)
+        crop = photos[number % 2][top : top + 375, left : left + 500, random.permutation(3)]
+        data = io.BytesIO()
+        Image.fromarray(crop).save(data, "JPEG", quality=90)
+        yield data.getvalue()
+
+
+def write_jpegs(folder: Path, count: int) -> Path:
+    folder.mkdir(parents=True)
+    for number, data in enumerate(jpegs(count)):
+        (folder / f"{number:07}.jpg").write_bytes(data)
+    return folder
+
+
+def write_shards(folder: Path, count: int, each: int = 2000) -> Path:
+    """Every shard holds the same JPEGs, as links to one file."""
+    folder.mkdir(parents=True)
+    with tarfile.open(folder / "0.tar", "w") as tar:
+        for number, data in enumerate(jpegs(min(count, each))):
+            member = tarfile.TarInfo(f"{number:05}.jpg")
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    for shard in range(1, count // each):
+        (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
+    return folder
+
+
+def random_siglip(folder: Path, *, near_free: bool) -> str:
+    """B/16 at 224 px; or a model that takes the same pixels and does next to nothing with them."""
+    import transformers as hf
+
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    tiny = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = tiny | {"patch_size": 56} if near_free else {}
+    hf.SiglipModel(hf.SiglipConfig(text_config=tiny, vision_config=vision)).save_pretrained(folder)
+    hf.SiglipImageProcessorPil().save_pretrained(folder)
+    return str(folder)
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{name[1] if name else platform.processor()}, {psutil.cpu_count()} cores, {memory:.0f} GiB"

@@ -1,0 +1,108 @@
+"""The ways people embed images today. `python -m benchmarks.peers NAME MODEL IMAGES OUT` runs one of them.
+
+Each leaves one .npz a batch in OUT: the paths, the embeddings, and when the model began and ended.
+"""
+
+import os
+import sys
+import time
+import uuid
+from pathlib import Path
+
+os.environ |= {"DO_NOT_TRACK": "true", "SCARF_NO_ANALYTICS": "true", "DAFT_ANALYTICS_ENABLED": "0"}
+
+import numpy as np
+
+BATCH = 32
+
+
+class Model:
+    def __init__(self, name, out):
+        import torch
+        from transformers import AutoModel
+
+        torch.set_num_threads(os.cpu_count())  # Ray's default would leave its actor one core
+        self.model, self.out = AutoModel.from_pretrained(name, dtype=torch.float32).eval(), out
+
+    def embed(self, paths, pixels):
+        import torch
+
+        began = time.time()
+        with torch.inference_mode():
+            vectors = self.model.get_image_features(pixel_values=torch.as_tensor(pixels)).pooler_output.numpy()
+        names = [Path(path).name for path in paths]
+        np.savez(f"{self.out}/{uuid.uuid4().hex}.npz", names=names, vectors=vectors, times=[began, time.time()])
+        return vectors
+
+
+def processor_of(model):
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(model)
+
+
+def plain(model, images, out):
+    """A DataLoader with a worker a core, and the model's own processor."""
+    from PIL import Image
+    from torch.utils.data import DataLoader
+
+    processor, encoder = processor_of(model), Model(model, out)
+
+    def load(paths):
+        return paths, processor([Image.open(p).convert("RGB") for p in paths], return_tensors="pt")["pixel_values"]
+
+    files = sorted(Path(images).iterdir())
+    options = {"num_workers": os.cpu_count(), "multiprocessing_context": "fork"}
+    for paths, pixels in DataLoader(files, BATCH, collate_fn=load, **options):
+        encoder.embed(paths, pixels)
+
+
+def ray_recipe(model, images, out):
+    """read_images, map and map_batches, as in Ray's guide to batch inference."""
+    import ray
+
+    from gric_ray.pipeline.session import start_local
+
+    processor = processor_of(model)
+
+    def preprocess(row):
+        return {"path": row["path"], "pixels": np.asarray(processor(row["image"])["pixel_values"][0])}
+
+    class Predictor(Model):
+        def __call__(self, batch):
+            return {"embedding": self.embed(batch["path"], batch["pixels"])}
+
+    start_local()
+    dataset = ray.data.read_images(images, mode="RGB", include_paths=True).map(preprocess)
+    pool = ray.data.ActorPoolStrategy(size=1)
+    dataset.map_batches(Predictor, fn_constructor_args=[model, out], batch_size=BATCH, compute=pool).materialize()
+
+
+def daft_native(model, images, out):
+    """Daft at its fastest: its own download, decode and resize, which is not the model's filter."""
+    import daft
+    import torch
+    from daft.functions import decode_image, download, resize
+
+    processor = processor_of(model)
+    mean, std = (255 * torch.tensor(v).view(3, 1, 1) for v in (processor.image_mean, processor.image_std))
+
+    @daft.cls
+    class Predictor:
+        def __init__(self):
+            self.encoder = Model(model, out)
+
+        @daft.method.batch(return_dtype=daft.DataType.list(daft.DataType.float32()), batch_size=BATCH)
+        def embed(self, paths, pictures):
+            pixels = torch.from_numpy(np.stack(pictures.to_pylist())).permute(0, 3, 1, 2)
+            return list(self.encoder.embed(paths.to_pylist(), (pixels - mean) / std))
+
+    frame = daft.from_glob_path(f"{images}/*").into_batches(4 * BATCH)
+    pictures = resize(decode_image(download(frame["path"]), mode="RGB"), 224, 224)
+    frame.with_column("image", pictures).select(Predictor().embed(daft.col("path"), daft.col("image"))).collect()
+
+
+PEERS = {"plain loop": plain, "Ray recipe": ray_recipe, "Daft": daft_native}
+
+if __name__ == "__main__":
+    PEERS[sys.argv[1]](*sys.argv[2:])
