@@ -4,9 +4,10 @@ import hashlib
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from gric_ray.decoding.decode import decode, is_plain_jpeg
-from gric_ray.decoding.formats import has_heif_support
+from gric_ray.decoding.formats import decodable_formats, has_heif_support
 from gric_ray.decoding.resize import resize
 from gric_ray.encoders.spec import Preprocessing
 from gric_ray.errors import BadImageError
@@ -30,6 +31,11 @@ class Decoder:
     def refusal(self, size: int) -> BadImageError | None:
         too_large = size > self.max_bytes
         return BadImageError(f"too many bytes: {size} is more than --max-bytes {self.max_bytes}") if too_large else None
+
+    def warm_up(self) -> None:
+        """Import the codecs and the resizer now, so that it counts as start-up and not as decoding."""
+        decodable_formats()
+        resize(Image.new("RGB", (64, 64)), self.preprocessing, fast=self.fast)
 
     def __call__(self, data: bytes) -> Array:
         """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""

@@ -172,6 +172,7 @@ class Encoder:
             if self._runtime is None:
                 with clock("loading"):
                     self._runtime = self._work.plan.start()
+                    self._work.decoder.warm_up()
             return self._runtime
 
     def _embed(self, batch: Sequence[Outcome]) -> list[Outcome]:
