@@ -1,0 +1,112 @@
+"""Fits and scores 128,000 and 1,280,000 generated embeddings, and lists a folder of 200,000 files."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+from tabulate import tabulate
+
+from benchmarks import inputs, measure
+from gric_ray.fitting.rows import unit
+from gric_ray.storage.embeddings import embedding_array
+
+DIMENSIONS, CLASSES, ROWS_A_FILE = 768, 1000, 16_000
+
+
+def write_embeddings(folder, rows):
+    random = np.random.default_rng(0)
+    centres = random.normal(size=(CLASSES, DIMENSIONS)).astype(np.float32)
+    folder.mkdir()
+    for first in range(0, rows, ROWS_A_FILE):
+        labels = random.integers(CLASSES, size=min(ROWS_A_FILE, rows - first))
+        vectors = centres[labels] + random.standard_normal((len(labels), DIMENSIONS), np.float32)
+        ids = [f"{label}/{first + row}.jpg" for row, label in enumerate(labels)]
+        table = pa.table({"id": ids, "label": labels, "embedding": embedding_array(vectors)})
+        pq.write_table(table, folder / f"{first:09}.parquet", use_dictionary=False)
+    return folder
+
+
+def numpy_covariance(folder):
+    """The yardstick: read each file, and add up float64 sums and products on all cores."""
+    count, total, products = 0, np.zeros(DIMENSIONS), np.zeros((DIMENSIONS, DIMENSIONS))
+    for path in sorted(folder.iterdir()):
+        column = pq.read_table(path, columns=["embedding"])["embedding"].combine_chunks()
+        x = column.flatten().to_numpy().reshape(-1, DIMENSIONS).astype(np.float64)
+        count, total, products = count + len(x), total + x.sum(axis=0), products + x.T @ x
+    return products / count - np.outer(total, total) / count**2
+
+
+def statistics_seconds(folder):
+    """NumPy's, and the product's pass: also class means, unit length, the calibration slice and the sample."""
+    import ray
+
+    from gric_ray.fitting.split import Split, summarise
+    from gric_ray.pipeline.reduce import Distributed
+    from gric_ray.pipeline.session import start_local
+    from gric_ray.sources import discover
+
+    start_local()
+    rows = Distributed(discover(str(folder)).embeddings.files)
+    split, seconds = Split.plan(rows, seed=0, hold_out=True), []
+    for work in (lambda: numpy_covariance(folder), lambda: summarise(rows, split, unit)) * 2:
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    ray.shutdown()
+    return min(seconds[0::2]), min(seconds[1::2])
+
+
+def fit_and_score(rows, flags):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_embeddings(Path(scratch, "id"), rows)
+        command = [sys.executable, "-m", "gric_ray", "fit", "--id", folder, "--out", f"{scratch}/out", *flags]
+        _, wall, memory = measure.watch(command, children=False)
+        run = json.loads(Path(scratch, "out/run.json").read_text())
+        assert run["sets"]["id"]["scored"] == rows
+        yardstick, ours = statistics_seconds(folder)
+    return {
+        "rows": rows,
+        "whole job s": wall,
+        "fitting s": run["timings"]["fitting"],
+        "scoring s": run["timings"]["scoring"],
+        "driver peak MB": memory / 1e6,
+        "statistics s": ours,
+        "NumPy s": yardstick,
+    }
+
+
+def seconds_to_first_image(count):
+    """The files past the first 2,000 are over the byte limit, so the job ends soon after it has shown its start."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model, folder = inputs.random_siglip(Path(scratch, "model"), near_free=True), Path(scratch, "images")
+        folder.mkdir()
+        Image.new("RGB", (32, 32)).save(folder / "0.png")
+        measure.ours(model, folder)
+        small = (folder / "0.png").read_bytes()
+        for number in range(1, count):
+            (folder / f"{number:07}.png").write_bytes(small if number < 2000 else small + b"\0")
+        return measure.ours(model, folder, "--max-bytes", len(small), "--max-failed-share", 1).start_up
+
+
+def main():
+    parser = argparse.ArgumentParser(description=f"{__doc__} Other flags go to `gric-ray fit`.")
+    parser.add_argument("--rows", type=int, nargs="*", default=[128_000, 1_280_000])
+    parser.add_argument("--files", type=int, default=200_000)
+    arguments, flags = parser.parse_known_args()
+    print(inputs.hardware())
+    print(
+        tabulate([fit_and_score(rows, flags) for rows in arguments.rows], "keys", "github", floatfmt=".1f"), flush=True
+    )
+    if arguments.files:
+        print(f"{arguments.files:,} files: encoding starts after {seconds_to_first_image(arguments.files):.0f} s")
+
+
+if __name__ == "__main__":
+    main()
