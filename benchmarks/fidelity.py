@@ -58,9 +58,7 @@ def decoding(run, photos):
         detector.method_scores(exact).items(), detector.method_scores(fast).values(), strict=True
     ):
         moves = np.abs(after - before) / detector.calibration[name].std()
-        print(
-            f"{name}: moves {moves.mean():.3f}, at most {moves.max():.3f}, calibration standard deviations"
-        )
+        print(f"{name}: moves {moves.mean():.3f}, at most {moves.max():.3f}, calibration standard deviations")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def watch(command, *, children=True):
         process = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                code = process.wait(2 if children else 0.05)
+                code = process.wait(4 if children else 0.05)
                 break
             with contextlib.suppress(psutil.Error):
                 if children:  # shared pages count once

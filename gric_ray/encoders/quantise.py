@@ -8,6 +8,7 @@ Plain dynamic quantisation loses too much on vision transformers. These measures
 - the mean error of rounding the weights is added back as a bias.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,11 +43,22 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
         raise InputError("int8 is for transformer models, and this one has no linear layers; use --precision fp32")
     seen = _activations(source, target, inputs, preprocessing)
 
+    readers = Counter(name for node in graph.node for name in node.input)
+    biases = {
+        node.input[0]: node
+        for node in graph.node
+        if node.op_type == "Add" and node.input[0] in layers and readers[node.input[0]] == 1
+        if node.input[1] in constants and constants[node.input[1]].dims == shapes[node.input[0]][1:]
+        if not _narrows(*shapes[node.input[0]])
+    }
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
-        if node.output[0] in layers:
-            nodes += _int8_layer(graph, node, numpy_helper.to_array(constants[node.input[1]]), *seen[node.input[0]])
-        else:
+        if (out := node.output[0]) in layers:
+            weight, bias = numpy_helper.to_array(constants[node.input[1]]), np.zeros(shapes[out][1], np.float32)
+            if add := biases.get(out):  # folded into the int8 kernel
+                out, bias = add.output[0], numpy_helper.to_array(constants[add.input[1]])
+            nodes += _int8_layer(graph, node.input[0], out, weight, bias, *seen[node.input[0]])
+        elif not (node.op_type == "Add" and node.input[0] in biases):
             nodes.append(node)
     used = {name for node in nodes for name in node.input}
     kept = [tensor for tensor in graph.initializer if tensor.name in used]
@@ -90,10 +102,8 @@ def round_weights(weight: Array) -> tuple[Array, Array]:
 
 
 def _int8_layer(
-    graph: onnx.GraphProto, node: onnx.NodeProto, weight: Array, mean: Array, size: Array
+    graph: onnx.GraphProto, source: str, out: str, weight: Array, bias: Array, mean: Array, size: Array
 ) -> Iterator[onnx.NodeProto]:
-    out = node.output[0]
-
     def constant(name: str, value: Array) -> str:
         graph.initializer.append(numpy_helper.from_array(value, f"{out}.{name}"))
         return f"{out}.{name}"
@@ -102,11 +112,11 @@ def _int8_layer(
     smoothed = weight * smoothing[:, None]
     integers, scale = round_weights(smoothed)
     operands = [constant("weight", integers), constant("scale", scale)]
-    yield helper.make_node("Mul", [node.input[0], constant("smoothing", 1 / smoothing)], [f"{out}.x"])
+    yield helper.make_node("Mul", [source, constant("smoothing", 1 / smoothing)], [f"{out}.x"])
 
     if not _narrows(*weight.shape):
-        bias = constant("bias", ((mean / smoothing) @ (smoothed - integers * scale)).astype(np.float32))
-        yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.x", *operands, "", bias], [out], domain=_DOMAIN)
+        offset = constant("bias", (bias + (mean / smoothing) @ (smoothed - integers * scale)).astype(np.float32))
+        yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.x", *operands, "", offset], [out], domain=_DOMAIN)
         return
     floor = constant("floor", np.array(0.02 * (size / smoothing).max(), np.float32))
     yield helper.make_node("ReduceMax", [f"{out}.x", constant("axis", np.array([-1]))], [f"{out}.max"])

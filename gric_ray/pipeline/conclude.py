@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
 
 
-def conclude(job: "Job", records: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def conclude(job: "Job", records: dict[str, dict[str, Any]]) -> None:
     """Sets that earlier jobs scored here with the same detector stay part of the result."""
     output = job.output
     sets = output.state().get("sets", {}) | records
@@ -56,4 +56,3 @@ def conclude(job: "Job", records: dict[str, dict[str, Any]]) -> dict[str, Any]:
             write_report(output, run, detector, Distributed)
     run["timings"] = dict(job.clock.seconds) | {"total": time.time() - job.started_at}
     output.finish(run)
-    return run

@@ -144,7 +144,8 @@ def _run_pool(
             enable_true_multi_threading=True,
         )
     else:
-        options = actor_options(pool, max_tasks_in_flight_per_actor=1)
+        # Ray Data hands out work ten times a second, so the next chunk must already be waiting.
+        options = actor_options(pool, max_tasks_in_flight_per_actor=2)
     dataset = dataset.map_batches(Encoder, fn_constructor_args=[work], batch_size=1, **options)
 
     by_name = {image_set.name: image_set for image_set, _ in targets}
@@ -188,6 +189,6 @@ def _chunks(pending: dict[str, pa.Table], pool: cluster.Pool, encoding: Encoding
     for name, items in pending.items():
         start = 0
         while start < len(items):
-            size = min(max(left // (2 * pool.most), smallest), largest, len(items) - start)
+            size = min(max(left // (4 * pool.most), smallest), largest, len(items) - start)
             yield Chunk(name, next(numbers), items.slice(start, size).combine_chunks())
             start, left = start + size, left - size

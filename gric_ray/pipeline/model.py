@@ -1,4 +1,4 @@
-"""Decides which model and precision a job uses, and refuses to mix embeddings that were made differently."""
+"""Picks a model and its precision, and runs its text tower on the cluster."""
 
 import logging
 from collections.abc import Callable
@@ -44,12 +44,6 @@ def choose_encoding(description: Description, settings: Settings, earlier: str |
             raise InputError("int8 runs on CPUs; on a GPU use --precision fp16")
         gpus = 0
     return Encoding(replace(spec, precision=precision), description.weight_bytes, gpus, settings)
-
-
-def check_same_folder(folder: str, stored: EncoderSpec, spec: EncoderSpec, precision: str) -> None:
-    if not spec.is_model_of(stored) or precision not in ("auto", stored.precision):
-        asked = spec.model if precision == "auto" else f"{spec.model} ({precision})"
-        raise InputError(f"{folder} holds embeddings of {stored}, not of {asked}; choose another --out")
 
 
 def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:

@@ -16,7 +16,7 @@ _LINE_EVERY_SECONDS = 20
 
 @contextlib.contextmanager
 def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None]:
-    """Asks `count` twice a second until the block ends."""
+    """Asks `count` every second until the block ends."""
     log.info("%s %s images", action, f"{total:,}")
     on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     finished = threading.Event()
@@ -28,7 +28,7 @@ def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None
             tqdm(total=total, unit=" images", leave=False, disable=not on_terminal) as bar,
             contextlib.suppress(Exception),
         ):
-            while not finished.wait(0.5):
+            while not finished.wait(1):
                 done = count()
                 bar.update(done - bar.n)
                 if not on_terminal and time.monotonic() - said > _LINE_EVERY_SECONDS:

@@ -43,7 +43,7 @@ def score_sets(
 
     by_name = {image_set.name: image_set for image_set in sets}
     counts = {name: Counter[str]() for name in by_name}
-    total = sum(image_set.listed - image_set.failures.total() for image_set in sets)
+    total = sum(image_set.usable for image_set in sets)
     with progress("Scoring", total, lambda: sum(count["scored"] for count in counts.values())):
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for report in batch.to_pylist():

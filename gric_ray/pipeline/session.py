@@ -51,8 +51,11 @@ def start_local(**options: Any) -> None:
         # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
         # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
         mock.patch.object(node.Node, "start_api_server"),
+        # Nothing reads the logs, metrics or task events of this Ray, and keeping them takes CPU from the model.
+        mock.patch.object(node.Node, "start_log_monitor"),
     ):
-        ray.init("local", include_dashboard=False, **options)
+        idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+        ray.init("local", include_dashboard=False, _system_config=idle, **options)
 
 
 @contextmanager

@@ -45,6 +45,10 @@ class ImageSet:
         return labels if self.keep is None else labels & self.keep
 
     @property
+    def usable(self) -> int:
+        return self.listed - self.failures.total()
+
+    @property
     def dimensions(self) -> int:
         """0 until there are embeddings."""
         return self.embeddings.dimensions if self.embeddings else 0

@@ -97,7 +97,10 @@ def _info(url: str) -> dict[str, Any] | None:
 
 
 def _file(url: str, name: str, info: dict[str, Any]) -> File:
-    return File(url, name, info["size"] or 0, str(next((info[key] for key in _VERSION_KEYS if info.get(key)), "")))
+    version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
+    # A time in whole seconds, as unpacked archives have, does not tell a moved file from another of its name and size.
+    is_vague = not version or version.endswith("000000000")
+    return File(url, name, info["size"] or 0, version + ascii(url) * is_vague)
 
 
 def _under(folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[File]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from gric_ray.encoders.spec import EncoderSpec
 from gric_ray.errors import InputError
 from gric_ray.storage import files, tables
 
@@ -78,6 +79,12 @@ class Output:
         if state is None and (foreign := [name for name in files.sizes(self.root) if name in _OVERWRITTEN]):
             raise InputError(f"{self.root} holds a {foreign[0]} that gric-ray did not write; choose another --out")
         return state or {}
+
+    def encoder(self) -> EncoderSpec | None:
+        """How the embeddings here were made. A job that failed before it stored any binds the folder to nothing."""
+        record, sets = self.state().get("encoder"), files.sizes(f"{self.root}/embeddings")
+        stored = record and any(tables.parts(f"{self.root}/embeddings/{entry}") for entry in sets)
+        return EncoderSpec.from_json(record) if record and stored else None
 
     def remember(self, **changes: Any) -> None:
         write_json(self.state_file, self.state() | changes)

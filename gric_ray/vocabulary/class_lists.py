@@ -1,7 +1,7 @@
 """Reads --classes and --keep-classes: a table, one name a line, or a preset."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gric_ray.errors import InputError
 from gric_ray.sources import text
@@ -33,6 +33,13 @@ class ClassList:
     source: str
     entries: list[Entry]
     numbers: dict[str, Entry]
+    has_synsets: bool = False
+    note: str | None = None
+
+    def numbered_as(self, whole: "ClassList | None") -> "ClassList":
+        own = {entry.label: entry for entry in self.entries}
+        numbers = {n: own[entry.label] for n, entry in (whole.numbers if whole else {}).items() if entry.label in own}
+        return replace(self, numbers=numbers)
 
     @property
     def is_preset(self) -> bool:
@@ -58,13 +65,18 @@ def read_class_list(source: str) -> ClassList:
         first = {entry.label: entry for entry in reversed(entries)}
         if clash := next((entry for entry in entries if entry != first[entry.label]), None):
             raise InputError(f"{url} describes the label {clash.label!r} twice, in different ways")
-    return ClassList(url, entries, {str(number): entry for number, entry in enumerate(entries)})
+    # A table that has names and labels has said what the labels are; only a plain list counts from 0.
+    numbers = {} if any(entry.name for entry in entries) else {str(n): entry for n, entry in enumerate(entries)}
+    skipped = text.lines(contents)[: -len(entries)]
+    is_doubtful = len(skipped) > 1 and skipped[-1].lower() in _COLUMNS["label"]
+    note = f"In {url}, {skipped[-1]!r} is read as a heading, and what is above it as a title." if is_doubtful else None
+    return ClassList(url, entries, numbers, note=note)
 
 
 def _of_synsets(source: str, entries: list[Entry]) -> ClassList:
     """ImageNet's numeric labels count through all 1,000 synsets, whichever of them are listed."""
     numbers = {id_: str(number) for number, id_ in enumerate(preset("imagenet-1k"))}
-    return ClassList(source, entries, {numbers[entry.label]: entry for entry in entries if entry.label in numbers})
+    return ClassList(source, entries, {numbers[e.label]: e for e in entries if e.label in numbers}, has_synsets=True)
 
 
 def _from_row(url: str, row: dict[str, str]) -> Entry:

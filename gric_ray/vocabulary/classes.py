@@ -23,8 +23,11 @@ def _loosely(label: str) -> str:
     return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFC", label).lower())).strip()
 
 
-def match(listed: ClassList, labels: Collection[str]) -> dict[str, Entry]:
-    """The entry of each label that has one: the same text, else the same but for case and spacing, else by number."""
+def match(listed: ClassList, labels: Collection[str], given_names: Mapping[str, str] | None = None) -> dict[str, Entry]:
+    """The entry of each label that has one: the same text, else the same but for case and spacing, else by number.
+
+    `given_names` are what the data's own files call their numeric labels.
+    """
     exact = {entry.label: entry for entry in listed.entries}
     loose: dict[str, list[Entry]] = {}
     for entry in exact.values():
@@ -32,7 +35,8 @@ def match(listed: ClassList, labels: Collection[str]) -> dict[str, Entry]:
     by_number = not any(label.isdecimal() for label in exact.keys() & set(labels))
     matched = {}
     for label in labels:
-        alike = loose.get(_loosely(label), []) or loose.get(label[:9] if wordnet.by_id(label) else "", [])
+        spellings = (label, label[:9] if wordnet.by_id(label) else "", (given_names or {}).get(label, ""))
+        alike = next(filter(None, (loose.get(_loosely(spelling)) for spelling in spellings)), [])
         if found := exact.get(label) or (alike[0] if len(alike) == 1 else None):
             matched[label] = found
         elif by_number and label.isdecimal() and str(int(label)) in listed.numbers:
@@ -47,22 +51,27 @@ class Vocabulary:
         self._settings = settings
         self._classes = read_class_list(settings.classes) if settings.classes else None
         self._keep = read_class_list(settings.keep_classes) if settings.keep_classes else None
+        if self._keep and not self._keep.has_synsets:
+            # A selection's lines do not count from 0 as the labels do; those of the whole class list may.
+            self._keep = self._keep.numbered_as(self._classes)
+        self.notes = [listed.note for listed in (self._classes, self._keep) if listed and listed.note]
         if self._keep is None and self._classes and self._classes.is_preset:
             self._keep = self._classes
         self.lexicon = _read_lexicon(settings.lexicon)
-        self.notes: list[str] = []
 
-    def kept(self, name: str, labels: Collection[str]) -> frozenset[str] | None:
+    def kept(
+        self, name: str, labels: Collection[str], given_names: Mapping[str, str] | None = None
+    ) -> frozenset[str] | None:
         """The labels of a trusted set that stay, or None if all its images do."""
         if self._keep is None or (not labels and self._keep is self._classes):
             return None
-        kept = frozenset(match(self._keep, labels))
+        kept = frozenset(match(self._keep, labels, given_names))
         if not kept:
             raise InputError(f"no label of the set {name} is in {self._keep.source}; it has {_some(labels) or 'none'}")
         return kept
 
-    def check(self, name: str, labels: Collection[str]) -> None:
-        if self._classes and (unknown := set(labels) - match(self._classes, labels).keys()):
+    def check(self, name: str, labels: Collection[str], given_names: Mapping[str, str] | None = None) -> None:
+        if self._classes and (unknown := set(labels) - match(self._classes, labels, given_names).keys()):
             raise InputError(
                 f"unknown label in the set {name}: {_some(unknown)} not in {self._classes.source}; "
                 "list it there, or drop it with --keep-classes"
@@ -76,12 +85,13 @@ class Vocabulary:
             if all(entry.label.isdecimal() for entry in entries.values()):
                 return ()
         else:
-            entries = self._with_unseen(listed, match(listed, sorted(labels)))
+            entries = self._with_unseen(listed, match(listed, sorted(labels), given_names))
         return tuple(self._prompt(label, entry) for label, entry in entries.items())
 
     def _with_unseen(self, listed: ClassList, seen: dict[str, Entry]) -> dict[str, Entry]:
         """A listed class with no trusted image still gets a prompt, unless --keep-classes leaves it out."""
         numeric = bool(seen) and all(label.isdecimal() and label != entry.label for label, entry in seen.items())
+        numeric = numeric and all(listed.numbers.get(str(int(label))) == entry for label, entry in seen.items())
         everything = listed.numbers if numeric else {entry.label: entry for entry in listed.entries}
         used = set(seen.values())
         unseen = {label: entry for label, entry in everything.items() if entry not in used}

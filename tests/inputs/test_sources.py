@@ -48,6 +48,14 @@ def test_links_are_followed_without_looping_and_a_broken_one_is_a_failure(tmp_pa
     assert found["a/gone.png"][1].startswith("no such file")
 
 
+@pytest.mark.parametrize(("time", "alike"), [(1_700_000_000_123_456_789, True), (1_700_000_000 * 10**9, False)])
+def test_a_moved_file_is_recognised_only_by_a_precise_time(tmp_path, time, alike):
+    for name in "ab":
+        os.utime(write_folder(tmp_path / name, {"1.png": PNG}) / "1.png", ns=(time, time))
+    first, second = (discover(str(tmp_path / name)).index.items["stamp"] for name in "ab")
+    assert (first == second) == alike
+
+
 def test_a_name_that_is_not_utf8_is_still_read(tmp_path):
     write_folder(tmp_path, {os.fsdecode(b"caf\xe9/1.png"): PNG})
     assert contents(tmp_path) == {"caf\\xe9/1.png": ("caf\\xe9", PNG)}

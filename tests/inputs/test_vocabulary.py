@@ -9,8 +9,8 @@ from tests.support.data import SHARED, needs_shared
 
 def prompts(labels, names=None, **settings):
     vocabulary = Vocabulary(Settings(**settings))
-    kept = vocabulary.kept("id", labels) or labels
-    vocabulary.check("id", kept)
+    kept = vocabulary.kept("id", labels, names) or labels
+    vocabulary.check("id", kept, names)
     return {
         prompt.label: prompt.informative.removeprefix("a photo of a ")
         for prompt in vocabulary.prompts(kept, names or {})
@@ -59,6 +59,21 @@ def test_numbers_are_named_by_a_list_or_by_their_files_or_not_at_all(saved):
         "1": "widgit",
         "2": "crane",
     }
+
+
+def test_numbers_are_never_matched_by_an_order_that_means_nothing(saved, tmp_path):
+    table = saved("label,name\nA,widgit\nB,crane\n")
+    assert prompts({"0", "1"}, {"0": "B", "1": "A"}, classes=table) == {"0": "crane", "1": "widgit"}
+    with pytest.raises(InputError, match="unknown label"):
+        prompts({"0", "1"}, classes=table)
+    (tmp_path / "keep.txt").write_text("crane")
+    assert prompts({"0", "1"}, classes=saved("widgit\ncrane"), keep_classes=tmp_path / "keep.txt") == {"1": "crane"}
+    with pytest.raises(InputError, match="no label of the set id"):
+        prompts({"0", "1"}, keep_classes=tmp_path / "keep.txt")
+
+
+def test_a_class_that_looks_like_a_heading_does_not_pass_unremarked(saved):
+    assert "read as a heading" in Vocabulary(Settings(classes=saved("button\nlabel\nzipper\n"))).notes[0]
 
 
 def test_names_serve_unlabelled_images_and_templates_can_be_set(saved):
