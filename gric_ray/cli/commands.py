@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 import gric_ray
 from gric_ray.cli import summary
@@ -12,7 +13,7 @@ from gric_ray.errors import InputError
 from gric_ray.settings import Settings
 
 
-def _settings(arguments: Namespace, **defaults: object) -> Settings:
+def _settings(arguments: Namespace, **defaults: Any) -> Settings:
     given = {f.name: getattr(arguments, f.name) for f in dataclasses.fields(Settings) if f.name in arguments}
     return Settings(**defaults | given)
 

@@ -53,7 +53,8 @@ class EncoderSpec:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
-        return cls(**record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])})
+        fields: dict[str, Any] = record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])}
+        return cls(**fields)
 
     @property
     def identity(self) -> tuple[object, ...]:

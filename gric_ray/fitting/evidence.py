@@ -52,7 +52,7 @@ class Evidence:
 
     @property
     def met_needs(self) -> set[Need]:
-        return self.knowledge.met_needs(np.count_nonzero(self.statistics.labels != UNLABELLED))
+        return self.knowledge.met_needs(int(np.sum(self.statistics.labels != UNLABELLED)))
 
     @property
     def head(self) -> Head:

@@ -11,7 +11,7 @@ import ray
 import gric_ray
 from gric_ray.detector import Detector
 from gric_ray.evaluation.comparison import compare_sets
-from gric_ray.pipeline.reduce import RETRIES, Distributed
+from gric_ray.pipeline.reduce import Distributed, as_task
 from gric_ray.reporting import write_report
 from gric_ray.storage.detector_files import digest
 
@@ -48,8 +48,8 @@ def conclude(job: "Job", records: dict[str, dict[str, Any]]) -> None:
         }
         run["encoder"] = detector.encoder and detector.encoder.to_json()
         with job.clock("metrics"):
-            task = ray.remote(compare_sets).options(max_retries=RETRIES)
-            drift, run["metrics"] = ray.get(task.remote(output, scored, detector.calibration[detector.verdict]))
+            task = as_task(compare_sets)
+            drift, run["metrics"] = ray.get(task(output, scored, detector.calibration[detector.verdict]))
             for name, result in drift.items():
                 sets[name]["drift"] = result
         with job.clock("report"):

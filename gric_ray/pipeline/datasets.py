@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from gric_ray.fitting.knowledge import Knowledge
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
 from gric_ray.pipeline import cluster, model
 from gric_ray.pipeline.encode import Encoding, actor_options
-from gric_ray.pipeline.reduce import RETRIES, merge_in_tree
+from gric_ray.pipeline.reduce import as_task, merge_in_tree
 from gric_ray.settings import NONE, Settings
 from gric_ray.storage.embeddings import embedding_array, label_strings, unusable, vectors_of
 from gric_ray.vocabulary.classes import Vocabulary
@@ -66,7 +67,7 @@ def score_dataset(
         if spec and (note := model.check_alike(spec, encoding.spec, "The dataset")):
             log.warning(note)
         dataset = _embed(dataset, image_column, encoding)
-    return dataset.map_batches(_score, fn_args=[ray.put(detector)], batch_size=None, batch_format="pyarrow")
+    return dataset.map_batches(partial(_score, detector_ref=ray.put(detector)), batch_size=None, batch_format="pyarrow")
 
 
 def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Detector:
@@ -113,7 +114,9 @@ def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
     pool = encoding.pool()
     # The steps before and after ours need CPUs too, or the pipeline would hang.
     cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.most)
-    options = actor_options(pool) | {"num_cpus": math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100}
+    options: dict[str, Any] = actor_options(pool) | {
+        "num_cpus": math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100
+    }
     arguments = [encoding.plan(pool, images=0), replace(encoding.decoder, leave_jpegs=False), column]
     batch_size = encoding.settings.batch_size if pool.gpus else _CPU_BATCH
     return dataset.map_batches(_Embedder, fn_constructor_args=arguments, batch_size=batch_size, **options)
@@ -175,10 +178,10 @@ class _Blocks:
     keep: frozenset[str] | None = None
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
-        task, reader = ray.remote(_Blocks._reduce).options(max_retries=RETRIES), replace(self, blocks=[])
+        task, reader = as_task(_Blocks._reduce), replace(self, blocks=[])
         step, shared = math.ceil(len(self.blocks) / (2 * cluster.cpu_count())), ray.put(summarise)
         starts = range(0, len(self.blocks), step)
-        return merge_in_tree([task.remote(reader, shared, merge, *self.blocks[at : at + step]) for at in starts], merge)
+        return merge_in_tree([task(reader, shared, merge, *self.blocks[at : at + step]) for at in starts], merge)
 
     def _reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *blocks: pa.Table) -> T:
         result = summarise(Batch.of(np.zeros((0, self.dimensions), np.float32)))

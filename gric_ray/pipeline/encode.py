@@ -22,7 +22,7 @@ from gric_ray.fitting.rows import Array
 from gric_ray.pipeline import cluster
 from gric_ray.pipeline.ledger import Ledger
 from gric_ray.pipeline.progress import progress
-from gric_ray.pipeline.reduce import RETRIES
+from gric_ray.pipeline.reduce import as_task
 from gric_ray.pipeline.sets import ImageSet
 from gric_ray.pipeline.workers import Chunk, Encoder, Work, decode_chunk
 from gric_ray.settings import Settings
@@ -110,8 +110,8 @@ def _reconcile(image_set: ImageSet, checkpoint: Checkpoint, *, accept_passing_fa
     wanted = image_set.wanted(listing)
     done, keep = checkpoint.compare(listing, wanted, accept_passing_failures=accept_passing_failures)
     stale = [(url, rows) for url, rows in keep.items() if not (len(rows) and rows.all())]
-    prune = ray.remote(_prune).options(max_retries=RETRIES)
-    ray.get([prune.remote(stale[start : start + 64]) for start in range(0, len(stale), 64)])
+    prune = as_task(_prune)
+    ray.get([prune(stale[start : start + 64]) for start in range(0, len(stale), 64)])
     for folder in (checkpoint.embeddings, checkpoint.errors):
         tables.remove_leftovers(folder)
     image_set.failures = Counter(map(cause, read_failures(checkpoint.errors)["reason"].to_pylist()))
@@ -130,7 +130,7 @@ def _run_pool(
     chunks = [chunk.to_row() for chunk in _chunks(pending, pool, encoding)]
     pool = replace(pool, fewest=min(pool.fewest, len(chunks)), most=min(pool.most, len(chunks)))
     name = f"gric-ray-ledger-{uuid.uuid4().hex}"
-    ledger = ray.remote(Ledger).options(name=name, num_cpus=0, scheduling_strategy=cluster.on_this_node()).remote()
+    ledger: Any = ray.remote(Ledger).options(name=name, num_cpus=0, scheduling_strategy=cluster.on_this_node()).remote()
     places = {image_set.name: (image_set.found.kind, checkpoint) for image_set, checkpoint in targets}
     work = Work(places, encoding.decoder, encoding.plan(pool, total), name)
 

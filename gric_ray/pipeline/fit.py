@@ -14,7 +14,7 @@ from gric_ray.fitting.fit import Fit, fit_detector
 from gric_ray.fitting.knowledge import Knowledge
 from gric_ray.pipeline.model import text_encoder
 from gric_ray.pipeline.provenance import Provenance
-from gric_ray.pipeline.reduce import RETRIES, Distributed
+from gric_ray.pipeline.reduce import Distributed, as_task
 from gric_ray.pipeline.sets import ImageSet
 from gric_ray.settings import Settings
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED
@@ -64,7 +64,7 @@ class Fitting:
         """A worker takes in the merged statistics and the bounded sample, so the driver sees no embedding."""
         rows = {name: Distributed(s.embeddings) for name, s in self._sets.items() if s.embeddings}
         log.info("Fitting on %s images", f"{self._sets[ID].usable:,}")
-        task = ray.remote(fit_detector).options(max_retries=RETRIES)
-        fit: Fit = ray.get(task.remote(rows[ID], self._knowledge, self._settings, rows.get(CALIBRATION)))
+        task = as_task(fit_detector)
+        fit: Fit = ray.get(task(rows[ID], self._knowledge, self._settings, rows.get(CALIBRATION)))
         detector = replace(fit.detector, encoder=self._spec, prompts=self._prompts, lexicon=self._lexicon)
         return replace(fit, detector=detector)

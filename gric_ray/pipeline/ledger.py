@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
@@ -49,9 +50,14 @@ class Ledger:
 class Attempt:
     """One try at one task, on a worker."""
 
+    is_retry: bool
+    saved: int
+    killers: set[int]
+
     def __init__(self, ledger_name: str, task: str) -> None:
-        ledger = ray.get_actor(ledger_name)
+        ledger: Any = ray.get_actor(ledger_name)
         self._ledger, self._task, self._told = ledger, task, time.monotonic()
+        deaths: int
         deaths, self.saved, self.killers = ray.get(ledger.begin.remote(task))
         if deaths >= MOST_BLAMELESS_DEATHS:
             raise GricRayError("workers keep dying with no image to blame, as when memory is short; lower --actors")

@@ -31,7 +31,10 @@ class Provenance:
     ) -> None:
         self._found, self._settings, self._note = found, settings, note
         self._has_images = any(source.embeddings is None for source in found.values())
-        on_record = [detector and detector.encoder, *(f.embeddings.encoder for f in found.values() if f.embeddings)]
+        on_record = [
+            detector.encoder if detector else None,
+            *(f.embeddings.encoder for f in found.values() if f.embeddings),
+        ]
         self._recorded = next(filter(None, on_record), None)
         self._in_folder = output.encoder()
         if self._has_images and detector and detector.encoder is None and settings.model is None:

@@ -12,10 +12,17 @@ from gric_ray.fitting.rows import Batch, T
 from gric_ray.pipeline.cluster import cpu_count
 from gric_ray.storage.embeddings import EmbeddingFiles, Part
 
-RETRIES = 8  # after a lost worker or node
 FAN_IN = 8
 
+_RETRIES = 8
 _FEWEST_ROWS_A_TASK = 8192
+
+
+@functools.cache
+def as_task(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calling it starts `function` on a worker, and again on another if that one is lost."""
+    task: Any = ray.remote(max_retries=_RETRIES)(function)
+    return task.remote
 
 
 def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
@@ -36,22 +43,20 @@ class Distributed:
         in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
         if len(shares) == 1 and (in_worker or not features):
             return shares[0].reduce(summarise, merge, features=features)
-        shared = ray.put(summarise)
-        return merge_in_tree([_summarise.remote(share, shared, merge, features) for share in shares], merge)
+        task, shared = as_task(_summarise), ray.put(summarise)
+        return merge_in_tree([task(share, shared, merge, features) for share in shares], merge)
 
 
 def merge_in_tree(partials: Sequence[Any], merge: Callable[[T, T], T]) -> T:
     """A partial is megabytes, so no one process takes in more than a few."""
     while len(partials) > FAN_IN:
-        partials = [_merge.remote(merge, *partials[at : at + FAN_IN]) for at in range(0, len(partials), FAN_IN)]
+        partials = [as_task(_merge)(merge, *partials[at : at + FAN_IN]) for at in range(0, len(partials), FAN_IN)]
     return functools.reduce(merge, ray.get(list(partials)))
 
 
-@ray.remote(max_retries=RETRIES)
 def _summarise(share: EmbeddingFiles, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], features: bool) -> T:
     return share.reduce(summarise, merge, features=features)
 
 
-@ray.remote(max_retries=RETRIES)
 def _merge(merge: Callable[[T, T], T], *partials: T) -> T:
     return functools.reduce(merge, partials)

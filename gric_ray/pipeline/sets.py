@@ -12,7 +12,7 @@ import ray
 
 from gric_ray.errors import InputError, TooManyFailuresError
 from gric_ray.fitting.rows import UNLABELLED, Array, Batch, draw
-from gric_ray.pipeline.reduce import RETRIES, Distributed
+from gric_ray.pipeline.reduce import Distributed, as_task
 from gric_ray.sources import SOURCES, Found
 from gric_ray.sources.base import LISTING, Index, Shards
 from gric_ray.sources.walk import File
@@ -140,9 +140,9 @@ def _index(found: Found, folder: str) -> list[Index]:
     else:
         urls = [tables.part_url(folder, shard) for shard in found.shards]
         work = list(zip(found.shards, urls, strict=True))
-        task = ray.remote(_index_shards).options(max_retries=RETRIES)
+        task = as_task(_index_shards)
         starts = range(0, len(work), _SHARDS_A_TASK)
-        done = ray.get([task.remote(found.kind, work[start : start + _SHARDS_A_TASK]) for start in starts])
+        done = ray.get([task(found.kind, work[start : start + _SHARDS_A_TASK]) for start in starts])
         indexes = [index for some in done for index in some]
     tables.remove_leftovers(folder)
     for old in tables.parts(folder).keys() - set(urls):

@@ -43,7 +43,7 @@ def find(source: str) -> list[File]:
     root = source[: magic.start()].rpartition("/")[0]
     try:
         patterns = list(braceexpand.braceexpand(source))
-    except braceexpand.UnbalancedBracesError as error:
+    except ValueError as error:  # unbalanced braces
         raise InputError(f"no such file or folder: {source}") from error
     with ThreadPoolExecutor(files.CONNECTIONS) as pool:
         found = {file for matches in pool.map(lambda pattern: _matches(root, pattern), patterns) for file in matches}

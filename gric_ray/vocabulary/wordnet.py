@@ -19,7 +19,7 @@ class Synset(NamedTuple):
 @functools.cache
 def _synsets() -> dict[str, Synset]:
     """By synset id, and by each word whose sense is clear."""
-    found = {}
+    found: dict[str, Synset] = {}
     for line in gzip.decompress((DATA / "wordnet.tsv.gz").read_bytes()).decode().splitlines():
         id_, name, parent, words = line.split("\t")
         found |= dict.fromkeys(filter(None, [id_, *words.split("|")]), Synset(name, parent))
