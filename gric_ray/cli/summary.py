@@ -80,7 +80,7 @@ def _time(run: dict[str, Any]) -> str:
         limit = "the model" if encoding["limit"] == "model" else encoding["limit"]
         lines.append(
             f"Encoded {encoding['images']:,} images at {encoding['images_per_second']:,.1f} a second on "
-            f"{encoding['actors']} {encoding['device'].upper()} actors ({shares}). The limit was {limit}."
+            f"{encoding['actors']} {encoding['device'].upper()} actor{'s' * (encoding['actors'] > 1)} ({shares}). The limit was {limit}."
         )
     elif "encoding" in run:
         lines.append("Encoded nothing: every embedding was already stored.")

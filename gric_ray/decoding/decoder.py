@@ -35,7 +35,7 @@ class Decoder:
     def warm_up(self) -> None:
         """Import the codecs and the resizer now, so that it counts as start-up and not as decoding."""
         decodable_formats()
-        resize(Image.new("RGB", (64, 64)), self.preprocessing, fast=self.fast)
+        resize(Image.new("RGB", self.preprocessing.crop), self.preprocessing, fast=self.fast)
 
     def __call__(self, data: bytes) -> Array:
         """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""

@@ -8,6 +8,7 @@ from gric_ray.fitting.rows import Array
 
 _TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
 _SLIVER = 16
+_FEWEST_PIXELS_FOR_TORCH = 200 * 200  # below this, its overhead eats its gain
 
 
 def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = False) -> Array:
@@ -25,7 +26,8 @@ def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = Fal
         box = (left * across, top * down, (left + crop_width) * across, (top + crop_height) * down)
         box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
         return np.array(image.resize((crop_width, crop_height), preprocessing.resample, box))
-    if fast and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
+    is_large = max(image.height * image.width, height * width) >= _FEWEST_PIXELS_FOR_TORCH
+    if fast and is_large and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
         import torch  # seconds to import, which an exact CPU worker does without
 
         pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)

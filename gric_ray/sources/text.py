@@ -21,7 +21,7 @@ def read_text(url: str) -> str:
     text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     if text is None or "\0" in str(text):
         raise InputError(f"{url} is not a text file; save it as CSV in UTF-8")
-    return str(text).removeprefix("\ufeff")
+    return re.sub(r"(?m)^```\w*\s*$", "", str(text).removeprefix("\ufeff"))  # the fence of a pasted table
 
 
 def lines(text: str) -> list[str]:

@@ -101,7 +101,7 @@ def test_a_large_jpeg_decodes_at_reduced_size_to_nearly_the_same_pixels():
     assert distance(data, encoded(decoding.decode(data, side=None, max_pixels=10**8))) <= 3
 
 
-@pytest.mark.parametrize("size", [(96, 64), (17, 40), (90, 91)])
+@pytest.mark.parametrize("size", [(396, 264), (170, 400), (290, 291)])
 def test_fast_resizing_is_within_two_grey_levels_of_exact(size):
     data = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)))
     assert np.abs(DECODE(data).astype(int) - Decoder(RECIPE, 10**8, 10**8)(data)).max() <= 2

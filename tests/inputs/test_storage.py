@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+import gric_ray
 from gric_ray import Detector, InputError, Settings, StorageError
 from gric_ray.fitting.fit import fit_detector
 from gric_ray.sources import discover
@@ -76,6 +77,7 @@ def test_what_every_release_stored_opens_whole(folder):
     assert list(detector.methods) == json.loads((folder / "run.json").read_text())["detector"]["detectors"]
     assert stored.encoder == detector.encoder
     assert detector.prompts[0].plain == "a photo of a blue"
+    assert len(gric_ray.export(folder, false_alarm_rate=0.99)) == len(gric_ray.Result(folder).scores("new")) == 4
     ((batch, _),) = stored.files.read()
     scores = detector.score(batch.features).append_column("id", [list(batch.ids)])
     assert_same_scores(scores, pq.read_table(folder / "scores/set=new").select(scores.column_names))

@@ -33,8 +33,9 @@ def saved(tmp_path):
         "My classes\r\n\r\nSuper Class;NAME;Label\r\ndessert;crème brûlée;A\r\n;;\r\n; zebra ;B\r\n".encode("cp1252"),
         'label\tname\tsuperclass\r\na\t"crème brûlée"\tdessert\r\nb\tzebra'.encode("utf-16"),
         '"label", "name", "superclass"\n"A" , "crème brûlée", "dessert"\nB,zebra,,\n'.encode("utf-8-sig"),
+        "```csv\nlabel,name,superclass\nA,crème brûlée,dessert\nB,zebra,\n```\n",
     ],
-    ids=["clean", "excel", "unicode text", "typed"],
+    ids=["clean", "excel", "unicode text", "typed", "pasted"],
 )
 def test_a_class_table_reads_alike_however_it_was_saved(saved, contents):
     assert prompts({"A", "B"}, classes=saved(contents)) == {"A": "crème brûlée, a type of dessert", "B": "zebra"}
