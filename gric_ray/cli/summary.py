@@ -77,10 +77,11 @@ def _time(run: dict[str, Any]) -> str:
             stage: encoding["worker_seconds"].get(stage, 0) for stage in ("reading", "decoding", "model", "writing")
         }
         shares = ", ".join(f"{stage} {seconds / (sum(busy.values()) or 1):.0%}" for stage, seconds in busy.items())
+        pool = f"{encoding['actors']} {encoding['device'].upper()} actor" + "s" * (encoding["actors"] > 1)
         limit = "the model" if encoding["limit"] == "model" else encoding["limit"]
         lines.append(
             f"Encoded {encoding['images']:,} images at {encoding['images_per_second']:,.1f} a second on "
-            f"{encoding['actors']} {encoding['device'].upper()} actor{'s' * (encoding['actors'] > 1)} ({shares}). The limit was {limit}."
+            f"{pool} ({shares}). The limit was {limit}."
         )
     elif "encoding" in run:
         lines.append("Encoded nothing: every embedding was already stored.")

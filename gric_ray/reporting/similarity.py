@@ -51,7 +51,7 @@ def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
 
 
 def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
-    """k-means clusters, largest first. Clusters with the same nearest word are one group."""
+    """k-means clusters, largest first. Clusters with the same nearest word, or set of words, are one group."""
     from sklearn.cluster import KMeans  # slow to import, and workers import this module
 
     directions = unit(flagged.features)
@@ -65,9 +65,11 @@ def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
         order = np.argsort(-(lexicon.embeddings @ directions[members].mean(axis=0)))[: 4 * _WORDS_A_NAME]
         return tuple(dict.fromkeys(lexicon.words[row] for row in order))[:_WORDS_A_NAME]
 
-    joined: dict[object, list[int]] = {}
+    joined: dict[tuple[str, ...], list[int]] = {}
     for cluster in np.unique(clusters):
-        joined.setdefault(words(clusters == cluster)[:1] or cluster, []).append(cluster)
+        name = words(clusters == cluster)
+        twin = next((other for other in joined if name and (other[0] == name[0] or set(other) == set(name))), None)
+        joined.setdefault(twin or name or (str(cluster),), []).append(cluster)
     found = []
     for members in (np.isin(clusters, some) for some in joined.values()):
         typical = np.argsort(-(directions[members] @ directions[members].mean(axis=0)))
