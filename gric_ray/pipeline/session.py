@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -99,8 +100,11 @@ def _connect(address: str | None) -> None:
     # A submitted job may bring modules of its own, and Ray refuses to merge two such lists.
     has_modules = '"py_modules"' in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
     try:
+        if address != "auto":  # Ray would keep trying a dead address for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
         ray.init(address, runtime_env={} if has_modules else {"py_modules": [str(Path(__file__).parents[1])]}, **quiet)
-    except ConnectionError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"no Ray cluster at {address}: {first_line(error)}") from error
 
 

@@ -72,7 +72,9 @@ def test_the_report_is_bounded_and_survives_the_loss_of_its_sources(local_ray, t
 def test_groups_are_named_by_their_nearest_words():
     axes = np.eye(8)
     flagged = Batch.of(axes[[0] * 60 + [1] * 20] + np.random.default_rng(0).normal(0, 0.05, (80, 8)))
-    groups = similarity.groups(flagged, Lexicon(("carton", "bottle", "box", "jar"), np.vstack([axes[:2], axes[:2] / 2])))
+    groups = similarity.groups(
+        flagged, Lexicon(("carton", "bottle", "box", "jar"), np.vstack([axes[:2], axes[:2] / 2]))
+    )
     assert [(group.words[0], group.share) for group in groups] == [("carton", 0.75), ("bottle", 0.25)]
 
 

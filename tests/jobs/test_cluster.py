@@ -14,7 +14,7 @@ import yaml
 
 import gric_ray
 from gric_ray import Settings
-from gric_ray.pipeline import cluster
+from gric_ray.pipeline import cluster, session
 from tests.jobs.test_faults import as_undisturbed, copy_with_faults
 from tests.support import processes
 from tests.support.data import ROOT, assert_same_scores
@@ -114,7 +114,7 @@ def test_a_path_that_the_worker_cannot_see_is_refused(nodes, reference, images):
     if nodes.private is None:
         pytest.skip("this machine cannot give the worker a disk of its own")
     command = [*processes.GRIC_RAY, "score", reference.folder, f"new={images / 'new'}", "--address", nodes.address]
-    code, _, err = processes.finished([*command, "--out", nodes.private / "out"])
+    code, _, err = processes.finished([*command, "--out", nodes.private / "out"], env=nodes.environment)
     assert (code, len(err.splitlines())) == (1, 1)
     assert "other nodes of this cluster cannot see; use a URL" in err
 
@@ -126,7 +126,7 @@ def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_
         (folder / "gate.txt").touch()
     command = [*processes.GRIC_RAY, "score", reference.folder, *(f"{name}={folder}" for name, folder in sets.items())]
     with processes.started(
-        [*command, "--address", nodes.address, "--gpus-per-actor=0", "--out", tmp_path / "out"]
+        [*command, "--address", nodes.address, "--gpus-per-actor=0", "--out", tmp_path / "out"], env=nodes.environment
     ) as job:
         processes.wait_until(lambda: len(list(tmp_path.glob("*/waiting-*"))) == 2, job)
         waiting = {int(path.stem.removeprefix("waiting-")) for path in tmp_path.glob("*/waiting-*")}
@@ -138,6 +138,11 @@ def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_
     assert job.returncode == 0, err
     for name in sets:
         assert_same_scores(as_undisturbed(gric_ray.Result(tmp_path / "out").scores(name)), reference.scores("new"))
+
+
+def test_an_address_with_no_cluster_fails_at_once():
+    with pytest.raises(gric_ray.InputError, match=r"no Ray cluster at 127\.0\.0\.1"):
+        session._connect(f"127.0.0.1:{processes.free_port()}")
 
 
 def test_the_cluster_file_is_valid_and_keeps_the_dashboard_private():
