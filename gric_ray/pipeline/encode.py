@@ -144,8 +144,9 @@ def _run_pool(
             enable_true_multi_threading=True,
         )
     else:
-        # Ray Data hands out work ten times a second, so the next chunk must already be waiting.
-        options = actor_options(pool, max_tasks_in_flight_per_actor=2)
+        # Ray Data hands out work ten times a second, so the next chunk must already be waiting;
+        # but with few chunks, the first actor to be ready would take another's share.
+        options = actor_options(pool, max_tasks_in_flight_per_actor=2 if len(chunks) > 2 * pool.most else 1)
     dataset = dataset.map_batches(Encoder, fn_constructor_args=[work], batch_size=1, **options)
 
     by_name = {image_set.name: image_set for image_set, _ in targets}
