@@ -1,6 +1,7 @@
 """Each job here is disturbed, and must end as the undisturbed one did. tests/support/hooks causes the faults."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -58,7 +59,9 @@ def test_ctrl_c_and_then_kill_9_leave_a_folder_that_resumes(reference, images, t
     def saved():
         return sum(pq.read_metadata(path).num_rows for path in out.glob("embeddings/*/*.parquet"))
 
-    with processes.started(command, start_new_session=True) as job:
+    # A shell starts background commands with SIGINT ignored, and their children inherit that.
+    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with processes.started(command, start_new_session=True, preexec_fn=interruptible) as job:
         processes.wait_until(lambda: list(new.glob("waiting-*")) and saved() >= 30, job)
         everyone = processes.family(job)
         os.killpg(job.pid, signal.SIGINT)
