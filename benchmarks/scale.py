@@ -55,12 +55,12 @@ def statistics_seconds(folder):
     start_local()
     rows = Distributed(discover(str(folder)).embeddings.files)
     split, seconds = Split.plan(rows, seed=0, hold_out=True), []
-    for work in (lambda: numpy_covariance(folder), lambda: summarise(rows, split, unit)) * 2:
+    for work in (lambda: numpy_covariance(folder), lambda: summarise(rows, split, unit)):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
     ray.shutdown()
-    return min(seconds[0::2]), min(seconds[1::2])
+    return seconds
 
 
 def fit_and_score(rows, flags):
