@@ -70,6 +70,7 @@ def fit_and_score(rows, flags):
         _, wall, memory = measure.watch(command, children=False)
         run = json.loads(Path(scratch, "out/run.json").read_text())
         assert run["sets"]["id"]["scored"] == rows
+        print(f"{rows:,} rows: {wall:.0f} s, driver peak {memory / 1e6:.0f} MB", flush=True)
         yardstick, ours = statistics_seconds(folder)
     return {
         "rows": rows,

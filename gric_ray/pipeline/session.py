@@ -15,6 +15,7 @@ from ray.exceptions import RayTaskError
 
 from gric_ray.errors import GricRayError, InputError, first_line
 
+_TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -36,7 +37,7 @@ def environment(address: str | None) -> Iterator[None]:
         # On a cluster, the instance role behind the metadata address is how workers reach S3.
         wanted["AWS_EC2_METADATA_DISABLED"] = "true"
         # Or Ray writes a token into the home folder.
-        wanted["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        wanted["RAY_AUTH_TOKEN"] = _TOKEN
     with mock.patch.dict(os.environ, {name: value for name, value in wanted.items() if name not in os.environ}):
         yield
 

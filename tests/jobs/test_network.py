@@ -46,3 +46,10 @@ def test_a_local_run_stays_on_loopback_asks_nobody_and_leaves_home_alone(images,
     assert "Encoding 114 images" in err
     assert all(line.startswith(("Encoding", "Fitting", "Scoring", "Nothing", "  ")) for line in err.splitlines()), err
     assert "The limit was" in out
+
+
+def test_one_program_can_start_ray_twice(tmp_path):
+    program = "from gric_ray.pipeline.session import session\nfor _ in range(2):\n    with session(None): print('up')"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    code, out, err = processes.finished([sys.executable, "-c", program], env=environment | {"HOME": str(tmp_path)})
+    assert (code, out) == (0, "up\nup\n"), err
