@@ -1,7 +1,7 @@
 """A fitted detector: everything needed to score new embeddings, and nothing that needs Ray or a model."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from gric_ray.fitting.calibration import p_values
 from gric_ray.fitting.knowledge import Head, prepare
 from gric_ray.fitting.mask import Mask
 from gric_ray.fitting.rows import Array
+from gric_ray.fitting.sharing import sharing
 from gric_ray.vocabulary.prompts import Prompt
 
 # Keeps the (rows, words) matrices of one step near the processor's cache.
@@ -77,14 +78,13 @@ class Detector:
             raise InputError(f"the detector takes embeddings of shape (n, {self.dimensions}), not {vectors.shape}")
         if not np.isfinite(vectors).all():
             raise InputError("the embeddings hold NaN or infinity")
-        scores = self.method_scores(vectors) | dict(pixel_scores or {})
+        labelling = {"predicted_label": self.labeller.predict} if self.labeller else {}
+        scores = self._apply(self._scorers | labelling, vectors) | dict(pixel_scores or {})
         if self.verdict not in scores:
             raise InputError(f"{self.verdict} gives this detector's verdict and needs images, not embeddings")
         p = p_values(scores[self.verdict], self.calibration[self.verdict])
-        labeller = self.labeller
-        predicted = np.concatenate([labeller.predict(h) for h in self._steps(vectors)]) if labeller else [None] * len(p)
         verdicts = {
-            "predicted_label": pa.array(predicted, pa.string()),
+            "predicted_label": pa.array(scores.get("predicted_label", [None] * len(p)), pa.string()),
             "ood_score": scores[self.verdict],
             "p_value": p,
             "is_ood": p <= self.false_alarm_rate,
@@ -93,13 +93,19 @@ class Detector:
 
     def method_scores(self, embeddings: Array) -> dict[str, Array]:
         """The raw scores of every method that works from embeddings."""
-        methods = {name: method for name, method in self.methods.items() if not needs_pixels(name)}
-        steps = [{name: method.score(h) for name, method in methods.items()} for h in self._steps(embeddings)]
-        return {name: np.concatenate([step[name] for step in steps]) for name in methods}
+        return self._apply(self._scorers, embeddings)
 
-    def _steps(self, embeddings: Array) -> Iterator[Array]:
+    @property
+    def _scorers(self) -> dict[str, Callable[[Array], Array]]:
+        return {name: method.score for name, method in self.methods.items() if not needs_pixels(name)}
+
+    def _apply(self, functions: Mapping[str, Callable[[Array], Array]], embeddings: Array) -> dict[str, Array]:
+        steps = []
         for start in range(0, max(len(embeddings), 1), _STEP_ROWS):
-            yield prepare(embeddings[start : start + _STEP_ROWS], unit_length=self.unit_length)
+            h = prepare(embeddings[start : start + _STEP_ROWS], unit_length=self.unit_length)
+            with sharing():
+                steps.append({name: function(h) for name, function in functions.items()})
+        return {name: np.concatenate([step[name] for step in steps]) for name in functions}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write JSON and safetensors to a local folder or an fsspec URL."""

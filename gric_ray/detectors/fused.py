@@ -13,7 +13,7 @@ from gric_ray.detectors.msp import Msp
 from gric_ray.detectors.negative_words import NegativeWords
 from gric_ray.detectors.whitened_cosine import WhitenedCosine
 from gric_ray.fitting.evidence import Evidence
-from gric_ray.fitting.rows import Array, unit
+from gric_ray.fitting.rows import Array, on_sphere
 
 FOLDS = 5
 PROBE_ROWS = 2000
@@ -44,18 +44,18 @@ class Fused(Method):
         ]
         scores = np.concatenate(held_out or [np.zeros((1, len(parts)))])
         weights = list(recipe.values())
-        on_sphere = [True] * len(parts)
+        spherical = [True] * len(parts)
         centres, spreads = scores.mean(axis=0), scores.std(axis=0)
 
         if _head_knows_the_classes(evidence):
             msp = Msp.fit(evidence)
             confidence = msp.score(evidence.sample.features[:PROBE_ROWS])
-            parts, weights, on_sphere = (*parts, msp), [*weights, 0.5], [*on_sphere, False]
+            parts, weights, spherical = (*parts, msp), [*weights, 0.5], [*spherical, False]
             centres, spreads = np.append(centres, confidence.mean()), np.append(spreads, confidence.std())
-        return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(on_sphere))
+        return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(spherical))
 
     def score(self, h: Array) -> Array:
-        views = (h, unit(h))
+        views = (h, on_sphere(h))
         scores = np.column_stack([p.score(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)])
         return np.logaddexp(0, (scores - self.centres) / self.spreads) @ self.weights
 

@@ -1,13 +1,20 @@
 """Mahalanobis (Lee et al., NeurIPS 2018): min_c (h − μ_c)ᵀ Σ⁻¹ (h − μ_c), Σ pooled within classes and shrunk."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from gric_ray.detectors.base import Method
 from gric_ray.fitting.evidence import Evidence
-from gric_ray.fitting.rows import Array, unit
+from gric_ray.fitting.rows import Array, on_sphere
+from gric_ray.fitting.sharing import dots, shared
+
+
+@shared
+def _whiten(h: Array, mean: Array, whitening: Array) -> Array:
+    return (h - mean) @ whitening
 
 
 @dataclass(frozen=True)
@@ -19,15 +26,18 @@ class Mahalanobis(Method):
     @classmethod
     def fit(cls, evidence: Evidence) -> Self:
         statistics = evidence.statistics
-        centres = (statistics.class_means - statistics.mean) @ statistics.whitening
-        return cls(statistics.mean, statistics.whitening, centres)
+        return cls(statistics.mean, statistics.whitening, statistics.whitened_class_means)
+
+    @cached_property
+    def squared_lengths(self) -> Array:
+        return (self.centres**2).sum(axis=1)
 
     def whiten(self, h: Array) -> Array:
-        return (h - self.mean) @ self.whitening
+        return _whiten(h, self.mean, self.whitening)
 
     def score(self, h: Array) -> Array:
         z = self.whiten(h)
-        nearest = np.argmax(z @ self.centres.T - (self.centres**2).sum(axis=1) / 2, axis=1)
+        nearest = np.argmax(dots(z, self.centres) - self.squared_lengths / 2, axis=1)
         return ((z - self.centres[nearest]) ** 2).sum(axis=1)
 
 
@@ -39,7 +49,7 @@ class MahalanobisUnit(Mahalanobis):
         return super().fit(evidence.normalised)
 
     def whiten(self, h: Array) -> Array:
-        return super().whiten(unit(h))
+        return super().whiten(on_sphere(h))
 
 
 class MahalanobisLog(Mahalanobis):

@@ -9,6 +9,7 @@ from gric_ray.detectors.base import Method
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.knowledge import Need
 from gric_ray.fitting.rows import Array
+from gric_ray.fitting.sharing import dots
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Mcm(Method):
         return cls(evidence.plain, evidence.settings.temperature)
 
     def score(self, h: Array) -> Array:
-        return -softmax(h @ self.prompts.T / self.temperature, axis=1).max(axis=1)
+        return -softmax(dots(h, self.prompts) / self.temperature, axis=1).max(axis=1)
 
 
 class McmInformative(Mcm):

@@ -1,8 +1,11 @@
 """−max_c cos(A(h − μ), A(μ_c − μ)), with A the whitening of `mahalanobis`."""
 
+import numpy as np
+
 from gric_ray.detectors.mahalanobis import Mahalanobis
 from gric_ray.fitting.knowledge import Need
-from gric_ray.fitting.rows import Array, unit
+from gric_ray.fitting.rows import TINY, Array, lengths
+from gric_ray.fitting.sharing import dots
 
 
 class WhitenedCosine(Mahalanobis):
@@ -11,4 +14,5 @@ class WhitenedCosine(Mahalanobis):
     needs = frozenset({Need.LABELS})
 
     def score(self, h: Array) -> Array:
-        return -(unit(self.whiten(h)) @ unit(self.centres).T).max(axis=1)
+        z = self.whiten(h)
+        return -(dots(z, self.centres) / np.maximum(np.sqrt(self.squared_lengths), TINY)).max(axis=1) / lengths(z)

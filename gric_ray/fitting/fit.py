@@ -56,7 +56,7 @@ def _labeller(evidence: Evidence) -> Labeller | None:
         return Labeller(knowledge.labels, knowledge.head)
     if not labelled.any():
         return None
-    centres = (statistics.class_means[labelled] - statistics.mean) @ statistics.whitening
+    centres = statistics.whitened_class_means[labelled]
     weight = centres @ statistics.whitening.T
     bias = -weight @ statistics.mean - (centres**2).sum(axis=1) / 2
     return Labeller(tuple(statistics.labels[labelled].tolist()), Head(weight, bias))

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from gric_ray.fitting.rows import Array, unit
+from gric_ray.fitting.sharing import dots
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Head:
     bias: Array  # (classes,)
 
     def logits(self, h: Array) -> Array:
-        return h @ self.weight.T + self.bias
+        return dots(h, self.weight) + self.bias
 
     def log_partition(self, h: Array) -> Array:
         return logsumexp(self.logits(h), axis=1)

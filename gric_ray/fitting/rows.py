@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 UNLABELLED = ""
 BATCH_ROWS = 4096
+TINY = 1e-300
 
 _SHARD_PREFIX = re.compile(r"^.*?\.(tar|tar\.gz|tgz|parquet)/", re.IGNORECASE)
 
@@ -68,8 +69,18 @@ def _strings(values: Iterable[object]) -> Array:
 def unit(vectors: Array) -> Array:
     """Rows scaled to length one, as float64. A zero row stays zero."""
     scaled = np.array(vectors, dtype=np.float64)
-    scaled /= np.maximum(np.sqrt(np.einsum("ij,ij->i", scaled, scaled)), 1e-300)[:, None]
+    scaled /= lengths(scaled)[:, None]
     return scaled
+
+
+def lengths(vectors: Array) -> Array:
+    """Of each row, and safe to divide by."""
+    return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), TINY)
+
+
+def on_sphere(h: Array) -> Array:
+    """`unit(h)`, or `h` itself where that would change only rounding, so that its products can be shared."""
+    return h if h.dtype == np.float64 and np.all(np.abs(lengths(h) - 1) < 1e-14) else unit(h)
 
 
 def draw(ids: Iterable[str], seed: int = 0) -> Array:

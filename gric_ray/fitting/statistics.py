@@ -89,6 +89,10 @@ class Statistics:
         values, vectors = principal_axes(covariance)
         return vectors / np.sqrt((1 - shrinkage) * values + shrinkage * mean_variance)
 
+    @cached_property
+    def whitened_class_means(self) -> Array:
+        return (self.class_means - self.mean) @ self.whitening
+
 
 def principal_axes(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues of a covariance-like matrix, largest first, and their eigenvectors as columns."""

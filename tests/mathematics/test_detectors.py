@@ -9,11 +9,12 @@ from sklearn.covariance import OAS
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 
-from gric_ray import InputError, Settings
+from gric_ray import Detector, InputError, Settings
 from gric_ray.detectors import METHODS
 from gric_ray.fitting.fit import fit_detector
 from gric_ray.fitting.knowledge import Head, Knowledge
-from gric_ray.fitting.rows import Batch, unit
+from gric_ray.fitting.rows import Batch, on_sphere, unit
+from gric_ray.fitting.sharing import sharing
 from tests.support.data import blob_knowledge, blobs
 
 ROWS, NEW, TEXT = blobs(400), blobs(40, 1, world=1), blob_knowledge()
@@ -129,6 +130,26 @@ def test_each_image_is_scored_on_its_own_whatever_its_length():
         assert detector.score(4 * NEW.features[row : row + 1]).to_pylist()[0] == pytest.approx(
             together.to_pylist()[row]
         )
+
+
+@pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER], ids=["text", "classifier"])
+def test_sharing_products_changes_no_score(knowledge):
+    detector, h = fitted(["all", "mahalanobis+gm", "fused+gm"], knowledge), knowledge.prepare(NEW.features)
+    for name, together in detector.method_scores(NEW.features).items():
+        np.testing.assert_array_equal(together, detector.methods[name].score(h), err_msg=name)
+
+
+def test_the_default_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
+    detector = fitted([], TEXT)
+    detector.save(tmp_path)
+    for methods in (detector.methods, Detector.load(tmp_path).methods):
+        h = unit(NEW.features)
+        with sharing():
+            whitened = [m.whiten(on_sphere(h)) for m in (methods["mahalanobis"], *methods["fused"].parts[:2])]
+        assert len(set(map(id, whitened))) == 1
+        assert methods["mahalanobis"].centres is methods["fused"].parts[0].centres
+        h[:] = h[::-1].copy()
+        np.testing.assert_allclose(methods["mahalanobis"].whiten(h), whitened[0][::-1], atol=1e-12)
 
 
 @pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER, Knowledge()], ids=["text", "classifier", "nothing"])
