@@ -28,7 +28,7 @@ from gric_ray.pipeline import cluster, model
 from gric_ray.pipeline.encode import Encoding, actor_options
 from gric_ray.pipeline.reduce import as_task, merge_in_tree
 from gric_ray.settings import NONE, Settings
-from gric_ray.storage.embeddings import embedding_array, label_strings, unusable, vectors_of
+from gric_ray.storage.embeddings import embedding_array, label_column, label_strings, unusable, vectors_of
 from gric_ray.vocabulary.classes import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class _Blocks:
 
     def _batch(self, table: pa.Table) -> Batch:
         vectors, reasons = vectors_of(table["embedding"].combine_chunks(), self.dimensions)
-        has_labels = "label" in table.column_names and not self.ignore_labels
+        has_labels = label_column(table.schema) == "label" and not self.ignore_labels
         # With no ids, a row's own contents draw its lot, which no split of the dataset can change.
         ids = table["id"].to_pylist() if "id" in table.column_names else [hashlib.sha1(v).hexdigest() for v in vectors]
         batch = Batch.of(vectors, label_strings(table["label"]).to_pylist() if has_labels else None, ids)

@@ -1,7 +1,7 @@
 """Picks what the report shows. Everything it keeps is bounded, whatever the size of the run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,14 @@ def gather_findings(
     for section in sections:
         flagged = _choose_images(output, section, cut)
         try:
-            rows = reader(embeddings_of(output, section.name, section.record))
-            found = similarity.fetch(rows, [*flagged, *(card["id"] for card in section.cards)])
+            ids = frozenset([*flagged, *(card["id"] for card in section.cards)])
+            rows = reader(replace(embeddings_of(output, section.name, section.record), only_ids=ids))
+            found = similarity.fetch(rows, ids)
         except GricRayError as error:
             missing.append(f"The set {section.name} has no groups or neighbours: {error}.")
         else:
             queries.append((section, found[np.isin(found.ids, [card["id"] for card in section.cards])]))
-            if section.name not in TRUSTED and len(grouped := found[np.isin(found.ids, flagged)]):
+            if len(grouped := found[np.isin(found.ids, flagged)]):
                 section.groups = similarity.groups(grouped, detector.lexicon)
         shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g.ids[:_A_GROUP]]
         section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown)
@@ -95,7 +96,7 @@ def gather_findings(
 
 
 def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
-    """Fills the section's galleries, and returns a fair sample of the flagged ids."""
+    """Fills the section's galleries, and returns a fair sample of the flagged ids to group; none of a trusted set."""
     best: dict[str, pa.Table] = {}
 
     def keep_least(purpose: str, table: pa.Table, key: Any, count: int) -> None:
@@ -103,7 +104,7 @@ def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
         best[purpose] = rows.sort_by([("key", "ascending"), ("id", "ascending")])[:count].combine_chunks()
 
     for table in output.scores(section.name, _COLUMNS):
-        flagged = table.filter(table["is_ood"])
+        flagged = table[:0] if section.name in TRUSTED else table.filter(table["is_ood"])
         keep_least("outlying", table, pc.negate(table["ood_score"]), _OUTLYING)
         keep_least("borderline", table, pc.abs(pc.subtract(table["ood_score"], cut)), _BORDERLINE)
         keep_least("flagged", flagged, pa.array(draw(flagged["id"].to_pylist())), _GROUPED)

@@ -1,6 +1,7 @@
 """What a source of images is, and the listing that it produces."""
 
 import hashlib
+import itertools
 import os
 from abc import ABC, abstractmethod
 from collections import Counter, deque
@@ -19,6 +20,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 READ_AHEAD_BYTES = 128 << 20
+
+_ROWS_AT_ONCE = 16_384
 
 
 class Item(NamedTuple):
@@ -59,9 +62,13 @@ def printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def to_table(items: Sequence[Item]) -> pa.Table:
-    rows = [(*item[:-1], item.problem and printable(item.problem), item.stamp) for item in items]
-    return pa.table([list(column) for column in zip(*rows, strict=True)], LISTING) if rows else LISTING.empty_table()
+def to_table(items: Iterable[Item]) -> pa.Table:
+    """A slice at a time, since an item takes several times more memory as Python objects."""
+    rows = ((*item[:-1], item.problem and printable(item.problem), item.stamp) for item in items)
+    pieces = []
+    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        pieces.append(pa.record_batch([list(column) for column in zip(*some, strict=True)], LISTING))
+    return pa.Table.from_batches(pieces, LISTING)
 
 
 def to_items(table: pa.Table) -> list[Item]:
@@ -120,7 +127,7 @@ def read_bytes(url: bytes, position: int, size: int) -> bytes | BadImageError:
         return UnreadableError(f"cannot read: {error.strerror or type(error).__name__}")
 
 
-def read_ahead(read: Callable[[T], R], work: Sequence[T], size: Callable[[T], int]) -> Iterator[R]:
+def read_ahead(read: Callable[[T], R], work: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[R]:
     """`map(read, work)` with many requests in flight, so that a store's latency is paid once."""
     waiting: deque[tuple[Future[R], int]] = deque()
     with ThreadPoolExecutor(files.CONNECTIONS) as pool:

@@ -2,12 +2,11 @@
 
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 from gric_ray.decoding.formats import is_image_by_name
 from gric_ray.errors import InputError
 from gric_ray.sources import text
-from gric_ray.sources.base import Index, Item, to_table
+from gric_ray.sources.base import Index, Item, read_ahead, to_table
 from gric_ray.sources.walk import describe
 from gric_ray.storage import files
 
@@ -35,11 +34,13 @@ def index_list(url: str, root: str | None) -> Index:
 
     base = files.locate(root) if root else url.rpartition("/")[0]
     urls = [files.locate(path) if "://" in path or os.path.isabs(path) else f"{base}/{path}" for path in labels]
-    with ThreadPoolExecutor(files.CONNECTIONS) as pool:
-        found = list((map if all(map(files.is_local, urls)) else pool.map)(describe, urls, labels))
+    if all(map(files.is_local, urls)):
+        found = list(map(describe, urls, labels))
+    else:
+        found = list(read_ahead(lambda pair: describe(*pair), zip(urls, labels, strict=True)))
     if found and all(file.problem for file in found):
         raise InputError(f"no file in {url} exists ({found[0].problem}); --list-root says where its paths start")
-    items = [Item.of(file, file.name, labels[file.name], 0, file.size, file.problem) for file in found]
+    items = (Item.of(file, file.name, labels[file.name], 0, file.size, file.problem) for file in found)
     return Index(to_table(items), ignored=len(entries) - len(labels))
 
 

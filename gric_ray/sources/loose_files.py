@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
 from gric_ray.errors import BadImageError
@@ -32,9 +31,9 @@ def images_among(found: Sequence[File]) -> list[File]:
 
     verdicts = [is_image_by_name(file.name) for file in found]
     unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
-    with ThreadPoolExecutor(files.CONNECTIONS) as pool:
-        sniffed = dict(zip(unclear, pool.map(starts_like_an_image, unclear), strict=True))
-    return [file for file, verdict in zip(found, verdicts, strict=True) if verdict or sniffed.get(file)]
+    is_local = all(files.is_local(file.url) for file in unclear)
+    sniffed = map(starts_like_an_image, unclear) if is_local else read_ahead(starts_like_an_image, unclear)
+    return [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
 
 
 def top_folder(name: str) -> str | None:
@@ -42,4 +41,4 @@ def top_folder(name: str) -> str | None:
 
 
 def index_folder(images: Sequence[File]) -> Index:
-    return Index(to_table([Item.of(f, f.name, top_folder(f.name), 0, f.size, f.problem) for f in images]))
+    return Index(to_table(Item.of(f, f.name, top_folder(f.name), 0, f.size, f.problem) for f in images))

@@ -4,16 +4,17 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gric_ray.errors import BadImageError, first_line
-from gric_ray.sources.base import Index, Item, Shards, UnreadableError, numbered, to_table
+from gric_ray.sources.base import Index, Item, Shards, UnreadableError, numbered, printable, to_table
 from gric_ray.sources.walk import File
 from gric_ray.storage import tables
-from gric_ray.storage.embeddings import LABEL_COLUMNS, label_strings
+from gric_ray.storage.embeddings import id_strings, label_column, label_strings
 
 _USUAL_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "bytes", "data")
 
@@ -34,7 +35,7 @@ def class_names(schema: pa.Schema) -> dict[str, str]:
     """The names that Hugging Face's `datasets` stores for integer labels."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {str(n): name for n, name in enumerate(features[tables.column_named(schema, *LABEL_COLUMNS)]["names"])}
+        return {str(n): name for n, name in enumerate(features[label_column(schema)]["names"])}
     except (TypeError, KeyError, ValueError):
         return {}
 
@@ -54,25 +55,18 @@ class ParquetImages(Shards):
             return Index(to_table([item]), incomplete=[item.id])
 
     def _index(self, file: File, parquet: pq.ParquetFile) -> Index:
-        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+        schema = parquet.schema_arrow
         image = image_column(schema)
         if image is None:
             return Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
-
-        def column(name: str | None) -> pa.ChunkedArray:
-            return parquet.read([name]).flatten().column(0).cast(pa.string()) if name else pa.nulls(rows, pa.string())
-
-        kind = schema.field(image).type
-        nested = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
-        paths = column(f"{image}.path" if nested else tables.column_named(schema, "path", "file_name", "filename"))
-        fallbacks = numbered(f"{file.name}/{path or row}" for row, path in enumerate(paths.to_pylist()))
-        ids = column(tables.column_named(schema, "id")).to_pylist()
-        labels = label_strings(column(tables.column_named(schema, *LABEL_COLUMNS))).to_pylist()
+        rows = [row for group in range(parquet.num_row_groups) for row in _describe_rows(parquet, group, image)]
+        fallbacks = numbered(f"{file.name}/{row.path or number}" for number, row in enumerate(rows))
         items = [
-            Item.of(file, id_ or fallback, label, row, 0)
-            for row, (id_, fallback, label) in enumerate(zip(ids, fallbacks, labels, strict=True))
+            Item.of(file, row.id or fallback, row.label, number, 0, row.problem)
+            for number, (row, fallback) in enumerate(zip(rows, fallbacks, strict=True))
         ]
-        return Index(to_table(items), names=class_names(schema))
+        incomplete = [printable(file.name)] if any(row.problem for row in rows) else []
+        return Index(to_table(items), incomplete=incomplete, names=class_names(schema))
 
     def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
@@ -84,6 +78,30 @@ class ParquetImages(Shards):
                         done += 1
             except tables.DAMAGE as error:
                 yield from [UnreadableError(f"cannot read: {first_line(error)}")] * (len(rows) - done)
+
+
+class _Row(NamedTuple):
+    id: str | None = None
+    path: str | None = None
+    label: str | None = None
+    problem: str | None = None
+
+
+def _describe_rows(parquet: pq.ParquetFile, group: int, image: str) -> list[_Row]:
+    """Damage among ids, paths or labels costs this row group, and no more."""
+    schema, count = parquet.schema_arrow, parquet.metadata.row_group(group).num_rows
+    kind = schema.field(image).type
+    nested = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
+    path = f"{image}.path" if nested else tables.column_named(schema, "path", "file_name", "filename")
+
+    def column(name: str | None) -> pa.ChunkedArray:
+        return tables.read_group(parquet, group, [name]).flatten().column(0) if name else pa.nulls(count)
+
+    try:
+        ids, paths = id_strings(column(tables.column_named(schema, "id"))), id_strings(column(path))
+        return list(map(_Row, ids, paths, label_strings(column(label_column(schema))).to_pylist()))
+    except tables.DAMAGE as error:
+        return [_Row(problem=f"damaged Parquet file: {first_line(error)}")] * count
 
 
 def _read_rows(parquet: pq.ParquetFile, rows: list[int]) -> Iterator[bytes | BadImageError]:
@@ -101,7 +119,7 @@ def _read_rows(parquet: pq.ParquetFile, rows: list[int]) -> Iterator[bytes | Bad
                 first += len(batch)
                 if not wanted:
                     break
-            reason = "it has fewer rows than it says"
+            reason = tables.SHORT
         except tables.DAMAGE as error:
             reason = first_line(error)
         yield from [BadImageError(f"damaged Parquet file: {reason}")] * len(wanted)

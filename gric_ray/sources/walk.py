@@ -115,7 +115,8 @@ def _under(folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Ite
     if real in above:
         return
     for entry in os.scandir(folder):
-        if not os.path.isdir(entry):
+        # The entry knows its own kind, which spares a request a file on a network mount.
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
             yield describe(entry.path, prefix + entry.name)
         elif os.access(entry, os.R_OK | os.X_OK):
             yield from _under(entry.path, f"{prefix}{entry.name}/", above | {real})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from gric_ray.errors import first_line
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
@@ -20,6 +21,19 @@ Failure = tuple[str, str]  # id, reason
 
 def embedding_array(vectors: Array) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float32, copy=False).ravel()), vectors.shape[1])
+
+
+def label_column(schema: pa.Schema) -> str | None:
+    """A column of lists or structs (tags, boxes) gives an image no one class, so it is not its label."""
+    return tables.column_named(pa.schema(f for f in schema if not pa.types.is_nested(f.type)), *LABEL_COLUMNS)
+
+
+def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
+    """Ids as text. A hash is written in hexadecimal, and a UUID with its dashes."""
+    try:
+        return list(ids.cast(pa.string()).to_pylist())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return [value.hex() if isinstance(value, bytes) else value and str(value) for value in ids.to_pylist()]
 
 
 def label_strings(labels: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -75,6 +89,7 @@ class EmbeddingFiles:
     dimensions: int
     keep: frozenset[str] | None = None
     ignore_labels: bool = False
+    only_ids: frozenset[str] | None = None
 
     @property
     def rows(self) -> int:
@@ -100,34 +115,50 @@ class EmbeddingFiles:
             yield Batch.concatenate(waiting), failures
 
     def _read_part(self, part: Part, features: bool) -> Iterator[tuple[Batch, list[Failure]]]:
+        """Ids and labels come first: a row group with no wanted row is skipped, and damaged vectors fail by name."""
         for group, first, rows in part.groups:
-            row = first
+            named, wanted, done = None, np.ones(rows, dtype=bool), 0
             try:
                 with tables.open_parquet(part.url, part.size) as file:
-                    named = functools.partial(tables.column_named, file.schema_arrow)
-                    label = None if self.ignore_labels else named(*LABEL_COLUMNS)
-                    vector = named("embedding") if features else None
-                    columns = [name for name in (named("id"), label, vector) if name]
-                    for table in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
-                        yield self._batch(table, part.name, row)
-                        row += len(table)
+                    named = self._names(file, group, part.name, range(first, first + rows))
+                    wanted = _among(named.labels, self.keep) & _among(named.ids, self.only_ids)
+                    if not (features and wanted.any()):
+                        yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
+                        continue
+                    column = tables.column_named(file.schema_arrow, "embedding")
+                    for table in file.iter_batches(BATCH_ROWS, [group], [column], use_threads=False):
+                        here = slice(done, done + len(table))
+                        yield _usable(named[here], wanted[here], *vectors_of(table.column(0), self.dimensions))
+                        done = here.stop
+                problem = tables.SHORT
             except tables.DAMAGE as error:
-                lost = [f"{part.name}/{number}" for number in range(row, first + rows)]
-                nothing = Batch.of(np.zeros((0, self.dimensions * features), np.float32))
-                yield nothing, [(id_, f"damaged Parquet file: {first_line(error)}") for id_ in lost]
+                problem = first_line(error)
+            lost = done + np.flatnonzero(wanted[done:])
+            if len(lost):
+                ids = [f"{part.name}/{first + row}" for row in lost] if named is None else named.ids[lost]
+                nothing = Batch.of(self._no_vectors(0, features))
+                yield nothing, [(id_, f"damaged Parquet file: {problem}") for id_ in ids]
 
-    def _batch(self, table: pa.RecordBatch, name: str, first: int) -> tuple[Batch, list[Failure]]:
-        id_, label, vector = (tables.column_named(table.schema, *n) for n in (["id"], LABEL_COLUMNS, ["embedding"]))
-        given = table[id_].cast(pa.string()).to_pylist() if id_ else [None] * len(table)
-        ids = np.array([value or f"{name}/{first + row}" for row, value in enumerate(given)], dtype=object)
-        labels = np.full(len(table), UNLABELLED, dtype=object)
+    def _no_vectors(self, rows: int, features: bool) -> Array:
+        return np.zeros((rows, self.dimensions * features), np.float32)
+
+    def _names(self, file: pq.ParquetFile, group: int, name: str, numbers: range) -> Batch:
+        id_ = tables.column_named(file.schema_arrow, "id")
+        label = None if self.ignore_labels else label_column(file.schema_arrow)
+        table = tables.read_group(file, group, [id_, label])
+        given = id_strings(table[id_]) if id_ else [None] * len(numbers)
+        ids = np.array([value or f"{name}/{row}" for row, value in zip(numbers, given, strict=True)], dtype=object)
+        labels = np.full(len(ids), UNLABELLED, dtype=object)
         if label:
-            labels = label_strings(table[label]).fill_null(UNLABELLED).to_numpy(zero_copy_only=False)
-        vectors, reasons = np.zeros((len(table), 0), np.float32), np.full(len(table), None)
-        if vector:
-            vectors, reasons = vectors_of(table[vector], self.dimensions)
+            labels = label_strings(table[label]).fill_null(UNLABELLED).to_numpy()
+        return Batch(ids, labels, self._no_vectors(len(ids), features=False))
 
-        kept = np.array([self.keep is None or value in self.keep for value in labels], dtype=bool)
-        failed = kept & reasons.astype(bool)
-        batch, good = Batch(ids, labels, vectors), kept & ~failed
-        return (batch if good.all() else batch[good]), list(zip(ids[failed], reasons[failed], strict=True))
+
+def _among(values: Array, allowed: frozenset[str] | None) -> Array:
+    return np.ones(len(values), bool) if allowed is None else np.array([v in allowed for v in values], dtype=bool)
+
+
+def _usable(named: Batch, wanted: Array, vectors: Array, reasons: Array) -> tuple[Batch, list[Failure]]:
+    failed = wanted & reasons.astype(bool)
+    batch, good = named.with_features(vectors), wanted & ~failed
+    return (batch if good.all() else batch[good]), list(zip(named.ids[failed], reasons[failed], strict=True))

@@ -12,6 +12,7 @@ from gric_ray.storage import files
 
 # What pyarrow raises on a file that is not whole. Storage failures are StorageError, and pass through.
 DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
+SHORT = "it has fewer rows than it says"
 
 _PART = re.compile(r"part-[0-9a-f]{20}\.parquet")
 
@@ -30,6 +31,14 @@ def read_table(url: str, columns: list[str] | None = None) -> pa.Table:
 def open_parquet(url: str, size: int) -> Iterator[pq.ParquetFile]:
     with files.open_file(url, size) as file:
         yield pq.ParquetFile(file, page_checksum_verification=True, buffer_size=1 << 22, pre_buffer=False)
+
+
+def read_group(file: pq.ParquetFile, group: int, columns: Iterable[str | None]) -> pa.Table:
+    """Those of `columns` that are not None, of one row group. A damaged page can make pyarrow stop short silently."""
+    table = file.read_row_group(group, list(filter(None, columns)), use_threads=False)
+    if table.num_columns and len(table) != file.metadata.row_group(group).num_rows:
+        raise pa.ArrowInvalid(SHORT)
+    return table
 
 
 def part_url(folder: str, contents: Iterable[object]) -> str:

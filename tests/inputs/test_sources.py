@@ -1,6 +1,7 @@
 import json
 import os
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pytest
 
 from gric_ray import InputError
 from gric_ray.fitting.rows import Batch
-from gric_ray.sources import SOURCES, discover
+from gric_ray.sources import SOURCES, base, discover
 from gric_ray.sources.base import to_items
 from tests.support.data import blobs, colours, write_embeddings, write_folder, write_parquet, write_tar
 
@@ -191,8 +192,34 @@ def test_a_damaged_row_group_costs_only_its_own_images(tmp_path):
     assert [isinstance(data, bytes) for _, data in contents(path).values()] == [True, True, False, False, True, True]
 
 
-def read_embeddings(source):
-    pieces = list(discover(str(source)).embeddings.files.read())
+@pytest.mark.parametrize("column", [1, 2], ids=["ids", "labels"])
+def test_damage_among_ids_or_labels_costs_only_its_own_images(tmp_path, column):
+    columns = {"image": list(IMAGES.values()), "id": list("abcdef"), "label": list("uvwxyz")}
+    spoil_row_group(write_parquet(tmp_path / "s.parquet", columns, row_group_size=2, use_dictionary=False), 1, column)
+    found = contents(tmp_path)
+    assert all(found.pop(f"s.parquet/{row}")[1].startswith("damaged Parquet file") for row in (2, 3))
+    assert found == {columns["id"][row]: (columns["label"][row], columns["image"][row]) for row in (0, 1, 4, 5)}
+    assert SOURCES["parquet"].index(discover(str(tmp_path)).shards[0]).incomplete == ["s.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        (pa.array([b"\xfe" * 16], pa.uuid()), "fefefefe-fefe-fefe-fefe-fefefefefefe"),
+        (pa.array([b"\xff\x00"], pa.binary(2)), "ff00"),
+        (pa.array([b"caf\xc3\xa9"]), "café"),
+        (pa.array([0]), "0"),
+    ],
+)
+def test_ids_of_any_type_and_lists_of_tags_cost_no_row(tmp_path, ids, expected):
+    others = {"id": ids, "labels": [[1, 2]], "class": ["cat"]}
+    assert contents(write_parquet(tmp_path / "i.parquet", others | {"image": [PNG]})) == {expected: ("cat", PNG)}
+    batch, _ = read_embeddings(write_parquet(tmp_path / "e.parquet", others | {"embedding": [[1.0]]}))
+    assert (list(batch.ids), list(batch.labels)) == ([expected], ["cat"])
+
+
+def read_embeddings(source, **choices):
+    pieces = list(replace(discover(str(source)).embeddings.files, **choices).read())
     return Batch.concatenate([batch for batch, _ in pieces]), dict(f for _, failures in pieces for f in failures)
 
 
@@ -215,12 +242,48 @@ def test_unusable_embeddings_are_failures_and_never_rows(tmp_path):
     assert (sorted(failures), failures["d"]) == (list("acdefg"), "wrong embedding length: 1, not 2")
 
 
-def test_damage_among_embeddings_costs_only_its_own_rows(tmp_path):
-    spoil_row_group(write_embeddings(tmp_path / "a.parquet", blobs(30), row_group_size=10, use_dictionary=False), 1, 2)
+@pytest.mark.parametrize(("column", "prefix"), [(0, "a.parquet/"), (2, "0-")], ids=["ids", "vectors"])
+def test_damage_among_embeddings_costs_only_its_own_rows(tmp_path, column, prefix):
+    path = write_embeddings(tmp_path / "a.parquet", blobs(30), row_group_size=10, use_dictionary=False)
+    spoil_row_group(path, 1, column)
     (tmp_path / "0.parquet").write_bytes(b"PAR1")
     batch, failures = read_embeddings(tmp_path)
-    assert (len(batch), list(failures)) == (20, [f"a.parquet/{row}" for row in range(10, 20)])
+    assert (len(batch), list(failures)) == (20, [f"{prefix}{row}" for row in range(10, 20)])
     assert [name for name, _ in discover(str(tmp_path)).embeddings.damaged] == ["0.parquet"]
+
+
+def test_rows_that_are_not_wanted_are_neither_read_nor_failures(tmp_path):
+    rows = blobs(30)
+    spoil_row_group(write_embeddings(tmp_path / "a.parquet", rows, row_group_size=10, use_dictionary=False), 1, 2)
+    batch, failures = read_embeddings(tmp_path, only_ids=frozenset({"0-3", "0-29"}))
+    assert (batch.features.tolist(), failures) == (rows.features[[3, 29]].tolist(), {})
+    batch, failures = read_embeddings(tmp_path, keep=frozenset({"c1"}))
+    assert list(failures) == list(rows[10:20].ids[rows.labels[10:20] == "c1"])
+    assert {*batch.ids, *failures} == set(rows.ids[rows.labels == "c1"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_bytes_are_spoiled_every_embedding_is_right_or_a_failure(tmp_path, seed):
+    rows, random = blobs(60), np.random.default_rng(seed)
+    path = write_embeddings(tmp_path / "a.parquet", rows, row_group_size=20, write_page_checksum=True)
+    spoiled = np.frombuffer(path.read_bytes(), np.uint8).copy()
+    start = random.integers(4, len(spoiled) - pq.read_metadata(path).serialized_size - 40)
+    spoiled[start : start + 32] = random.integers(256, size=32) * (seed % 2)
+    path.write_bytes(spoiled.tobytes())
+    batch, failures = read_embeddings(path)
+    assert len(batch) + len(failures) == 60
+    assert len(batch) >= 20
+    np.testing.assert_array_equal(batch.features, rows.features[np.isin(rows.ids, batch.ids)])
+
+
+def test_a_long_listing_is_built_in_slices_and_files_with_no_suffix_keep_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "_ROWS_AT_ONCE", 4)
+    files = {f"{n:02}" + ".png" * (n % 2): PNG if n % 3 else b"not an image at all" for n in range(20)}
+    expected = [name for name, data in files.items() if name.endswith(".png") or data == PNG]
+    assert list(contents(write_folder(tmp_path, files))) == expected
+    assert list(contents(f"local://{tmp_path}")) == expected
+    (tmp_path / "list.txt").write_text("\n".join(expected))
+    assert contents(f"local://{tmp_path}/list.txt") == contents(tmp_path / "list.txt")
 
 
 @pytest.mark.parametrize(
