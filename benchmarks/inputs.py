@@ -45,16 +45,16 @@ def write_shards(folder: Path, count: int, each: int = 2000) -> Path:
     return folder
 
 
-def random_siglip(folder: Path, *, near_free: bool) -> str:
-    """B/16 at 224 px; or a model that takes the same pixels and does next to nothing with them."""
+def random_siglip(folder: Path, *, near_free: bool, side: int = 224) -> str:
+    """B/16 at `side` px; or a model that takes the same pixels and does next to nothing with them."""
     import transformers as hf
 
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     tiny = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision = tiny | {"patch_size": 56} if near_free else {}
+    vision = {"image_size": side} | (tiny | {"patch_size": side // 4} if near_free else {})
     hf.SiglipModel(hf.SiglipConfig(text_config=tiny, vision_config=vision)).save_pretrained(folder)
-    hf.SiglipImageProcessorPil().save_pretrained(folder)
+    hf.SiglipImageProcessorPil(size={"height": side, "width": side}).save_pretrained(folder)
     return str(folder)
 
 

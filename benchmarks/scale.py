@@ -1,10 +1,10 @@
-"""Fits and scores 128,000 and 1,280,000 generated embeddings, and lists a folder of 200,000 files."""
+"""Fits and scores 128,000 and 1,280,000 generated embeddings, and encodes a folder of 200,000 small files."""
 
 import argparse
 import json
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +44,8 @@ def numpy_covariance(folder):
 
 
 def statistics_seconds(folder):
-    """NumPy's, and the product's pass: also class means, unit length, the calibration slice and the sample."""
+    """NumPy's and the product's, in turns. The product also draws the calibration slice and the sample,
+    scales to unit length and takes class means. Only the start of Ray and of its workers is left out."""
     import ray
 
     from gric_ray.fitting.split import Split, summarise
@@ -52,15 +53,16 @@ def statistics_seconds(folder):
     from gric_ray.pipeline.session import start_local
     from gric_ray.sources import discover
 
-    start_local()
-    rows = Distributed(discover(str(folder)).embeddings.files)
-    split, seconds = Split.plan(rows, seed=0, hold_out=True), []
-    for work in (lambda: numpy_covariance(folder), lambda: summarise(rows, split, unit)):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
+    def ours():
+        rows = Distributed(discover(str(folder)).embeddings.files)
+        summarise(rows, Split.plan(rows, seed=0, hold_out=True), unit)
+
+    start_local(logging_level="ERROR", log_to_driver=False)
+    Distributed(discover(str(folder)).embeddings.files).reduce(len, max, features=False)
+    contenders = (lambda: numpy_covariance(folder), ours)
+    seconds = [[timeit.timeit(work, number=1) for work in contenders] for _ in range(2)]
     ray.shutdown()
-    return seconds
+    return np.min(seconds, axis=0)
 
 
 def fit_and_score(rows, flags):
@@ -83,30 +85,54 @@ def fit_and_score(rows, flags):
     }
 
 
-def seconds_to_first_image(count):
-    """The files past the first 2,000 are over the byte limit, so the job ends soon after it has shown its start."""
+def encode_files(count):
+    """32 px PNGs in 1,000 folders, and a model of that size that costs next to nothing. Then the same job again."""
     with tempfile.TemporaryDirectory() as scratch:
-        model, folder = inputs.random_siglip(Path(scratch, "model"), near_free=True), Path(scratch, "images")
+        model, folder = inputs.random_siglip(Path(scratch, "model"), near_free=True, side=32), Path(scratch, "images")
         folder.mkdir()
         Image.new("RGB", (32, 32)).save(folder / "0.png")
-        measure.ours(model, folder)
+        measure.ours(model, folder)  # converts the model, which a machine does once
         small = (folder / "0.png").read_bytes()
+        for label in range(CLASSES):
+            (folder / f"class-{label}").mkdir()
         for number in range(1, count):
-            (folder / f"{number:07}.png").write_bytes(small if number < 2000 else small + b"\0")
-        return measure.ours(model, folder, "--max-bytes", len(small), "--max-failed-share", 1).start_up
+            (folder / f"class-{number % CLASSES}/{number:07}.png").write_bytes(small)
+
+        command = [
+            sys.executable,
+            "-m",
+            "gric_ray",
+            "embed",
+            f"x={folder}",
+            "--model",
+            model,
+            "--out",
+            f"{scratch}/out",
+        ]
+        started, wall, memory = measure.watch(command, children=False)
+        run = json.loads(Path(scratch, "out/run.json").read_text())
+        assert (run["sets"]["x"]["encoded"], run["sets"]["x"]["failed"]) == (count, 0)
+        _, again, _ = measure.watch(command, children=False)
+    return {
+        "files": count,
+        "first image s": run["encoding"]["started_at"] - started,
+        "whole job s": wall,
+        "driver peak MB": memory / 1e6,
+        "run again s": again,
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags go to `gric-ray fit`.")
     parser.add_argument("--rows", type=int, nargs="*", default=[128_000, 1_280_000])
-    parser.add_argument("--files", type=int, default=200_000)
+    parser.add_argument("--files", type=int, nargs="*", default=[200_000])
     arguments, flags = parser.parse_known_args()
     print(inputs.hardware())
-    print(
-        tabulate([fit_and_score(rows, flags) for rows in arguments.rows], "keys", "github", floatfmt=".1f"), flush=True
-    )
-    if arguments.files:
-        print(f"{arguments.files:,} files: encoding starts after {seconds_to_first_image(arguments.files):.0f} s")
+    for table in (
+        (fit_and_score(rows, flags) for rows in arguments.rows),
+        map(encode_files, filter(None, arguments.files)),
+    ):
+        print(tabulate(list(table), "keys", "github", floatfmt=".1f"), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
