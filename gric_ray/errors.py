@@ -1,5 +1,8 @@
 """The errors gric-ray raises on purpose. Each message is one line, written for the user."""
 
+import errno
+import os
+
 
 class GricRayError(Exception):
     """Base of every error that the command line prints without a traceback."""
@@ -19,6 +22,11 @@ class TooManyFailuresError(GricRayError):
 
 class BadImageError(GricRayError):
     """One image that cannot be used. It becomes an error row and the job goes on."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """By its words, since libraries written in Rust or C++ drop the error's number."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def first_line(error: BaseException) -> str:

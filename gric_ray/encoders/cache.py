@@ -9,6 +9,8 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from gric_ray.errors import StorageError, first_line, is_full_disk
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("GRIC_RAY_CACHE") or platformdirs.user_cache_dir("gric-ray"))
@@ -17,13 +19,27 @@ def cache_folder() -> Path:
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder that `build` fills. Of the processes that ask at once, one builds and the others wait."""
     folder = cache_folder() / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                unfinished = folder.with_suffix(".unfinished")
-                shutil.rmtree(unfinished, ignore_errors=True)
-                unfinished.mkdir()
-                build(unfinished)
-                unfinished.rename(folder)
+    try:
+        if not folder.exists():
+            _build_once(folder, build)
+    except Exception as error:
+        if isinstance(error, OSError) or is_full_disk(error):
+            where = f"the cache {cache_folder()}, which GRIC_RAY_CACHE can move"
+            raise StorageError(f"cannot prepare the model in {where}: {first_line(error)}") from error
+        raise
     return folder
+
+
+def _build_once(folder: Path, build: Callable[[Path], object]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if folder.exists():
+            return
+        unfinished = folder.with_suffix(".unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)  # of a process that was killed
+        try:
+            unfinished.mkdir()
+            build(unfinished)
+            unfinished.rename(folder)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gric_ray.encoders.cache import cached
-from gric_ray.errors import InputError, first_line
+from gric_ray.errors import InputError, StorageError, first_line, is_full_disk
 from gric_ray.sources.walk import find
 from gric_ray.storage import files
 
@@ -98,6 +98,8 @@ def _download(name: str, revision: str | None) -> Path:
             if conversion := next(iter(requests), None):
                 folder = snapshot(conversion.git_reference)
     except Exception as error:  # the hub's errors come from three libraries, and share no base
+        if is_full_disk(error):
+            raise StorageError(f"no space left to download {name}; free some, or set HF_HOME") from error
         raise InputError(f"unknown model {name}: not a folder, and the hub says: {first_line(error)}") from error
     for key in {revision, folder.name}:
         files.write(str(_note(name, key)), str(folder).encode())

@@ -11,9 +11,9 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray.exceptions import RayTaskError
 
-from gric_ray.errors import GricRayError, InputError, first_line
+from gric_ray.errors import InputError, first_line
+from gric_ray.pipeline.faults import in_one_line, require_room_for_ray
 
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
 _QUIET = {
@@ -46,6 +46,7 @@ def start_local(**options: Any) -> None:
     """`ray.init` for one machine, on loopback, with no request to cloud metadata addresses."""
     from ray._private import node, ray_constants
 
+    require_room_for_ray()
     with (
         environment("local"),
         mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
@@ -62,22 +63,15 @@ def start_local(**options: Any) -> None:
 
 @contextmanager
 def session(address: str | None) -> Iterator[None]:
-    """Use the caller's Ray if there is one, and leave it running. Our errors come out of tasks as themselves."""
+    """Use the caller's Ray if there is one, and leave it running."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             with _no_stderr():
                 _connect(cluster_address(address))
         stack.enter_context(_quiet_ray_data())
-        try:
-            yield
-        except RayTaskError as error:
-            cause: BaseException | None = error
-            while cause is not None and (isinstance(cause, RayTaskError) or not isinstance(cause, GricRayError)):
-                cause = getattr(cause, "cause", None) or cause.__cause__
-            if cause is None:
-                raise
-            raise type(cause)(*cause.args) from None  # a fresh one, without the notes that Ray adds
+        stack.enter_context(in_one_line())
+        yield
 
 
 @contextmanager
@@ -118,8 +112,12 @@ def _quiet_ray_data() -> Iterator[None]:
     context.raise_original_map_exception = True
     context.issue_detectors_config.detectors = []  # they ask the dashboard
     context.execution_no_progress_timeout_s = -1  # a model's download or a new node may take any time
-    with (
-        DataContext.current(context),
-        mock.patch.object(logging.getLogger("ray.data"), "handlers", [logging.NullHandler()]),
-    ):
-        yield
+    # Off, not just off the console: on a full disk every line for its log files would print a traceback.
+    log = logging.getLogger("ray.data")
+    level = log.level
+    log.setLevel(logging.CRITICAL + 1)
+    try:
+        with DataContext.current(context):
+            yield
+    finally:
+        log.setLevel(level)

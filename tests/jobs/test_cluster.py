@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import types
@@ -29,7 +28,6 @@ ray_constants.ENABLE_RAY_CLUSTER = True
 services.get_node_ip_address = lambda address=None: "127.0.0.1"
 main()
 """
-OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +36,8 @@ def nodes(tmp_path_factory):
     # With this file in its home folder, the head does not ask cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     port, dashboard = processes.free_port(), processes.free_port()
-    hide = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', private]
-    can_hide = bool(shutil.which("unshare")) and subprocess.run([*hide, "true"], capture_output=True).returncode == 0
+    hide = [*processes.OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', private]
+    can_hide = processes.can_mount()
     with contextlib.ExitStack() as stack:
         sink, _ = stack.enter_context(recording_proxy())
         environment = os.environ | {

@@ -5,14 +5,18 @@ import functools
 import os
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import psutil
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 import gric_ray
-from gric_ray import InputError, StorageError
+from gric_ray import GricRayError, InputError, StorageError
+from gric_ray.pipeline.session import session
 from gric_ray.storage import files
 from tests.support import data, processes
 from tests.support.data import assert_same_scores
@@ -154,3 +158,57 @@ def test_a_worker_that_cannot_write_is_one_error_and_the_folder_resumes(referenc
         gric_ray.embed({"new": images / "new"}, out=tmp_path, settings=settings)
     obstacle.unlink()
     assert gric_ray.embed({"new": images / "new"}, out=tmp_path, settings=settings).run["sets"]["new"]["encoded"] == 24
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "message"),
+    [
+        (lambda: os._exit(1), GricRayError, r"^Ray lost part of the job \(The worker died.*goes on from here$"),
+        (lambda: bytes(1 << 60), GricRayError, r"^Ray lost part of the job \(MemoryError\)"),
+        (lambda: os.stat("/no/such"), StorageError, r"^on a worker: .*/no/such'$"),
+        (lambda: 1 / 0, ZeroDivisionError, "division by zero"),
+    ],
+    ids=["death", "memory", "disk", "a bug"],
+)
+def test_what_ends_a_task_inside_a_task_is_one_line(local_ray, work, kind, message):
+    with pytest.raises(kind, match=message), session(None):
+        ray.get(ray.remote(lambda: ray.get(ray.remote(max_retries=0)(work).remote())).remote())
+
+
+def test_a_really_full_disk_is_one_line_and_the_folder_resumes(reference, images, tmp_path, request):
+    """One small disk holds the output and Ray's files. It is full at the start, and fills again in mid-job."""
+    if not processes.can_mount():
+        pytest.skip("this machine cannot mount a small disk")
+    disk = Path(tempfile.mkdtemp())  # short, since Ray's sockets go there
+    request.addfinalizer(disk.rmdir)
+    new = copy_with_faults(images, tmp_path / "new", {23: "gated"})
+    script = 'mount -t tmpfs -o size=20m none "$0" && echo && exec sleep 600'
+    with processes.started([*processes.OWN_MOUNTS, "sh", "-c", script, disk]) as owner:
+        assert owner.stdout.readline()
+        inside = Path(f"/proc/{owner.pid}/root{disk}")
+        command = ["nsenter", f"--target={owner.pid}", "--user", "--mount", "--preserve-credentials"]
+        command += [*processes.GRIC_RAY, "score", reference.folder, f"new={new}", "--out", disk / "out"]
+        environment = os.environ | {"RAY_TMPDIR": str(disk)}
+
+        def fill(leaving=0):
+            (inside / "filler").unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                (inside / "filler").write_bytes(bytes(shutil.disk_usage(inside).free - leaving))
+
+        fill(leaving=50_000)
+        code, _, err = processes.finished(command, env=environment)
+        assert (code, len(err.splitlines())) == (1, 1)
+        assert f"no space left in {disk}, where Ray keeps its files" in err
+
+        (inside / "filler").unlink()
+        (new / "gate.txt").touch()
+        with processes.started(command, env=environment) as job:
+            processes.wait_until(lambda: list(new.glob("waiting-*")), job)
+            fill()
+            (new / "gate.txt").unlink()
+            _, err = job.communicate(timeout=120)
+        assert (job.returncode, "Traceback" in err) == (1, False), err
+        assert "no space left" in err.splitlines()[-1].lower()
+        out = shutil.copytree(inside / "out", tmp_path / "out")
+    result = gric_ray.score(reference.folder, {"new": new}, out=out)
+    assert_same_scores(as_undisturbed(result.scores("new")), reference.scores("new"))

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 import types
 from dataclasses import replace
@@ -12,7 +14,7 @@ import torch
 import transformers as hf
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from gric_ray import InputError
+from gric_ray import InputError, StorageError
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
@@ -130,6 +132,28 @@ def test_a_model_that_does_not_convert_runs_in_torch(clip, monkeypatch, tmp_path
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
     assert isinstance(Plan(spec=describe(clip).spec).start(), TorchRuntime)
+
+
+def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remembered(clip, tmp_path, monkeypatch):
+    def half_written(model, example, path, **_):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.onnx, "export", half_written)
+    for _ in range(2):
+        with pytest.raises(StorageError, match=r"GRIC_RAY_CACHE.*No space left"):
+            Plan(spec=describe(clip).spec).start()
+        assert list(tmp_path.rglob("*.onnx")) == []
+
+
+def test_a_full_disk_is_not_taken_for_an_unknown_model(monkeypatch):
+    def full(*_, **__):
+        raise RuntimeError("I/O error: No space left on device (os error 28)")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
+    with pytest.raises(StorageError, match="no space left to download some/model"):
+        checkpoints.fetch("some/model")
 
 
 @pytest.mark.parametrize(("has_bf16", "least", "suits"), [(False, 0.9, False), (True, 0.9, True), (True, 1, False)])

@@ -1,14 +1,23 @@
 """Child processes that are always ended, by their ids."""
 
 import contextlib
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
 
 GRIC_RAY = [sys.executable, "-m", "gric_ray"]
+OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
+
+
+def can_mount():
+    """Whether a command under OWN_MOUNTS can mount a disk that only it sees."""
+    trial = [*OWN_MOUNTS, "mount", "-t", "tmpfs", "none", tempfile.gettempdir()]
+    return bool(shutil.which("unshare")) and subprocess.run(trial, capture_output=True).returncode == 0
 
 
 def free_port():

@@ -1,0 +1,44 @@
+"""What goes wrong under a job, on any machine, reaches the user as one line."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._common.utils import get_default_system_temp_dir
+from ray.exceptions import RayError, RayTaskError, UserCodeException
+
+from gric_ray.errors import GricRayError, StorageError, first_line
+
+_FEWEST_FREE_BYTES = 4 << 20
+
+
+def require_room_for_ray() -> None:
+    """On a full disk Ray's processes die of their own logs, and say nothing of the cause."""
+    folder = get_default_system_temp_dir()
+    if os.path.isdir(folder) and shutil.disk_usage(folder).free < _FEWEST_FREE_BYTES:
+        raise StorageError(f"no space left in {folder}, where Ray keeps its files; free some, or set RAY_TMPDIR")
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """Our errors come out of tasks as themselves. A bug keeps its traceback."""
+    try:
+        yield
+    except RayError as error:
+        causes = [cause for cause in _causes(error) if not isinstance(cause, RayTaskError | UserCodeException)]
+        if ours := next((cause for cause in causes if isinstance(cause, GricRayError)), None):
+            raise type(ours)(*ours.args) from None  # a fresh one, without the notes that Ray adds
+        require_room_for_ray()
+        if causes and isinstance(causes[0], RayError | MemoryError):
+            reason = first_line(causes[0]).rstrip(".")
+            raise GricRayError(f"Ray lost part of the job ({reason}); the same command goes on from here") from error
+        if causes and isinstance(causes[0], OSError):
+            raise StorageError(f"on a worker: {first_line(causes[0])}") from error
+        raise
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = getattr(error, "cause", None) or error.__cause__
