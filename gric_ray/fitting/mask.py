@@ -31,7 +31,8 @@ class Mask:
             k = int(flat[0]) + 1 if len(flat) else len(shares) // 2
         if not 0 <= k < len(shares):
             raise InputError(f"k must be from 0 to {len(shares) - 1} for embeddings of {len(shares)} dimensions")
-        importance = vectors[:, :k] ** 2 @ values[:k]
+        # With k or fewer images every importance is 1. Rounding noise, which follows row order, must not choose then.
+        importance = np.round(vectors[:, :k] ** 2 @ values[:k], 10)
         return cls(np.sort(np.argsort(-importance, kind="stable")[:k]), shares)
 
     @property

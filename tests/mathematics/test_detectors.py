@@ -139,6 +139,14 @@ def test_sharing_products_changes_no_score(knowledge):
         np.testing.assert_array_equal(together, detector.methods[name].score(h), err_msg=name)
 
 
+@pytest.mark.parametrize("count", [3, 8, 20, 120])
+def test_no_score_depends_on_the_order_of_the_trusted_images(count):
+    orders = (ROWS[:count], ROWS[:count][::-1])
+    forward, backward = (fitted(["all"], TEXT, rows).method_scores(NEW.features) for rows in orders)
+    for name, expected in forward.items():
+        np.testing.assert_allclose(backward[name], expected, rtol=1e-6, atol=1e-8, err_msg=name)
+
+
 def test_the_default_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
     detector = fitted([], TEXT)
     detector.save(tmp_path)

@@ -76,6 +76,13 @@ def test_the_mask_follows_the_coordinates_and_ignores_their_scale():
     )
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_mask_of_very_few_images_ignores_their_order(seed):
+    rows = blobs(10, seed, d=64)
+    masks = [Mask.fit(statistics(some)).coordinates.tolist() for some in (rows, rows[::-1])]
+    assert masks == [list(range(10))] * 2
+
+
 def test_k_must_leave_a_coordinate():
     with pytest.raises(InputError, match="k must be from 0 to 15"):
         Mask.fit(statistics(blobs(50)), k=16)
