@@ -28,7 +28,7 @@ from gric_ray.settings import Settings
 from gric_ray.sources import discover, stored_embeddings
 from gric_ray.storage import files, tables
 from gric_ray.storage.checkpoint import cause, write_failures
-from gric_ray.storage.detector_files import digest
+from gric_ray.storage.detector_files import digest, stored_twin
 from gric_ray.storage.output import CALIBRATION, ID, Output
 from gric_ray.vocabulary.classes import Vocabulary
 
@@ -64,6 +64,7 @@ class Job:
             held_out = pixel_scores.get(CALIBRATION if CALIBRATION in self.sets else ID, {})
             from_pixels = {name: np.sort(look_up(table, fit.calibration_ids)) for name, table in held_out.items()}
             detector = replace(fit.detector, calibration=fit.detector.calibration | from_pixels)
+            detector = stored_twin(detector, self.output.detector) or detector  # so that its other scores stay
             self._score(detector, pixel_scores, fitted_with=asdict(self.settings))
 
     def score(self, detector: Detector, *, origin: str | None) -> None:

@@ -27,6 +27,7 @@ from gric_ray.vocabulary.prompts import Prompt
 _PARTS = (Detector, Labeller, Lexicon, EncoderSpec, Preprocessing, Head, Mask, Prompt, Masked, MahalanobisLog)
 _TYPES: dict[str, type] = {cls.__name__: cls for cls in (*_PARTS, *METHODS.values())}
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
+_ROUNDING = 1e-9  # of an array's largest entry; whitening magnifies the 1e-16 of the sums behind it
 
 
 def save(detector: Detector, folder: str | os.PathLike[str]) -> None:
@@ -64,6 +65,35 @@ def load(folder: str | os.PathLike[str]) -> Detector:
 def digest(detector: Detector | Method) -> str:
     """Equal for detectors that are equal."""
     return hashlib.sha256(json.dumps(_encode(detector, {})).encode()).hexdigest()[:16]
+
+
+def stored_twin(detector: Detector, folder: str) -> Detector | None:
+    """The detector in `folder`, if only rounding tells it from this one.
+
+    The last digits of a fit depend on the cluster's size, the processor and the release.
+    """
+    try:
+        stored = load(folder)
+    except InputError:
+        return None
+    return stored if _alike(stored, detector) else None
+
+
+def _alike(a: Any, b: Any, *, in_method: bool = False) -> bool:
+    """Rounding can turn the eigenvectors in a method's matrices, so its calibration scores speak for those."""
+    if isinstance(a, np.ndarray | float) and isinstance(b, np.ndarray | float):
+        if np.shape(a) != np.shape(b):
+            return False
+        difference = np.abs(np.subtract(a, b, dtype=np.float64)).max(initial=0)
+        return (in_method and np.ndim(a) > 1) or bool(difference <= _ROUNDING * float(np.abs(a).max(initial=0)))
+    if dataclasses.is_dataclass(a):
+        fields = [tuple(getattr(value, field.name, None) for field in dataclasses.fields(a)) for value in (a, b)]
+        return type(a) is type(b) and _alike(*fields, in_method=in_method or isinstance(a, Method))
+    if isinstance(a, dict):
+        return _alike(tuple(a.items()), tuple(b.items()))
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(_alike(x, y, in_method=in_method) for x, y in zip(a, b, strict=True))
+    return bool(a == b)
 
 
 def _arrays_name(data: bytes) -> str:

@@ -1,16 +1,21 @@
 import errno
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import gric_ray
 from gric_ray import Detector, InputError, Settings, StorageError
 from gric_ray.fitting.fit import fit_detector
+from gric_ray.fitting.rows import Batch
 from gric_ray.sources import discover
+from gric_ray.sources.base import to_items
 from gric_ray.storage import files
+from gric_ray.storage.detector_files import digest, stored_twin
 from tests.support.data import assert_same_scores, blob_knowledge, blobs
 
 
@@ -36,6 +41,31 @@ def test_a_newer_or_damaged_detector_is_refused(detector, tmp_path, old, new, me
     (tmp_path / "detector.json").write_text((tmp_path / "detector.json").read_text().replace(old, new, 1))
     with pytest.raises(InputError, match=message):
         Detector.load(tmp_path)
+
+
+@pytest.mark.parametrize(("count", "detectors"), [(9000, "all"), (20, "fused,gric,mahalanobis")])
+def test_a_refit_is_the_stored_detector_unless_more_than_rounding_changed(tmp_path, count, detectors):
+    rows = blobs(count)
+
+    def fit(rows, knowledge=None, **changes):
+        settings = Settings(**{"detectors": detectors} | changes)
+        return fit_detector(rows, knowledge or blob_knowledge(), settings).detector
+
+    assert stored_twin(fit(rows), str(tmp_path)) is None
+    fit(rows).save(tmp_path)
+    summed_otherwise = fit(rows[::-1])
+    assert digest(summed_otherwise) != digest(stored_twin(summed_otherwise, str(tmp_path))) == digest(fit(rows))
+
+    others = [
+        fit(rows[1:]),
+        fit(rows.with_features(np.vstack([-rows.features[:1], rows.features[1:]]))),
+        fit(Batch(rows.ids, np.roll(rows.labels, 1), rows.features)),
+        fit(rows, replace(blob_knowledge(), lexicon=-blob_knowledge().lexicon)),
+        fit(rows, false_alarm_rate=0.1),
+        fit(rows, temperature=2),
+        fit(rows, detectors=f"gric,{detectors}"),
+    ]
+    assert [stored_twin(other, str(tmp_path)) for other in others] == [None] * len(others)
 
 
 def test_changed_arrays_are_noticed(detector, tmp_path):
@@ -81,3 +111,5 @@ def test_what_every_release_stored_opens_whole(folder):
     ((batch, _),) = stored.files.read()
     scores = detector.score(batch.features).append_column("id", [list(batch.ids)])
     assert_same_scores(scores, pq.read_table(folder / "scores/set=new").select(scores.column_names))
+    listing = pq.read_table(folder / "listing/set=new")  # other stamps would have every image encoded again
+    assert [item.stamp for item in to_items(listing)] == listing["stamp"].to_pylist()

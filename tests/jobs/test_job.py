@@ -195,6 +195,15 @@ def test_unlabelled_embeddings_of_no_known_model_with_bad_rows(tmp_path):
     assert result.scores("new")["predicted_label"].null_count == 30
 
 
+def test_the_same_fit_in_other_pieces_keeps_the_scores_of_earlier_sets(tmp_path):
+    for number in range(4):
+        data.write_embeddings(tmp_path / f"id/{number}.parquet", data.blobs(100, number))
+    new = data.write_embeddings(tmp_path / "new.parquet", data.blobs(30, 9))
+    first = gric_ray.run(tmp_path / "id", score={"monday": new}, out=tmp_path / "out").scores("monday")
+    (tmp_path / "id/0.parquet").rename(tmp_path / "id/9.parquet")
+    assert gric_ray.run(tmp_path / "id", out=tmp_path / "out").scores("monday") == first
+
+
 def test_the_distributed_statistics_equal_numpys(tmp_path, monkeypatch):
     monkeypatch.setattr(reduce, "_FEWEST_ROWS_A_TASK", 1)
     monkeypatch.setattr(reduce, "FAN_IN", 2)
