@@ -91,7 +91,8 @@ class Statistics:
 
     @cached_property
     def whitened_class_means(self) -> Array:
-        return (self.class_means - self.mean) @ self.whitening
+        """A lone class lies at the mean exactly; its rounding error must not pass for a direction."""
+        return (self.class_means - self.mean) @ self.whitening * (len(self.labels) > 1)
 
 
 def principal_axes(matrix: Array) -> tuple[Array, Array]:

@@ -139,10 +139,13 @@ def test_sharing_products_changes_no_score(knowledge):
         np.testing.assert_array_equal(together, detector.methods[name].score(h), err_msg=name)
 
 
-@pytest.mark.parametrize("count", [3, 8, 20, 120])
-def test_no_score_depends_on_the_order_of_the_trusted_images(count):
-    orders = (ROWS[:count], ROWS[:count][::-1])
-    forward, backward = (fitted(["all"], TEXT, rows).method_scores(NEW.features) for rows in orders)
+@pytest.mark.parametrize(
+    "rows",
+    [*(ROWS[:count] for count in (3, 8, 20, 120)), Batch.of(ROWS.features, ["stray"] + ["usual"] * 399)],
+    ids=len,
+)
+def test_no_score_depends_on_the_order_of_the_trusted_images(rows):
+    forward, backward = (fitted(["all"], TEXT, some).method_scores(NEW.features) for some in (rows, rows[::-1]))
     for name, expected in forward.items():
         np.testing.assert_allclose(backward[name], expected, rtol=1e-6, atol=1e-8, err_msg=name)
 
