@@ -1,10 +1,8 @@
 """−max_c cos(A(h − μ), A(μ_c − μ)), with A the whitening of `mahalanobis`."""
 
-import numpy as np
-
 from gric_ray.detectors.mahalanobis import Mahalanobis
 from gric_ray.fitting.knowledge import Need
-from gric_ray.fitting.rows import TINY, Array, lengths
+from gric_ray.fitting.rows import Array, lengths
 from gric_ray.fitting.sharing import dots
 
 
@@ -15,4 +13,4 @@ class WhitenedCosine(Mahalanobis):
 
     def score(self, h: Array) -> Array:
         z = self.whiten(h)
-        return -(dots(z, self.centres) / np.maximum(np.sqrt(self.squared_lengths), TINY)).max(axis=1) / lengths(z)
+        return -(dots(z, self.centres) / lengths(self.centres)).max(axis=1) / lengths(z)

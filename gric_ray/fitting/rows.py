@@ -14,7 +14,6 @@ T = TypeVar("T")
 
 UNLABELLED = ""
 BATCH_ROWS = 4096
-TINY = 1e-300
 
 _SHARD_PREFIX = re.compile(r"^.*?\.(tar|tar\.gz|tgz|parquet)/", re.IGNORECASE)
 
@@ -75,7 +74,7 @@ def unit(vectors: Array) -> Array:
 
 def lengths(vectors: Array) -> Array:
     """Of each row, and safe to divide by."""
-    return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), TINY)
+    return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-300)
 
 
 def on_sphere(h: Array) -> Array:

@@ -28,7 +28,7 @@ from gric_ray.pipeline import cluster, model
 from gric_ray.pipeline.encode import Encoding, actor_options
 from gric_ray.pipeline.reduce import as_task, merge_in_tree
 from gric_ray.settings import NONE, Settings
-from gric_ray.storage.embeddings import embedding_array, label_column, label_strings, unusable, vectors_of
+from gric_ray.storage.embeddings import among, embedding_array, label_column, label_strings, unusable, vectors_of
 from gric_ray.vocabulary.classes import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -197,5 +197,4 @@ class _Blocks:
         # With no ids, a row's own contents draw its lot, which no split of the dataset can change.
         ids = table["id"].to_pylist() if "id" in table.column_names else [hashlib.sha1(v).hexdigest() for v in vectors]
         batch = Batch.of(vectors, label_strings(table["label"]).to_pylist() if has_labels else None, ids)
-        kept = np.array([self.keep is None or label in self.keep for label in batch.labels], dtype=bool)
-        return batch[kept & ~reasons.astype(bool)]
+        return batch[among(batch.labels, self.keep) & ~reasons.astype(bool)]

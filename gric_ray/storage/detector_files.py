@@ -84,8 +84,10 @@ def _alike(a: Any, b: Any, *, in_method: bool = False) -> bool:
     if isinstance(a, np.ndarray | float) and isinstance(b, np.ndarray | float):
         if np.shape(a) != np.shape(b):
             return False
+        if in_method and np.ndim(a) > 1:
+            return True
         difference = np.abs(np.subtract(a, b, dtype=np.float64)).max(initial=0)
-        return (in_method and np.ndim(a) > 1) or bool(difference <= _ROUNDING * float(np.abs(a).max(initial=0)))
+        return bool(difference <= _ROUNDING * float(np.abs(a).max(initial=0)))
     if dataclasses.is_dataclass(a):
         fields = [tuple(getattr(value, field.name, None) for field in dataclasses.fields(a)) for value in (a, b)]
         return type(a) is type(b) and _alike(*fields, in_method=in_method or isinstance(a, Method))

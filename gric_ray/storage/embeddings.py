@@ -97,7 +97,7 @@ class EmbeddingFiles:
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
         batches = (batch for batch, _ in self.read(features=features))
-        first = next(batches, Batch.of(np.zeros((0, self.dimensions), np.float32)))
+        first = next(batches, Batch.of(self._no_vectors(0, features=True)))
         return functools.reduce(merge, map(summarise, batches), summarise(first))
 
     def read(self, *, features: bool = True) -> Iterator[tuple[Batch, list[Failure]]]:
@@ -121,7 +121,7 @@ class EmbeddingFiles:
             try:
                 with tables.open_parquet(part.url, part.size) as file:
                     named = self._names(file, group, part.name, range(first, first + rows))
-                    wanted = _among(named.labels, self.keep) & _among(named.ids, self.only_ids)
+                    wanted = among(named.labels, self.keep) & among(named.ids, self.only_ids)
                     if not (features and wanted.any()):
                         yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
                         continue
@@ -154,7 +154,7 @@ class EmbeddingFiles:
         return Batch(ids, labels, self._no_vectors(len(ids), features=False))
 
 
-def _among(values: Array, allowed: frozenset[str] | None) -> Array:
+def among(values: Array, allowed: frozenset[str] | None) -> Array:
     return np.ones(len(values), bool) if allowed is None else np.array([v in allowed for v in values], dtype=bool)
 
 
