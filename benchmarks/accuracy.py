@@ -15,15 +15,15 @@ import numpy as np
 from tabulate import tabulate
 
 from gric_ray import Settings
-from gric_ray.encoders.description import describe
-from gric_ray.encoders.knowledge import gather_knowledge
+from gric_ray.encoders.briefing import brief
+from gric_ray.encoders.model import describe
 from gric_ray.encoders.text import encode_texts
 from gric_ray.evaluation.metrics import separation
-from gric_ray.fitting.fit import fit_detector
 from gric_ray.fitting.knowledge import Knowledge
 from gric_ray.fitting.rows import Batch
 from gric_ray.settings import DEFAULT_MODEL
 from gric_ray.sources import discover
+from gric_ray.training import fit_detector
 from gric_ray.vocabulary.classes import Vocabulary
 
 
@@ -42,9 +42,7 @@ def main():
         sets = {path.stem: read(path) for path in sorted(folder.glob("*.parquet"))}
         rows, settings = sets.pop("fit"), Settings(classes=folder / "classes.csv", detectors="all")
         vocabulary, labels = Vocabulary(settings), set(rows.labels)
-        knowledge, _ = gather_knowledge(
-            model, vocabulary.prompts(labels, {}), vocabulary.lexicon, labels, settings, encode
-        )
+        knowledge = brief(model, vocabulary.prompts(labels, {}), vocabulary.lexicon, labels, settings, encode).knowledge
         variants = {
             "": (rows, knowledge, "all"),
             ", no class names": (rows, Knowledge(), "fused"),

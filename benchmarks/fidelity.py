@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 from gric_ray import Result
 from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.encoder import Encoder
 from gric_ray.fitting.rows import unit
 
 
@@ -50,7 +50,7 @@ def mosaics(photos, count=16, tiles=8, side=348):
 
 def decoding(run, photos):
     detector, files = Result(run).detector, list(mosaics(photos))
-    runtime, recipe = Plan(spec=detector.encoder, threads=os.cpu_count()).start(), detector.encoder.preprocessing
+    runtime, recipe = Encoder(spec=detector.encoder, threads=os.cpu_count()).start(), detector.encoder.preprocessing
     exact, fast = (runtime(list(map(Decoder(recipe, 10**9, 10**9, fast=f), files))) for f in (False, True))
     cosines = (unit(exact) * unit(fast)).sum(axis=1)
     print(f"cosine: mean {cosines.mean():.5f}, least {cosines.min():.5f}")

@@ -13,8 +13,8 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.description import describe
-from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.model import describe
 from gric_ray.fitting.rows import unit
 
 LEAST_COSINE = {"fp32": 0.9999, "fp16": 0.999, "bf16": 0.99}
@@ -24,12 +24,12 @@ def encoder_rows(model, arguments):
     spec, jpegs = describe(model).spec, list(inputs.jpegs(min(32, arguments.batch_size)))
     decoder = Decoder(spec.preprocessing, 10**8, 10**8)
     pixels = list(map(decoder, jpegs))
-    reference = unit(Plan(spec=spec, threads=torch.get_num_threads())._start_torch()(pixels))
+    reference = unit(Encoder(spec=spec, threads=torch.get_num_threads()).start_torch()(pixels))
     variants = [("fp32", False, False), ("fp16", False, False), ("bf16", False, False)]
     variants += [("fp16", True, False)] * (not arguments.no_compile)
     variants += [("fp16", False, True)] * bool(importlib.util.find_spec("torchvision"))
     for precision, compiled, on_device in variants:
-        plan = Plan(
+        plan = Encoder(
             spec=replace(spec, precision=precision), on_gpu=True, batch_size=arguments.batch_size, compile=compiled
         )
         runtime = replace(plan, threads=torch.get_num_threads()).start()

@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from gric_ray.errors import GricRayError, InputError, StorageError, TooManyFailuresError
 from gric_ray.settings import Settings
+from gric_ray.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gric_ray.api import Result, embed, fit, run, score
+    from gric_ray.cleaning import clean
     from gric_ray.detector import Detector
     from gric_ray.estimator import OutlierDetector
-    from gric_ray.exporting import export
+    from gric_ray.exporting import export, export_pieces
     from gric_ray.pipeline.datasets import embed_dataset, fit_dataset, score_dataset
     from gric_ray.reporting import report
 
-__version__ = "0.1.0"
 __all__ = [
     "Detector",
     "GricRayError",
@@ -24,9 +25,11 @@ __all__ = [
     "Settings",
     "StorageError",
     "TooManyFailuresError",
+    "clean",
     "embed",
     "embed_dataset",
     "export",
+    "export_pieces",
     "fit",
     "fit_dataset",
     "report",
@@ -38,9 +41,10 @@ __all__ = [
 # Imported on first use: `--help` and every Ray worker import this package, and few need Ray Data or scikit-learn.
 _HOMES = {
     "api": ("Result", "embed", "fit", "run", "score"),
+    "cleaning": ("clean",),
     "detector": ("Detector",),
     "estimator": ("OutlierDetector",),
-    "exporting": ("export",),
+    "exporting": ("export", "export_pieces"),
     "pipeline.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
     "reporting": ("report",),
 }

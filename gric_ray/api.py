@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from gric_ray import files
 from gric_ray.detector import Detector
 from gric_ray.errors import InputError
 from gric_ray.settings import Settings
-from gric_ray.storage import files
-from gric_ray.storage.checkpoint import read_failures
+from gric_ray.storage.failures import read_failures
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
 
 if TYPE_CHECKING:
-    from gric_ray.pipeline.job import Job
+    from gric_ray.job.job import Job
 
 Path = str | os.PathLike[str]
 
@@ -95,7 +95,7 @@ def embed(sets: Mapping[str, Path], *, out: Path, settings: Settings | None = No
 
 @contextmanager
 def _job(sources: Mapping[str, Path], out: Path, settings: Settings | None) -> Iterator["Job"]:
-    from gric_ray.pipeline.job import Job  # imports Ray, which opening a Result does without
+    from gric_ray.job.job import Job  # imports Ray, which opening a Result does without
     from gric_ray.pipeline.session import environment
 
     settings = settings or Settings()

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
+from gric_ray import files
 from gric_ray.api import Result, run
 from gric_ray.pipeline.session import environment
 from gric_ray.settings import Settings
-from gric_ray.storage import files
 
 _WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _FIT, _TEST, _OTHER, _CROPS = 40, 10, 10, 10  # images a digit, and crops a photo

@@ -10,10 +10,10 @@ from sklearn.utils.validation import check_array, check_consistent_length, check
 
 from gric_ray.errors import InputError
 from gric_ray.fitting.calibration import shortfall, threshold
-from gric_ray.fitting.fit import fit_detector
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import Array, Batch, unit
 from gric_ray.settings import Settings
+from gric_ray.training import fit_detector
 
 _FLOATS = [np.float64, np.float32]
 

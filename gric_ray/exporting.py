@@ -4,24 +4,32 @@ import csv
 import io
 import logging
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from gric_ray import files
 from gric_ray.errors import InputError
+from gric_ray.files.sorting import RUN_BYTES, gathered, in_order
 from gric_ray.fitting.calibration import shortfall
 from gric_ray.settings import Settings
-from gric_ray.sources import LooseFiles
-from gric_ray.sources.base import printable
-from gric_ray.storage import files, tables
-from gric_ray.storage.finished import listed
-from gric_ray.storage.output import TRUSTED, Output
+from gric_ray.sources import file_lists
+from gric_ray.sources.loose_files import LooseFiles, path_of
+from gric_ray.storage.finished import root_of
+from gric_ray.storage.output import TRUSTED, Output, Record, scored
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ["id", "label", "predicted_label", "ood_score", "p_value"]
+_SCHEMA = pa.schema(
+    dict.fromkeys(["path", "set", "id", "label", "predicted_label"], pa.string())
+    | dict.fromkeys(["ood_score", "p_value"], pa.float64())
+)
+_ROWS_AT_ONCE = 4096
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -38,56 +46,77 @@ def export(
     `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
     trusted ones. `to` also writes the list, as .parquet, .csv or one path a line.
     """
-    output = Output.at(folder)
-    run = output.run()
-    scored = {name: record for name, record in run["sets"].items() if "scored" in record}
-    names = list(sets or [name for name in scored if name not in TRUSTED] or scored)
-    if not scored or set(names) - scored.keys():
-        raise InputError(f"choose among the scored sets of {output.root}: {', '.join(scored) or 'it has none'}")
-    rate = Settings(false_alarm_rate=false_alarm_rate).false_alarm_rate or run["detector"]["false_alarm_rate"]
-    if message := shortfall(run["detector"]["calibration_images"], rate):
-        log.warning(message)
-
-    chosen = pc.field("p_value") > rate if kept else pc.field("p_value") <= rate
-    table = pa.concat_tables(_of_set(output, name, scored[name], chosen) for name in dict.fromkeys(names))
-    table = table.sort_by([("ood_score", "descending"), ("id", "ascending")])
-    for name in names:
-        if failed := scored[name]["failed"]:
-            log.warning("%s images of the set %s failed, and are in neither list.", f"{failed:,}", name)
+    pieces = export_pieces(folder, sets=sets, kept=kept, false_alarm_rate=false_alarm_rate)
+    table = pa.concat_tables([_SCHEMA.empty_table(), *pieces])
     if to is not None:
-        url = files.locate(to)
-        if url.lower().endswith(".parquet"):
-            tables.write_table(url, table)
-        else:
-            files.write(url, _as_csv(table) if url.lower().endswith(".csv") else as_lines(table))
+        write_list([table], to)
     return table
 
 
-def _of_set(output: Output, name: str, record: dict[str, Any], chosen: pc.Expression) -> pa.Table:
-    table = pa.concat_tables(part.filter(chosen) for part in output.scores(name, _COLUMNS))
-    paths = table["id"]
-    if record["kind"] == LooseFiles.name:
-        listing = pa.concat_tables(listed(output, name, table["id"].combine_chunks()))
-        urls = listing["url"].take(pc.index_in(table["id"], listing["id"])).to_pylist()
-        paths = pa.array([printable(os.fsdecode(url)) for url in urls], pa.string())
-    return table.add_column(0, "set", pa.array([name] * len(table), pa.string())).add_column(0, "path", paths)
+def export_pieces(
+    folder: str | os.PathLike[str],
+    *,
+    sets: Sequence[str] | None = None,
+    kept: bool = False,
+    false_alarm_rate: float | None = None,
+) -> Iterator[pa.Table]:
+    """The rows of `export` a table at a time, for a list that is too long to hold."""
+    output = Output.at(folder)
+    run = output.run()
+    records = scored(run["sets"])
+    names = list(dict.fromkeys(sets or [name for name in records if name not in TRUSTED] or records))
+    if not records or set(names) - records.keys():
+        raise InputError(f"choose among the scored sets of {output.root}: {', '.join(records) or 'it has none'}")
+    rate = Settings(false_alarm_rate=false_alarm_rate).false_alarm_rate or run["detector"]["false_alarm_rate"]
+    if message := shortfall(run["detector"]["calibration_images"], rate):
+        log.warning(message)
+    for name in names:
+        if failed := records[name]["failed"]:
+            log.warning("%s images of the set %s failed, and are in neither list.", f"{failed:,}", name)
+
+    chosen = (table for name in names for table in _of_set(output, name, records[name], rate, kept))
+    return in_order(chosen, [("ood_score", "descending"), ("id", "ascending"), ("set", "ascending")])
 
 
-def as_lines(table: pa.Table) -> bytes:
-    paths = table["path"].to_pylist()
+def _of_set(output: Output, name: str, record: Record, rate: float, kept: bool) -> Iterator[pa.Table]:
+    has_files, listed = record["kind"] == LooseFiles.name, record["source"].lower().endswith(file_lists.SUFFIXES)
+    root = root_of(output, name, record) if has_files else ""
+    for part in output.scores(name, _SCHEMA.names[2:]):
+        table = part.filter((pc.greater if kept else pc.less_equal)(part["p_value"], rate))
+        paths = [path_of(root, id_, listed=listed) for id_ in table["id"].to_pylist()] if has_files else table["id"]
+        yield pa.table([paths, pa.repeat(name, len(table)), *table.columns], schema=_SCHEMA)
+
+
+def write_list(pieces: Iterable[pa.Table], to: str | os.PathLike[str]) -> int:
+    """Returns the number of rows."""
+    url, rows = files.locate(to), 0
+    with files.writing(url) as file, ExitStack() as stack:
+        write: Callable[[pa.Table], object] = partial(write_lines, file)
+        if url.lower().endswith(".parquet"):
+            write = stack.enter_context(pq.ParquetWriter(file, _SCHEMA, write_page_checksum=True)).write_table
+        elif url.lower().endswith(".csv"):
+            file.write(",".join(_SCHEMA.names).encode("utf-8-sig") + b"\r\n")
+            write = partial(_write_csv, file)
+        for table in gathered(pieces, RUN_BYTES):
+            write(table)
+            rows += len(table)
+    return rows
+
+
+def write_lines(file: BinaryIO, table: pa.Table) -> None:
     # A script that deletes what is listed would take the two halves of such a name for two files.
-    if broken := next((path for path in paths if "\n" in path or "\r" in path), None):
-        raise InputError(f"{broken!r} has a line break in its name; export to a .csv or .parquet file")
-    return "".join(f"{path}\n" for path in paths).encode()
+    if len(broken := table["path"].filter(pc.match_substring_regex(table["path"], "[\n\r]"))):
+        raise InputError(f"{broken[0].as_py()!r} has a line break in its name; export to a .csv or .parquet file")
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        file.write("".join(f"{path}\n" for path in batch["path"].to_pylist()).encode())
 
 
-def _as_csv(table: pa.Table) -> bytes:
+def _write_csv(file: BinaryIO, table: pa.Table) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(table.column_names)
-    for row in zip(*(column.to_pylist() for column in table.columns), strict=True):
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        text = io.StringIO()
+        csv.writer(text).writerows(
+            [f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row]
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)
         )
-    return text.getvalue().encode("utf-8-sig")
+        file.write(text.getvalue().encode())

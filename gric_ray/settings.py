@@ -8,6 +8,7 @@ from gric_ray.errors import InputError
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_MODEL_DIMENSIONS = 768
+DEFAULT_DECODE_TIMEOUT = 60.0
 NONE = "none"
 
 # A command takes the flags of the stages it runs.
@@ -78,6 +79,9 @@ class Settings:
     max_failed_share: float = _option(0.5, ENCODE, "stop when more of a set fails", type=float, metavar="SHARE")
     max_pixels: int = _option(500_000_000, ENCODE, "refuse larger images undecoded", type=int, metavar="N")
     max_bytes: int = _option(1_000_000_000, ENCODE, "refuse larger files unread", type=int, metavar="N")
+    decode_timeout: float = _option(
+        DEFAULT_DECODE_TIMEOUT, ENCODE, "give up an image that takes longer to decode", type=float, metavar="SECONDS"
+    )
     retry_failed: bool = _option(False, ENCODE, "try again the images that failed in an earlier run")
     address: str | None = _option(None, ENCODE, "Ray cluster to join (default: $RAY_ADDRESS, else start a local one)")
     actors: str | None = _option(
@@ -103,6 +107,7 @@ class Settings:
                 self._require(option.name, getattr(self, option.name) in choices, "one of " + ", ".join(choices))
         for name in ("temperature", "k_threshold", "max_pixels", "max_bytes", "batch_size", "neighbours"):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
+        self._require("decode_timeout", 0 < self.decode_timeout <= 86_400, "above 0 and at most 86400")
         rate = self.false_alarm_rate
         self._require("false_alarm_rate", rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")
         self._require("k", self.k is None or self.k >= 0, "0 or more")

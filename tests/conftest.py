@@ -61,7 +61,7 @@ def settings(clip, tmp_path_factory):
 def real_model():
     """The default model, downloaded if need be."""
     from gric_ray import InputError
-    from gric_ray.encoders.description import describe
+    from gric_ray.encoders.model import describe
     from gric_ray.settings import DEFAULT_MODEL
 
     try:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.encoders.description import describe
+from gric_ray.encoders.model import describe
 from gric_ray.encoders.text import encode_texts, shipped_lexicon, text_embeddings
 from gric_ray.settings import DEFAULT_MODEL, Settings
 from gric_ray.vocabulary.wordnet import lexicon

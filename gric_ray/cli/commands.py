@@ -1,7 +1,9 @@
 """One function a command."""
 
 import dataclasses
+import shutil
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -57,16 +59,23 @@ def report(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     rate = _settings(arguments).false_alarm_rate
-    from gric_ray.exporting import as_lines
+    from gric_ray.exporting import export_pieces, write_lines, write_list
 
-    table = gric_ray.export(
-        arguments.folder, sets=arguments.sets, kept=arguments.kept, false_alarm_rate=rate, to=arguments.to
-    )
+    pieces = export_pieces(arguments.folder, sets=arguments.sets, kept=arguments.kept, false_alarm_rate=rate)
     if arguments.to:
-        print(f"{len(table):,} images listed in {arguments.to}")
-    else:
-        sys.stdout.buffer.write(as_lines(table))
-        sys.stdout.flush()
+        print(f"{write_list(pieces, arguments.to):,} images listed in {arguments.to}")
+        return
+    # Through a file, so that a list which is refused halfway is not half acted on.
+    with tempfile.TemporaryFile() as file:
+        for table in pieces:
+            write_lines(file, table)
+        file.seek(0)
+        shutil.copyfileobj(file, sys.stdout.buffer)
+    sys.stdout.flush()
+
+
+def clean(arguments: Namespace) -> None:
+    print(summary.of_cleaning(gric_ray.clean(arguments.folder, dry_run=arguments.dry_run), dry_run=arguments.dry_run))
 
 
 def experiment(arguments: Namespace) -> None:

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import Any, NoReturn
 
-import gric_ray
 from gric_ray.settings import ENCODE, FIT, MODEL, VERDICT, Settings
+from gric_ray.version import __version__
 
 _SOURCES = (
     "A SRC is a folder or glob of images, WebDataset tars, Parquet with images or embeddings, or a list of files. "
@@ -50,7 +50,7 @@ def _add_settings(parser: argparse.ArgumentParser, *stages: str) -> None:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="gric-ray", description="Finds the images that do not belong in a collection.")
-    parser.add_argument("--version", action="version", version=gric_ray.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def job(name: str, text: str, *stages: str, out: str | None = None) -> argparse.ArgumentParser:
@@ -87,6 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--kept", action="store_true", help="list the images that are not flagged")
     export.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
     _add_settings(export, VERDICT)
+
+    clean = reader("clean", "delete the history, and the embeddings of images that are gone")
+    clean.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
 
     experiment = reader("experiment", "run one of the papers' experiments on stored embeddings")
     experiment.add_argument("name", choices=EXPERIMENTS)

@@ -36,6 +36,14 @@ def of_job(result: "Result") -> str:
     return "\n" + "\n\n".join(filter(None, sections))
 
 
+def of_cleaning(rows: Sequence[dict[str, Any]], *, dry_run: bool) -> str:
+    if not rows:
+        return "Nothing to delete."
+    cells = [[row["folder"], f"{row['files']:,}", f"{row['bytes'] / 1e6:,.1f}"] for row in rows]
+    verb, size = "Would delete" if dry_run else "Deleted", sum(row["bytes"] for row in rows)
+    return f"{_table(cells, ['folder', 'files', 'MB'])}\n{verb} {size / 1e6:,.1f} MB."
+
+
 def _table(rows: Sequence[Sequence[str]], headings: Sequence[str]) -> str:
     return tabulate(rows, headings, disable_numparse=True, colalign=["left"] + ["right"] * (len(headings) - 1))
 

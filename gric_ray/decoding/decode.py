@@ -66,7 +66,11 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
         if is_heif(data) and not has_heif_support():
             raise BadImageError("HEIC needs the heic extra: pip install '.[heic]'") from error
         raise BadImageError(f"not an image in a known format: it starts with {data[:12]!r}") from error
+    except MemoryError:
+        raise
     except Exception as error:  # codecs raise almost anything on damaged input
+        if "out of memory" in str(error).lower():  # how Pillow reports a codec's failed allocation
+            raise MemoryError(first_line(error)) from error
         raise BadImageError(f"damaged image: {first_line(error)}") from error
     finally:
         Image.MAX_IMAGE_PIXELS = pillow_limit
@@ -76,6 +80,8 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     """Not ImageOps.exif_transpose, which writes the metadata back and so fails on damage in any other tag."""
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except MemoryError:
+        raise
     except Exception:  # broken metadata does not spoil the pixels
         return None
 

@@ -8,10 +8,11 @@ from PIL import Image
 
 from gric_ray.decoding.decode import decode, is_plain_jpeg
 from gric_ray.decoding.formats import decodable_formats, has_heif_support
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.decoding.resize import resize
-from gric_ray.encoders.spec import Preprocessing
 from gric_ray.errors import BadImageError
 from gric_ray.fitting.rows import Array
+from gric_ray.settings import DEFAULT_DECODE_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,13 @@ class Decoder:
     max_bytes: int
     leave_jpegs: bool = False
     fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
+    timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
 
     @property
     def signature(self) -> int:
         """Changes with anything that could turn a failed image into a good one."""
-        settings = repr((self.max_pixels, self.max_bytes, has_heif_support())).encode()
+        timeout = () if self.timeout == DEFAULT_DECODE_TIMEOUT else (self.timeout,)  # format 1 had none
+        settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout)).encode()
         return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
 
     def refusal(self, size: int) -> BadImageError | None:
@@ -43,5 +46,8 @@ class Decoder:
             raise refusal
         if self.leave_jpegs and is_plain_jpeg(data, max_pixels=self.max_pixels):
             return np.frombuffer(data, np.uint8)
+        return self.on_cpu(data)
+
+    def on_cpu(self, data: bytes) -> Array:
         image = decode(data, side=self.preprocessing.side if self.fast else None, max_pixels=self.max_pixels)
         return resize(image, self.preprocessing, fast=self.fast)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 
-from gric_ray.encoders.spec import Preprocessing
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.errors import BadImageError, InputError, first_line
 from gric_ray.fitting.rows import Array
 

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from gric_ray.encoders.spec import Preprocessing
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.fitting.rows import Array
 
 _TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}

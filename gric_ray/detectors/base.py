@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 from gric_ray.fitting.evidence import Evidence
+from gric_ray.fitting.features import Features
 from gric_ray.fitting.knowledge import Need
 from gric_ray.fitting.rows import Array
 
@@ -12,7 +13,7 @@ class Method(ABC):
     """One way to score. Subclasses are frozen dataclasses, and their fields are what gets saved.
 
     A field holds an array, a number, a Head, another Method or a tuple of these. Class and field names
-    are part of the stored format: renaming one needs a migration in `storage/detector_files.py`.
+    are part of the stored format: renaming one needs a migration in `Detector.load`.
     """
 
     needs: ClassVar[frozenset[Need]] = frozenset()
@@ -24,3 +25,16 @@ class Method(ABC):
     @abstractmethod
     def score(self, h: Array) -> Array:
         """(n, d) float64 features to (n,) scores, larger for a more outlying image, each row on its own."""
+
+    def score_shared(self, features: Features) -> Array:
+        return self.score(features.h)
+
+
+class SharingMethod(Method):
+    """A method whose matrix products serve others too. It writes `score_shared` in place of `score`."""
+
+    def score(self, h: Array) -> Array:
+        return self.score_shared(Features(h))
+
+    @abstractmethod
+    def score_shared(self, features: Features) -> Array: ...

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.detectors.base import Method
+from gric_ray.detectors.base import Method, SharingMethod
 from gric_ray.detectors.centred_knn import CentredKnn
 from gric_ray.detectors.mahalanobis import MahalanobisLog
 from gric_ray.detectors.mcm import McmInformative
@@ -13,14 +13,15 @@ from gric_ray.detectors.msp import Msp
 from gric_ray.detectors.negative_words import NegativeWords
 from gric_ray.detectors.whitened_cosine import WhitenedCosine
 from gric_ray.fitting.evidence import Evidence
-from gric_ray.fitting.rows import Array, on_sphere
+from gric_ray.fitting.features import Features
+from gric_ray.fitting.rows import Array
 
 FOLDS = 5
 PROBE_ROWS = 2000
 
 
 @dataclass(frozen=True)
-class Fused(Method):
+class Fused(SharingMethod):
     """Softplus lets one part raise the alarm without the others talking it down.
 
     Each part is standardised on fit images that it was fitted without (five folds). The calibration
@@ -54,9 +55,11 @@ class Fused(Method):
             centres, spreads = np.append(centres, confidence.mean()), np.append(spreads, confidence.std())
         return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(spherical))
 
-    def score(self, h: Array) -> Array:
-        views = (h, on_sphere(h))
-        scores = np.column_stack([p.score(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)])
+    def score_shared(self, features: Features) -> Array:
+        views = (features, features.on_sphere())
+        scores = np.column_stack(
+            [p.score_shared(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)]
+        )
         return np.logaddexp(0, (scores - self.centres) / self.spreads) @ self.weights
 
 

@@ -6,19 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.detectors.base import Method
+from gric_ray.detectors.base import SharingMethod
 from gric_ray.fitting.evidence import Evidence
-from gric_ray.fitting.rows import Array, on_sphere
-from gric_ray.fitting.sharing import dots, shared
-
-
-@shared
-def _whiten(h: Array, mean: Array, whitening: Array) -> Array:
-    return (h - mean) @ whitening
+from gric_ray.fitting.features import Features, Operand
+from gric_ray.fitting.rows import Array
 
 
 @dataclass(frozen=True)
-class Mahalanobis(Method):
+class Mahalanobis(SharingMethod):
     mean: Array  # (d,)
     whitening: Array  # (d, d)
     centres: Array  # (classes, d), centred and whitened
@@ -32,12 +27,19 @@ class Mahalanobis(Method):
     def squared_lengths(self) -> Array:
         return (self.centres**2).sum(axis=1)
 
-    def whiten(self, h: Array) -> Array:
-        return _whiten(h, self.mean, self.whitening)
+    @cached_property
+    def _operands(self) -> tuple[Operand, ...]:
+        return tuple(map(Operand.of, (self.mean, self.whitening, self.centres)))
 
-    def score(self, h: Array) -> Array:
-        z = self.whiten(h)
-        nearest = np.argmax(dots(z, self.centres) - self.squared_lengths / 2, axis=1)
+    def whiten(self, features: Features) -> tuple[Array, Array]:
+        """The whitened features, and their products with the centres."""
+        mean, whitening, centres = self._operands
+        whitened = features.whitened(mean, whitening)
+        return whitened.h, whitened.dots(centres)
+
+    def score_shared(self, features: Features) -> Array:
+        z, products = self.whiten(features)
+        nearest = np.argmax(products - self.squared_lengths / 2, axis=1)
         return ((z - self.centres[nearest]) ** 2).sum(axis=1)
 
 
@@ -48,12 +50,12 @@ class MahalanobisUnit(Mahalanobis):
     def fit(cls, evidence: Evidence) -> Self:
         return super().fit(evidence.normalised)
 
-    def whiten(self, h: Array) -> Array:
-        return super().whiten(on_sphere(h))
+    def whiten(self, features: Features) -> tuple[Array, Array]:
+        return super().whiten(features.on_sphere())
 
 
 class MahalanobisLog(Mahalanobis):
     """log(1 + distance), whose tail is light enough to be summed with other scores."""
 
-    def score(self, h: Array) -> Array:
-        return np.log1p(super().score(h))
+    def score_shared(self, features: Features) -> Array:
+        return np.log1p(super().score_shared(features))

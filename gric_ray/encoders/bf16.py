@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.cache import cached
-from gric_ray.encoders.spec import EncoderSpec
 from gric_ray.fitting.rows import unit
 
 LEAST_COSINE = 0.9999

@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from gric_ray import files
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.cache import cached
 from gric_ray.errors import InputError, StorageError, first_line, is_full_disk
-from gric_ray.sources.walk import find
-from gric_ray.storage import files
+from gric_ray.sources.stretches import every_file
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def fetch(model: str, revision: str | None = None) -> Checkpoint:
 
 
 def _copy(url: str) -> Path:
-    wanted = [file for file in find(url) if "/" not in file.name and file.name.endswith(_WANTED)]
+    wanted = [file for file in every_file(url) if "/" not in file.name and file.name.endswith(_WANTED)]
     return cached("models", wanted, lambda to: [(to / file.name).write_bytes(files.read(file.url)) for file in wanted])
 
 
@@ -104,3 +105,11 @@ def _download(name: str, revision: str | None) -> Path:
     for key in {revision, folder.name}:
         files.write(str(_note(name, key)), str(folder).encode())
     return folder
+
+
+def checkpoint_of(spec: EncoderSpec) -> Checkpoint:
+    """On a worker: its own copy of the model, which must be the driver's."""
+    checkpoint = fetch(spec.model, spec.revision)
+    if checkpoint.fingerprint != spec.fingerprint:
+        raise InputError(f"the weights in {spec.model} are no longer those of {spec}")
+    return checkpoint

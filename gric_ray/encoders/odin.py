@@ -8,18 +8,20 @@ import torch
 from gric_ray.detectors import Method
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
-from gric_ray.encoders.tower import Tower
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.tower import load_tower
 from gric_ray.fitting.rows import Array
 
 
 class OdinRuntime:
-    """Always in fp32: at temperature 1000, half precision rounds the gradient to zero."""
+    """Gives scores, as (n, 1). Always in fp32: at temperature 1000, half precision rounds the gradient to zero."""
 
-    def __init__(self, tower: Tower, method: Method, device: torch.device, *, unit_length: bool) -> None:
+    def __init__(self, encoder: Encoder, method: Method) -> None:
         odin = method.inner if isinstance(method, Masked) else method
         if not isinstance(odin, Odin):
             raise TypeError(f"{type(odin).__name__} does not work from pixels")
-        self._tower, self._odin, self._device, self._unit_length = tower.to(device), odin, device, unit_length
+        device = self._device = encoder.claim_device()
+        self._tower, self._odin, self._unit_length = load_tower(encoder.spec).to(device), odin, encoder.spec.has_text
         self._weight, self._bias = (torch.tensor(a, device=device) for a in (odin.head.weight, odin.head.bias))
         self._visible = torch.ones_like(self._weight[0])
         if isinstance(method, Masked):

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.cache import cached
-from gric_ray.encoders.spec import EncoderSpec
 from gric_ray.errors import InputError, first_line
 from gric_ray.fitting.rows import Array, unit
 

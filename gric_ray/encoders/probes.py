@@ -3,8 +3,8 @@
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.decoding.resize import resize
-from gric_ray.encoders.spec import Preprocessing
 from gric_ray.fitting.rows import Array
 
 

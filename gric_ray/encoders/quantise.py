@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
-from gric_ray.encoders.onnx_runtime import OnnxRuntime
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.encoders.probes import probe_images
-from gric_ray.encoders.spec import Preprocessing
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
 
@@ -77,7 +77,9 @@ def _activations(source: Path, beside: Path, names: list[str], recipe: Preproces
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     tapped = beside.with_name("tapped.onnx")
     onnx.save(model, tapped, save_as_external_data=True, location="tapped.data")
-    session = OnnxRuntime(tapped, 1).session
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(tapped, options, ["CPUExecutionProvider"])
     runs = [session.run(names, {"pixels": image[None]}) for image in probe_images(recipe)]
     for path in beside.parent.glob("tapped.*"):
         path.unlink()

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gric_ray.embeddings.columns import embedding_array, vectors_of
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.cache import cache_folder
-from gric_ray.encoders.description import checkpoint_of
-from gric_ray.encoders.spec import EncoderSpec
+from gric_ray.encoders.checkpoints import checkpoint_of
+from gric_ray.files import tables
 from gric_ray.fitting.rows import Array, unit
-from gric_ray.storage import tables
-from gric_ray.storage.embeddings import embedding_array, vectors_of
 from gric_ray.vocabulary.wordnet import DATA
 
 _BATCH = 32

@@ -2,8 +2,9 @@
 
 import torch
 
-from gric_ray.encoders.description import checkpoint_of
-from gric_ray.encoders.spec import EncoderSpec, Preprocessing
+from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders.checkpoints import checkpoint_of
 
 
 class Tower(torch.nn.Module):

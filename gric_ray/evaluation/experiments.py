@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gric_ray import files
 from gric_ray.detector import Detector
 from gric_ray.detectors import MASKED, Gric, Mcm, McmInformative, Method, choose, fit_method
-from gric_ray.encoders.description import describe
-from gric_ray.encoders.knowledge import gather_knowledge
+from gric_ray.embeddings.stored import EmbeddingFiles
+from gric_ray.encoders.briefing import brief
+from gric_ray.encoders.model import describe
 from gric_ray.encoders.text import encode_texts
 from gric_ray.errors import InputError
 from gric_ray.evaluation.metrics import separation
+from gric_ray.files import tables
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.knowledge import Knowledge, Need
 from gric_ray.fitting.mask import Mask
 from gric_ray.fitting.rows import UNLABELLED, Array, Batch
 from gric_ray.fitting.split import summarise
 from gric_ray.settings import Settings
-from gric_ray.storage import files, tables
-from gric_ray.storage.embeddings import EmbeddingFiles
 from gric_ray.storage.finished import embeddings_of
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
 
@@ -146,12 +147,12 @@ def _open_bench(output: Output) -> Bench:
     sets = {name: embeddings_of(output, name, record) for name, record in records.items()}
     knowledge = Knowledge()
     if (spec := detector.encoder) and (detector.prompts or not spec.has_text):
-        knowledge, _ = gather_knowledge(
+        knowledge = brief(
             describe(spec.model, spec.revision),
             detector.prompts,
             detector.lexicon.words[len(detector.prompts) :] if detector.lexicon else (),
             sets[ID].reduce(lambda batch: set(batch.labels), operator.or_, features=False) - {UNLABELLED},
             settings,
             lambda texts: encode_texts(spec, texts, os.cpu_count() or 1),
-        )
+        ).knowledge
     return Bench(Evidence.gather(sets[ID], knowledge, settings, hold_out=CALIBRATION not in sets)[0], sets)

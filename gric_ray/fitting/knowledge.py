@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import logsumexp
 
 from gric_ray.fitting.rows import Array, unit
-from gric_ray.fitting.sharing import dots
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Head:
     bias: Array  # (classes,)
 
     def logits(self, h: Array) -> Array:
-        return dots(h, self.weight) + self.bias
+        return h @ self.weight.T + self.bias
 
     def log_partition(self, h: Array) -> Array:
         return logsumexp(self.logits(h), axis=1)

@@ -1,6 +1,5 @@
 """One pass over the trusted set: statistics of the fit rows, a bounded sample of them, and the calibration slice."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -27,9 +26,13 @@ class Split:
 
     @classmethod
     def plan(cls, rows: Rows, *, seed: int, hold_out: bool) -> Self:
-        drawn = rows.reduce(lambda batch: [draw(batch.ids, seed)], operator.add, features=False)
-        numbers = np.sort(np.concatenate(drawn))
-        n = len(numbers)
+        most = MOST_CALIBRATION_ROWS + SAMPLE_ROWS
+
+        def least(a: tuple[int, Array], b: tuple[int, Array]) -> tuple[int, Array]:
+            return a[0] + b[0], np.sort(np.concatenate([a[1], b[1]]))[:most]
+
+        n, drawn = rows.reduce(lambda batch: (len(batch), draw(batch.ids, seed)), least, features=False)
+        numbers = np.sort(drawn)
         if n < 1 + hold_out:
             raise InputError(f"fitting needs at least {1 + hold_out} usable trusted images, and n_samples={n}")
         wanted = max(round(CALIBRATION_SHARE * n), min(FEWEST_CALIBRATION_ROWS, n // 2))
@@ -45,7 +48,12 @@ class Summary:
 
     def merge(self, other: "Summary") -> "Summary":
         statistics = self.statistics.merge(other.statistics)
-        return Summary(statistics, self.sampled + other.sampled, self.held_out + other.held_out)
+        return Summary(statistics, _filled(self.sampled + other.sampled), _filled(self.held_out + other.held_out))
+
+
+def _filled(batches: list[Batch]) -> list[Batch]:
+    """Most batches of a large set add no row. One stays in any case, for its shape."""
+    return [batch for batch in batches if len(batch)] or batches[:1]
 
 
 def summarise(rows: Rows, split: Split, transform: Callable[[Array], Array]) -> tuple[Statistics, Batch, Batch]:

@@ -1,1 +1,1 @@
-"""The one layer that knows Ray. `job.py` runs the stages in order; each other file is one of them."""
+"""The one layer that knows Ray. Each stage takes frozen values and spreads its work over the cluster."""

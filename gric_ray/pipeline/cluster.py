@@ -2,16 +2,16 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from gric_ray import files
 from gric_ray.errors import InputError
 from gric_ray.settings import Settings
-from gric_ray.storage import files
 
 _MOST_CPU_ACTORS_A_NODE = 16
 _PROCESS_BYTES = 800 << 20
@@ -23,6 +23,46 @@ class Pool:
     most: int
     cpus: int  # an actor
     gpus: float  # an actor
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Each living node's resources. A `local` one cannot grow."""
+
+    nodes: tuple[Mapping[str, float], ...]
+    local: bool = False
+
+    @classmethod
+    def now(cls) -> "Cluster":
+        nodes = _nodes()
+        return cls(tuple(node["Resources"] for node in nodes), nodes[0]["NodeManagerAddress"] in ("127.0.0.1", "::1"))
+
+    def total(self, resource: str) -> int:
+        return int(sum(node.get(resource, 0) for node in self.nodes))
+
+    def gpu_share(self, settings: Settings) -> float:
+        """How much of a GPU an encoder takes; 0 for CPUs."""
+        if settings.gpus_per_actor is None:
+            return float(self.total("GPU") > 0)
+        if settings.gpus_per_actor and not self.total("GPU") and self.local:
+            raise InputError("--gpus-per-actor asks for a GPU, and Ray finds none on this machine")
+        return settings.gpus_per_actor
+
+    def plan_pool(self, settings: Settings, *, gpus: float, weight_bytes: int) -> Pool:
+        """CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks."""
+        asked = settings.actor_range
+        if gpus:
+            room = max(1, self.total("GPU") * int(1 / gpus))
+            cpus = int(self.total("CPU") >= 4 * room)
+        else:
+            nodes = [node for node in self.nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
+            cpus = min(_threads(node, weight_bytes) for node in nodes)
+            if asked:
+                cpus = max(1, min(self.total("CPU") // asked[1], *(int(node["CPU"]) for node in nodes)))
+            room = sum(int(node["CPU"]) // cpus for node in nodes)
+        fewest, most = asked or (room, room)
+        # Never wait for actors that the cluster has no room for; a range may still make it grow.
+        return Pool(min(fewest, room), most if fewest < most else min(most, room), cpus, gpus)
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -41,34 +81,7 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
-def gpu_share(settings: Settings) -> float:
-    """How much of a GPU an encoder takes; 0 for CPUs."""
-    has_gpus = ray.cluster_resources().get("GPU", 0) > 0
-    if settings.gpus_per_actor is None:
-        return float(has_gpus)
-    if settings.gpus_per_actor and not has_gpus and _nodes()[0]["NodeManagerAddress"] in ("127.0.0.1", "::1"):
-        raise InputError("--gpus-per-actor asks for a GPU, and Ray finds none on this machine")
-    return settings.gpus_per_actor
-
-
-def plan_pool(settings: Settings, *, gpus: float, weight_bytes: int) -> Pool:
-    """CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks."""
-    asked = settings.actor_range
-    if gpus:
-        room = max(1, int(ray.cluster_resources().get("GPU", 0)) * int(1 / gpus))
-        cpus = int(cpu_count() >= 4 * room)
-    else:
-        nodes = [node["Resources"] for node in _nodes() if node["Resources"].get("CPU", 0) >= 1] or [{"CPU": 1}]
-        cpus = min(_threads(node, weight_bytes) for node in nodes)
-        if asked:
-            cpus = max(1, min(cpu_count() // asked[1], *(int(node["CPU"]) for node in nodes)))
-        room = sum(int(node["CPU"]) // cpus for node in nodes)
-    fewest, most = asked or (room, room)
-    # Never wait for actors that the cluster has no room for; a range may still make it grow.
-    return Pool(min(fewest, room), most if fewest < most else min(most, room), cpus, gpus)
-
-
-def _threads(node: dict[str, float], weight_bytes: int) -> int:
+def _threads(node: Mapping[str, float], weight_bytes: int) -> int:
     """One thread an actor is fastest, as long as every actor's copy of the model fits in memory."""
     cores = int(node["CPU"])
     fit = max(1, min(_MOST_CPU_ACTORS_A_NODE, int(node.get("memory", 0) // (_PROCESS_BYTES + 1.5 * weight_bytes))))

@@ -18,17 +18,18 @@ from gric_ray.decoding.decode import to_rgb
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.decoding.resize import resize
 from gric_ray.detector import Detector
-from gric_ray.encoders.knowledge import gather_knowledge
-from gric_ray.encoders.plan import Plan
+from gric_ray.embeddings.columns import embedding_array, label_column, label_strings, vectors_of
+from gric_ray.embeddings.stored import among
+from gric_ray.encoders.briefing import Briefing
 from gric_ray.errors import BadImageError, InputError
-from gric_ray.fitting.fit import fit_detector
-from gric_ray.fitting.knowledge import Knowledge
-from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
+from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Batch, T
 from gric_ray.pipeline import cluster, model
-from gric_ray.pipeline.encode import Encoding, actor_options
-from gric_ray.pipeline.reduce import as_task, merge_in_tree
+from gric_ray.pipeline.actor import EncodingActor, Outcome, actor_options, as_columns, persist
+from gric_ray.pipeline.clock import Clock
+from gric_ray.pipeline.encoding import Encoding
+from gric_ray.pipeline.reduce import merge_in_tree
+from gric_ray.pipeline.tasks import as_task
 from gric_ray.settings import NONE, Settings
-from gric_ray.storage.embeddings import among, embedding_array, label_column, label_strings, unusable, vectors_of
 from gric_ray.vocabulary.classes import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Se
     No row is dropped: one that fails has its reason in `error`, and an embedding of zeros.
     """
     settings = settings or Settings()
-    description = model.describe_model(settings, None)
-    return _embed(dataset, image_column, model.choose_encoding(description, settings, None, binding=False))
+    known = model.describe_model(settings, None)
+    return _embed(dataset, image_column, model.choose_encoding(known, settings, None, binding=False))
 
 
 def score_dataset(
@@ -77,11 +78,11 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     `settings.model` says which model made them.
     """
     settings = settings or Settings()
-    vocabulary, description, spec = Vocabulary(settings), None, None
+    vocabulary, known, spec = Vocabulary(settings), None, None
     has_images = "embedding" not in dataset.columns()
     if has_images or settings.model not in (None, NONE):
-        description = model.describe_model(settings, None)
-        encoding = model.choose_encoding(description, settings, None, binding=False)
+        known = model.describe_model(settings, None)
+        encoding = model.choose_encoding(known, settings, None, binding=False)
         spec = encoding.spec
         dataset = _embed(dataset, image_column, encoding).drop_columns([image_column]) if has_images else dataset
     dataset = dataset.materialize()
@@ -98,14 +99,13 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     keep = vocabulary.kept("id", labels - {UNLABELLED})
     labels = labels - {UNLABELLED} if keep is None else set(keep)
     vocabulary.check("id", labels)
-    knowledge, lexicon, prompts = Knowledge(), None, vocabulary.prompts(labels, {})
-    if description:
-        encode = model.text_encoder(description.spec, settings)
-        knowledge, lexicon = gather_knowledge(description, prompts, vocabulary.lexicon, labels, settings, encode)
-    fit = fit_detector(replace(rows, keep=keep), knowledge, settings)
+    briefing = Briefing()
+    if known:
+        briefing = model.brief_fit(known, vocabulary, labels, vocabulary.prompts(labels, {}), settings)
+    fit = replace(briefing, spec=spec).fit(replace(rows, keep=keep), settings)
     for note in (*vocabulary.notes, *fit.notes):
         log.warning(note)
-    return replace(fit.detector, encoder=spec, lexicon=lexicon, prompts=() if knowledge.plain is None else prompts)
+    return fit.detector
 
 
 def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
@@ -114,44 +114,30 @@ def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
     pool = encoding.pool()
     # The steps before and after ours need CPUs too, or the pipeline would hang.
     cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.most)
-    options: dict[str, Any] = actor_options(pool) | {
-        "num_cpus": math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100
-    }
-    arguments = [encoding.plan(pool, images=0), replace(encoding.decoder, leave_jpegs=False), column]
+    options = actor_options(pool, math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100)
+    feed = partial(_embed_column, column, encoding.spec.dimensions)
+    arguments = [encoding.starter(pool, images=0), replace(encoding.decoder, leave_jpegs=False), feed]
     batch_size = encoding.settings.batch_size if pool.gpus else _CPU_BATCH
-    return dataset.map_batches(_Embedder, fn_constructor_args=arguments, batch_size=batch_size, **options)
+    return dataset.map_batches(EncodingActor, fn_constructor_args=arguments, batch_size=batch_size, **options)
 
 
-class _Embedder:
-    def __init__(self, plan: Plan, decoder: Decoder, column: str) -> None:
-        self._runtime, self._decoder, self._column, self._dimensions = (
-            plan.start(),
-            decoder,
-            column,
-            plan.spec.dimensions,
-        )
+def _embed_column(column: str, dimensions: int, table: pa.Table, actor: EncodingActor) -> pa.Table:
+    images = (persist(partial(_pixels, value, actor.decoder), "decoding") for value in table[column])
+    vectors, reasons = as_columns(actor.embed(images, Clock()), dimensions)
+    return _with_columns(table, {"embedding": embedding_array(vectors), "error": reasons})
 
-    def __call__(self, table: pa.Table) -> pa.Table:
-        images, failures = {}, {}
-        for row, value in enumerate(table[self._column]):
-            try:
-                images[row] = self._pixels(value)
-            except BadImageError as error:
-                failures[row] = str(error)
-        vectors = np.zeros((len(table), self._dimensions), np.float32)
-        if images:
-            vectors[list(images)] = self._runtime(list(images.values()))
-        reasons = [failures.get(row, reason) for row, reason in enumerate(unusable(vectors))]
-        return _with_columns(table, {"embedding": embedding_array(vectors), "error": pa.array(reasons, pa.string())})
 
-    def _pixels(self, scalar: pa.Scalar) -> Array:
-        value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
-        value = value.get("bytes") if isinstance(value, dict) else value
-        if isinstance(value, bytes):
-            return self._decoder(value)
-        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
-            return resize(to_rgb(Image.fromarray(value)), self._decoder.preprocessing, fast=self._decoder.fast)
-        raise BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
+def _pixels(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
+    value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
+    value = value.get("bytes") if isinstance(value, dict) else value
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
+        return resize(to_rgb(Image.fromarray(value)), decoder.preprocessing, fast=decoder.fast)
+    if not isinstance(value, bytes):
+        return BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
+    try:
+        return decoder(value)
+    except BadImageError as error:
+        return error
 
 
 def _with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:

@@ -1,81 +1,125 @@
-"""Remembers attempts across the death of a worker, so that an image which kills its process is found.
+"""Remembers attempts across the death of a worker, and adds up the progress of one pass.
 
-Ray retries a dead task for ever. On a retry, a task tells the ledger about each image before it touches
+Ray retries a dead task for ever. On a retry, a task tells the ledger about each image before it decodes
 it. An image that was in hand at two deaths is given up; one death alone may be a lost node.
 """
 
-import time
+import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import ray
 
 from gric_ray.errors import GricRayError
+from gric_ray.pipeline import cluster
 
 DEATHS_TO_BLAME = 2
 MOST_BLAMELESS_DEATHS = 8
+MOST_RESTARTS = 2
+CRASH = "the image crashes the process that handles it"
+
+
+@dataclass
+class Totals:
+    images: int = 0
+    started: float = math.inf
+    finished: float = 0.0
+    seconds: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class _Task:
+    blameless_deaths: int = -1
+    restarts: int = 0
+    in_hand: int | None = None
+    deaths: Counter[int] = field(default_factory=Counter)
+    given_up: dict[int, str] = field(default_factory=dict)
 
 
 class Ledger:
-    """Runs as an actor beside the driver. Images are known by their stamps."""
+    """Runs as an actor beside the driver. Images are known by their stamps. Losing it loses no result."""
 
     def __init__(self) -> None:
-        self._blameless: dict[str, int] = {}
-        self._in_hand: dict[str, int | None] = {}
-        self._deaths: Counter[int] = Counter()
-        self._saved: dict[str, int] = {}
-        self._seen: dict[str, int] = {}
+        self._tasks: dict[str, _Task] = {}
+        self._totals, self._failed = Totals(), Counter[str]()
 
-    def begin(self, task: str) -> tuple[int, int, set[int]]:
-        """Deaths of this task that no image explains (−1 the first time), images already saved, and the killers."""
-        suspect = self._in_hand.pop(task, None)
-        if suspect is not None:
-            self._deaths[suspect] += 1
-        self._blameless[task] = 0 if suspect is not None else self._blameless.get(task, -2) + 1
-        killers = {stamp for stamp, deaths in self._deaths.items() if deaths >= DEATHS_TO_BLAME}
-        return self._blameless[task], self._saved.get(task, 0), killers
+    def begin(self, name: str) -> _Task:
+        task = self._tasks.setdefault(name, _Task())
+        if task.in_hand is None:
+            task.blameless_deaths += 1
+        else:
+            task.deaths[task.in_hand] += 1
+            if task.deaths[task.in_hand] >= DEATHS_TO_BLAME:
+                task.given_up.setdefault(task.in_hand, CRASH)
+            task.blameless_deaths, task.in_hand = 1, None
+        return task
 
-    def hold(self, task: str, stamp: int | None) -> None:
-        self._in_hand[task] = stamp
+    def hold(self, name: str, stamp: int | None) -> None:
+        self._tasks.setdefault(name, _Task()).in_hand = stamp
 
-    def advance(self, task: str, seen: int, saved: int) -> None:
-        self._seen[task], self._saved[task] = seen, saved
+    def give_up(self, name: str, stamp: int, reason: str) -> None:
+        task = self._tasks.setdefault(name, _Task())
+        task.given_up[stamp], task.in_hand = reason, stamp
 
-    def seen(self) -> int:
-        return sum(self._seen.values())
+    def restarting(self, name: str) -> None:
+        task = self._tasks.setdefault(name, _Task())
+        task.restarts, task.in_hand = task.restarts + 1, None
+
+    def end(self, name: str) -> None:
+        self._tasks.pop(name, None)
+
+    def written(self, set_name: str, chunk: Totals, failed: int) -> int:
+        """Returns how many images of the set have failed in this pass."""
+        totals = self._totals
+        totals.images += chunk.images
+        totals.started, totals.finished = min(totals.started, chunk.started), max(totals.finished, chunk.finished)
+        totals.seconds.update(chunk.seconds)
+        self._failed[set_name] += failed
+        return self._failed[set_name]
+
+    def totals(self) -> Totals:
+        return self._totals
+
+
+@contextmanager
+def running_ledger() -> Iterator[Any]:
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+    ledger: Any = ray.remote(Ledger).options(scheduling_strategy=cluster.on_this_node(), **options).remote()
+    try:
+        yield ledger
+    finally:
+        ray.kill(ledger)
 
 
 class Attempt:
     """One try at one task, on a worker."""
 
-    is_retry: bool
-    saved: int
-    killers: set[int]
-
-    def __init__(self, ledger_name: str, task: str) -> None:
-        ledger: Any = ray.get_actor(ledger_name)
-        self._ledger, self._task, self._told = ledger, task, time.monotonic()
-        deaths: int
-        deaths, self.saved, self.killers = ray.get(ledger.begin.remote(task))
-        if deaths >= MOST_BLAMELESS_DEATHS:
+    def __init__(self, ledger: Any, name: str) -> None:
+        self._ledger, self._name = ledger, name
+        task: _Task = ray.get(ledger.begin.remote(name))
+        if task.blameless_deaths >= MOST_BLAMELESS_DEATHS:
             raise GricRayError("workers keep dying with no image to blame, as when memory is short; lower --actors")
-        self.is_retry = deaths >= 0
+        self.is_retry, self.given_up, self._restarts = task.blameless_deaths > 0, task.given_up, task.restarts
 
-    @contextmanager
-    def holding(self, stamp: int) -> Iterator[None]:
+    def hold(self, stamp: int | None) -> None:
         if self.is_retry:
-            ray.get(self._ledger.hold.remote(self._task, stamp))
-        try:
-            yield
-        finally:
-            if self.is_retry:
-                ray.get(self._ledger.hold.remote(self._task, None))
+            ray.get(self._ledger.hold.remote(self._name, stamp))
 
-    def advance(self, seen: int, *, saved: bool) -> None:
-        if saved:
-            self.saved = seen
-        if saved or time.monotonic() - self._told > 1:
-            self._told = time.monotonic()
-            self._ledger.advance.remote(self._task, seen, self.saved)
+    def abandon(self, stamp: int, reason: str) -> None:
+        """Ends the process, which is the only way out of a codec that hangs."""
+        ray.get(self._ledger.give_up.remote(self._name, stamp, reason))
+        os._exit(1)
+
+    def restart(self, fault: GricRayError) -> NoReturn:
+        """Ends the process, since a failed device stays unusable within it; or, when that did not help, the job."""
+        if self._restarts >= MOST_RESTARTS:
+            raise GricRayError(f"{fault}; the same command goes on from here") from fault
+        ray.get(self._ledger.restarting.remote(self._name))
+        os._exit(1)
+
+    def end(self) -> None:
+        self._ledger.end.remote(self._name)

@@ -15,9 +15,11 @@ _LINE_EVERY_SECONDS = 20
 
 
 @contextlib.contextmanager
-def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None]:
-    """Asks `count` every second until the block ends."""
-    log.info("%s %s images", action, f"{total:,}")
+def progress(action: str, total: int, count: Callable[[], int], *, unlisted: int = 0) -> Iterator[None]:
+    """Asks `count` every second until the block ends. `total` leaves out what `unlisted` tars hold."""
+    amounts = [f"{total:,} images"] * bool(total) + [f"{unlisted:,} tar" + "s" * (unlisted > 1)] * bool(unlisted)
+    log.info("%s %s", action, " and ".join(amounts))
+    of_total = "" if unlisted else f" of {total:,}"
     on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     finished = threading.Event()
 
@@ -25,7 +27,7 @@ def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None
         start = said = time.monotonic()
         # The count is lost when Ray goes down, and the job itself reports that.
         with (
-            tqdm(total=total, unit=" images", leave=False, disable=not on_terminal) as bar,
+            tqdm(total=None if unlisted else total, unit=" images", leave=False, disable=not on_terminal) as bar,
             contextlib.suppress(Exception),
         ):
             while not finished.wait(1):
@@ -33,7 +35,7 @@ def progress(action: str, total: int, count: Callable[[], int]) -> Iterator[None
                 bar.update(done - bar.n)
                 if not on_terminal and time.monotonic() - said > _LINE_EVERY_SECONDS:
                     said = time.monotonic()
-                    log.info("  %s of %s images, %.1f a second", f"{done:,}", f"{total:,}", done / (said - start))
+                    log.info("  %s%s images, %.1f a second", f"{done:,}", of_total, done / (said - start))
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

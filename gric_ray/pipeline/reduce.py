@@ -8,21 +8,12 @@ from typing import Any
 
 import ray
 
+from gric_ray.embeddings.stored import EmbeddingFiles, Part
 from gric_ray.fitting.rows import Batch, T
 from gric_ray.pipeline.cluster import cpu_count
-from gric_ray.storage.embeddings import EmbeddingFiles, Part
+from gric_ray.pipeline.tasks import FEW_ROWS, as_task
 
 FAN_IN = 8
-
-_RETRIES = 8
-_FEWEST_ROWS_A_TASK = 8192
-
-
-@functools.cache
-def as_task(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Calling it starts `function` on a worker, and again on another if that one is lost."""
-    task: Any = ray.remote(max_retries=_RETRIES)(function)
-    return task.remote
 
 
 def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
@@ -37,20 +28,21 @@ def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
 @dataclass(frozen=True)
 class Distributed:
     embeddings: EmbeddingFiles
+    fewest_rows: int = FEW_ROWS  # a task
+    fan_in: int = FAN_IN
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
-        shares = divide(self.embeddings, max(_FEWEST_ROWS_A_TASK, math.ceil(self.embeddings.rows / (2 * cpu_count()))))
-        in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
-        if len(shares) == 1 and (in_worker or not features):
-            return shares[0].reduce(summarise, merge, features=features)
+        if self.embeddings.rows <= self.fewest_rows:
+            return self.embeddings.reduce(summarise, merge, features=features)
+        shares = divide(self.embeddings, max(self.fewest_rows, math.ceil(self.embeddings.rows / (2 * cpu_count()))))
         task, shared = as_task(_summarise), ray.put(summarise)
-        return merge_in_tree([task(share, shared, merge, features) for share in shares], merge)
+        return merge_in_tree([task(share, shared, merge, features) for share in shares], merge, self.fan_in)
 
 
-def merge_in_tree(partials: Sequence[Any], merge: Callable[[T, T], T]) -> T:
+def merge_in_tree(partials: Sequence[Any], merge: Callable[[T, T], T], fan_in: int = FAN_IN) -> T:
     """A partial is megabytes, so no one process takes in more than a few."""
-    while len(partials) > FAN_IN:
-        partials = [as_task(_merge)(merge, *partials[at : at + FAN_IN]) for at in range(0, len(partials), FAN_IN)]
+    while len(partials) > fan_in:
+        partials = [as_task(_merge)(merge, *partials[at : at + fan_in]) for at in range(0, len(partials), fan_in)]
     return functools.reduce(merge, ray.get(list(partials)))
 
 

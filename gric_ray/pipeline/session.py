@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 
@@ -38,8 +37,35 @@ def environment(address: str | None) -> Iterator[None]:
         wanted["AWS_EC2_METADATA_DISABLED"] = "true"
         # Or Ray writes a token into the home folder.
         wanted["RAY_AUTH_TOKEN"] = _TOKEN
-    with mock.patch.dict(os.environ, {name: value for name, value in wanted.items() if name not in os.environ}):
+    with _variables({name: value for name, value in wanted.items() if name not in os.environ}):
         yield
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Afterwards the environment is as it was, whatever Ray set meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _nothing(*_: object, **__: object) -> None:
+    return None
 
 
 def start_local(**options: Any) -> None:
@@ -49,13 +75,13 @@ def start_local(**options: Any) -> None:
     require_room_for_ray()
     with (
         environment("local"),
-        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
         # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
-        mock.patch.object(node.Node, "start_api_server"),
+        _replaced(node.Node, "start_api_server", _nothing),
         # Nothing reads the logs, metrics or task events of this Ray, and keeping them takes CPU from the model.
-        mock.patch.object(node.Node, "start_log_monitor"),
+        _replaced(node.Node, "start_log_monitor", _nothing),
     ):
         idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
         ray.init("local", include_dashboard=False, _system_config=idle, **options)

@@ -6,13 +6,13 @@ from typing import Any
 
 import jinja2
 
+from gric_ray import files
 from gric_ray.detector import Detector
+from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Rows
 from gric_ray.reporting import plots
 from gric_ray.reporting.findings import gather_findings
-from gric_ray.storage import files
-from gric_ray.storage.embeddings import EmbeddingFiles
 from gric_ray.storage.output import Output
 
 

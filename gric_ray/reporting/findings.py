@@ -1,5 +1,6 @@
 """Picks what the report shows. Everything it keeps is bounded, whatever the size of the run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.detector import Detector
+from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import GricRayError
 from gric_ray.evaluation.comparison import read_column
+from gric_ray.files import tables
 from gric_ray.fitting.calibration import achieved_rate, threshold
-from gric_ray.fitting.rows import Batch, Rows, draw
+from gric_ray.fitting.rows import Array, Batch, Rows, draw
 from gric_ray.reporting import pictures, plots, similarity
-from gric_ray.storage.checkpoint import cause, read_failures
-from gric_ray.storage.embeddings import EmbeddingFiles
+from gric_ray.storage.failures import cause
 from gric_ray.storage.finished import embeddings_of
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
 
@@ -23,6 +25,7 @@ DRIFT_LEVEL = 0.01
 DETAILED_SETS = 8
 
 _OUTLYING, _BORDERLINE, _A_GROUP, _GROUPED, _CURVES, _FAILURES = 12, 6, 6, 2000, 6, 5
+_PLOTTED_SCORES = 100_000
 _COLUMNS = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
 
 Card = dict[str, Any]
@@ -71,8 +74,8 @@ def gather_findings(
         shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g.ids[:_A_GROUP]]
         section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown)
         if section.name != ID:
-            section.histogram = plots.histogram(read_column(output, section.name, "ood_score"), calibration, cut)
-            section.roc = _roc(output, section.name, run["metrics"])
+            section.histogram = plots.histogram(_sample(output, run, section.name, "ood_score"), calibration, cut)
+            section.roc = _roc(output, run, section.name)
     try:
         trusted_pictures = _add_neighbours(output, run, queries, reader)
     except GricRayError as error:
@@ -136,10 +139,16 @@ def _add_neighbours(
     return pictures.thumbnails(output, ID, record["kind"], set(filter(None, answers)))
 
 
-def _roc(output: Output, name: str, metrics: list[dict[str, Any]]) -> str | None:
-    detectors = [row["detector"] for row in metrics if row["set"] == name][:_CURVES]
+def _sample(output: Output, run: dict[str, Any], name: str, column: str) -> Array:
+    """Evenly spaced scores from every file, enough for a chart."""
+    step = math.ceil(run["sets"][name]["scored"] / _PLOTTED_SCORES)
+    return np.concatenate([scores[::step].copy() for scores in read_column(output, name, column)])
+
+
+def _roc(output: Output, run: dict[str, Any], name: str) -> str | None:
+    detectors = [row["detector"] for row in run["metrics"] if row["set"] == name][:_CURVES]
     curves = {
-        d: (read_column(output, ID_TEST, f"score_{d}"), read_column(output, name, f"score_{d}")) for d in detectors
+        d: (_sample(output, run, ID_TEST, f"score_{d}"), _sample(output, run, name, f"score_{d}")) for d in detectors
     }
     return plots.roc(curves) if curves else None
 
@@ -147,8 +156,8 @@ def _roc(output: Output, name: str, metrics: list[dict[str, Any]]) -> str | None
 def _failures(output: Output, name: str) -> dict[str, list[dict[str, str]]]:
     """A few examples of each cause."""
     examples: dict[str, list[dict[str, str]]] = {}
-    for batch in read_failures(output.folder("errors", name)).sort_by("id").to_batches(10_000):
-        for row in batch.to_pylist():
-            if len(some := examples.setdefault(cause(row["reason"]), [])) < _FAILURES:
-                some.append(row)
+    for table in tables.read_parts(output.folder("errors", name)):
+        for row in table.to_pylist():
+            examples.setdefault(cause(row["reason"]), []).append(row)
+        examples = {why: sorted(rows, key=lambda row: row["id"])[:_FAILURES] for why, rows in examples.items()}
     return examples

@@ -8,9 +8,8 @@ from collections.abc import Collection
 from gric_ray.decoding.decode import decode
 from gric_ray.errors import BadImageError, GricRayError
 from gric_ray.settings import Settings
-from gric_ray.sources import SOURCES
 from gric_ray.sources.base import to_items
-from gric_ray.storage.finished import listed
+from gric_ray.sources.kinds import SOURCES
 from gric_ray.storage.output import Output
 
 SIDE = 144
@@ -22,7 +21,7 @@ def thumbnails(output: Output, name: str, kind: str, ids: Collection[str]) -> di
     if kind not in SOURCES or not ids:
         return found
     with contextlib.suppress(GricRayError, OSError):
-        for listing in listed(output, name, ids):
+        for listing in output.listings(name).search(ids):
             items = to_items(listing)
             for item, data in zip(items, SOURCES[kind].read(items), strict=True):
                 with contextlib.suppress(BadImageError):

@@ -4,22 +4,20 @@ import hashlib
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from gric_ray import files
 from gric_ray.errors import BadImageError
+from gric_ray.fitting.rows import UNLABELLED
 from gric_ray.sources.walk import File
-from gric_ray.storage import files
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-READ_AHEAD_BYTES = 128 << 20
+UNREADABLE = "cannot read"
 
 _ROWS_AT_ONCE = 16_384
 
@@ -75,65 +73,120 @@ def to_items(table: pa.Table) -> list[Item]:
     return [Item(*row) for row in zip(*(table[name].to_pylist() for name in Item._fields), strict=True)]
 
 
-def numbered(names: Iterable[str]) -> Iterator[str]:
-    """Names made unique: a repeat gets #2, #3 and so on."""
-    seen: Counter[str] = Counter()
-    for name in names:
+class Numbering:
+    """Makes names unique: a repeat gets #2, #3 and so on."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def __call__(self, name: str) -> str:
         unique = name
-        while seen[unique]:
-            seen[name] += 1
-            unique = f"{name}#{seen[name]}"
-        seen[unique] += 1
-        yield unique
+        while self._seen[unique]:
+            self._seen[name] += 1
+            unique = f"{name}#{self._seen[name]}"
+        self._seen[unique] += 1
+        return unique
 
 
-@dataclass
+@dataclass(frozen=True)
+class Census:
+    """What some shards hold, in numbers. `names` are class names that the files give their labels."""
+
+    labels: Counter[str] = field(default_factory=Counter)
+    ignored: int = 0
+    incomplete: tuple[str, ...] = ()
+    names: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def images(self) -> int:
+        return self.labels.total()
+
+    def __add__(self, other: "Census") -> "Census":
+        incomplete = self.incomplete + tuple(name for name in other.incomplete if name not in self.incomplete[-1:])
+        return Census(self.labels + other.labels, self.ignored + other.ignored, incomplete, self.names | other.names)
+
+
+@dataclass(frozen=True)
 class Index:
-    """What a source found in some files. `names` are class names that the files give their labels."""
+    """One shard's listing. `continues` if the next shard is of the same file."""
 
     items: pa.Table
     ignored: int = 0
-    incomplete: list[str] = field(default_factory=list)
+    incomplete: Sequence[str] = ()
     names: dict[str, str] = field(default_factory=dict)
+    continues: bool = False
+
+    @property
+    def census(self) -> Census:
+        counts = pc.value_counts(self.items["label"].fill_null(UNLABELLED)).to_pylist()
+        labels = Counter({row["values"]: row["counts"] for row in counts})
+        return Census(labels, self.ignored, tuple(self.incomplete), self.names)
 
 
-class UnreadableError(BadImageError):
-    """The file is gone or locked. That may change, so the next run tries again."""
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """The unit of work: a stretch of loose files, a tar, or some row groups. Its `key` changes with what it holds.
+
+    `unlisted` is the file of a shard that has no saved index yet.
+    """
+
+    key: str
+    unlisted: File | None = None
+
+
+Contents = bytes | BadImageError
 
 
 class Source(ABC):
-    """A way of packing images. A new one is a subclass and a line in `sources.SOURCES`."""
+    """A way of packing images. A new one is a subclass and a line in `sources.kinds.SOURCES`."""
 
     name: ClassVar[str]
 
     @abstractmethod
-    def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
+    def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         """The bytes of each item in order, or why they cannot be had."""
 
 
-class Shards(Source):
-    """Files that each hold many images. A worker indexes each one, and the index is kept until the file changes."""
+class Container(Source):
+    """Files that each hold many images. A file's indexes are kept until it changes."""
 
     suffixes: ClassVar[tuple[str, ...]]
+    ids_may_repeat: ClassVar[bool] = False  # from one file to another
 
     @abstractmethod
-    def index(self, file: File) -> Index: ...
+    def indexes(self, file: File) -> Iterator[Index]:
+        """One for each shard of the file."""
+
+    def stands(self, index: Index) -> bool:
+        """Whether a saved index may be used again. What kept its file from being read whole may have passed."""
+        return not index.incomplete
 
 
-def read_bytes(url: bytes, position: int, size: int) -> bytes | BadImageError:
+class Sequential(Container):
+    """A container with no table of contents. It is one shard, and is listed as it is read."""
+
+    @abstractmethod
+    def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
+        """Yields the images that are wanted, as yet without labels. It may leave some for `read`."""
+
+    def indexes(self, file: File) -> Iterator[Index]:
+        try:
+            next(self.scan(file, lambda _: False))
+        except StopIteration as end:
+            yield end.value
+
+
+def read_bytes(url: bytes, position: int, size: int) -> Contents:
     try:
         return files.read_range(os.fsdecode(url), position, size)
     except OSError as error:
-        return UnreadableError(f"cannot read: {error.strerror or type(error).__name__}")
+        return BadImageError(unreadable(error))
 
 
-def read_ahead(read: Callable[[T], R], work: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[R]:
-    """`map(read, work)` with many requests in flight, so that a store's latency is paid once."""
-    waiting: deque[tuple[Future[R], int]] = deque()
-    with ThreadPoolExecutor(files.CONNECTIONS) as pool:
-        for piece in work:
-            waiting.append((pool.submit(read, piece), size(piece)))
-            while len(waiting) > files.CONNECTIONS or sum(n for _, n in waiting) > READ_AHEAD_BYTES:
-                yield waiting.popleft()[0].result()
-        for future, _ in waiting:
-            yield future.result()
+def unreadable(error: OSError) -> str:
+    return f"{UNREADABLE}: {error.strerror or type(error).__name__}"
+
+
+def may_pass(reason: str | None) -> bool:
+    """The file is gone or locked. That may change, so the next run tries again."""
+    return reason is not None and reason.startswith(UNREADABLE)

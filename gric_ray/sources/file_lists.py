@@ -1,14 +1,21 @@
 """Lists of image files: a table with a path column, OpenOOD's `path label` lines, or one path a line."""
 
-import os
+import itertools
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
+import pyarrow as pa
+
+from gric_ray import files
 from gric_ray.decoding.formats import is_image_by_name
 from gric_ray.errors import InputError
-from gric_ray.sources import text
-from gric_ray.sources.base import Index, Item, read_ahead, to_table
+from gric_ray.files import text
+from gric_ray.files.sorting import in_order
+from gric_ray.sources.base import Index
+from gric_ray.sources.loose_files import index_of, path_of
+from gric_ray.sources.stretches import MOST_FILES, cut
 from gric_ray.sources.walk import describe
-from gric_ray.storage import files
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
 
@@ -16,39 +23,49 @@ _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "url", "uri", "imageurl"),
     "label": ("label", "class", "classname", "category"),
 }
+_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string()})
 _NAME_THEN_TEXT = re.compile(r'"?(.+\.[A-Za-z]\w{1,3})"?\s*[,;\s]\s*"?([^/\\]+?)"?')
 _PATH_THEN_NUMBER = re.compile(r"(.+?)\s+(-?\d+)")
 
 
-def index_list(url: str, root: str | None) -> Index:
-    """An image's id is its path as the list spells it. A path that is listed twice counts once."""
+Entry = tuple[str, str | None]  # path, label
+
+
+def sheets(url: str) -> Iterator[list[Entry]]:
+    """The list's entries in stretches, sorted by path, so that a shuffled list has the same shards."""
     entries = _entries(url)
+    batches = iter(lambda: list(itertools.islice(entries, MOST_FILES)), [])
+    unsorted = (pa.table(list(map(list, zip(*batch, strict=True))), schema=_ENTRIES) for batch in batches)
+    ordered = (
+        entry
+        for table in in_order(unsorted, [("path", "ascending")])
+        for entry in zip(table["path"].to_pylist(), table["label"].to_pylist(), strict=True)
+    )
+    repeats = (list(same) for _, same in itertools.groupby(ordered, lambda entry: entry[0]))
+    return ([entry for same in some for entry in same] for some in cut(repeats, lambda same: same[0][0]))
+
+
+def index_sheet(url: str, root: str, sheet: list[Entry]) -> Index:
+    """An image's id is its path as the list spells it. A path that is listed twice counts once."""
     labels: dict[str, str | None] = {}
-    for written, given in entries:
-        path = written if "://" in written else written.replace("\\", "/").removeprefix("./")
-        label = None if given in ("", "-1") else given
-        if not path:
-            raise InputError(f"{url} has a row with the label {given!r} and no path")
+    for path, label in sheet:
         if labels.setdefault(path, label) != label:
             raise InputError(f"{url} lists {path} twice, labelled {labels[path]} and {label}")
-
-    base = files.locate(root) if root else url.rpartition("/")[0]
-    urls = [files.locate(path) if "://" in path or os.path.isabs(path) else f"{base}/{path}" for path in labels]
-    if all(map(files.is_local, urls)):
-        found = list(map(describe, urls, labels))
-    else:
-        found = list(read_ahead(lambda pair: describe(*pair), zip(urls, labels, strict=True)))
-    if found and all(file.problem for file in found):
-        raise InputError(f"no file in {url} exists ({found[0].problem}); --list-root says where its paths start")
-    items = (Item.of(file, file.name, labels[file.name], 0, file.size, file.problem) for file in found)
-    return Index(to_table(items), ignored=len(entries) - len(labels))
+    urls = {path: path_of(root, path, listed=True) for path in labels}
+    each = map if all(map(files.is_local, urls.values())) else files.in_flight
+    found = list(each(lambda path: describe(urls[path], path), labels))
+    return replace(index_of(found, labels.values()), ignored=len(sheet) - len(labels))
 
 
-def _entries(url: str) -> list[tuple[str, str]]:
-    contents = text.read_text(url)
-    if (rows := text.table(url, contents, _COLUMNS, required="path")) is not None:
-        return [(row["path"], row.get("label", "")) for row in rows]
-    return [_split(line) for line in text.lines(contents)]
+def _entries(url: str) -> Iterator[Entry]:
+    contents = text.Text.at(url)
+    rows = text.table(contents, _COLUMNS, required="path")
+    pairs = map(_split, text.lines(contents)) if rows is None else ((r["path"], r.get("label", "")) for r in rows)
+    for written, given in pairs:
+        path = written if "://" in written else written.replace("\\", "/").removeprefix("./")
+        if not path:
+            raise InputError(f"{url} has a row with the label {given!r} and no path")
+        yield path, None if given in ("", "-1") else given
 
 
 def _split(line: str) -> tuple[str, str]:

@@ -1,13 +1,13 @@
 """Images that are files of their own, in a folder or named by a list."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from gric_ray import files
 from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
 from gric_ray.errors import BadImageError
-from gric_ray.sources.base import Index, Item, Source, read_ahead, read_bytes, to_table
+from gric_ray.sources.base import Index, Item, Source, read_bytes, to_table
 from gric_ray.sources.walk import File
-from gric_ray.storage import files
 
 
 class LooseFiles(Source):
@@ -19,7 +19,7 @@ class LooseFiles(Source):
 
         if all(b"://" not in item.url for item in items):
             return map(read, items)
-        return read_ahead(read, items, lambda item: item.size)
+        return files.in_flight(read, items, lambda item: item.size)
 
 
 def images_among(found: Sequence[File]) -> list[File]:
@@ -32,7 +32,7 @@ def images_among(found: Sequence[File]) -> list[File]:
     verdicts = [is_image_by_name(file.name) for file in found]
     unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
     is_local = all(files.is_local(file.url) for file in unclear)
-    sniffed = map(starts_like_an_image, unclear) if is_local else read_ahead(starts_like_an_image, unclear)
+    sniffed = map(starts_like_an_image, unclear) if is_local else files.in_flight(starts_like_an_image, unclear)
     return [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
 
 
@@ -40,5 +40,11 @@ def top_folder(name: str) -> str | None:
     return name.partition("/")[0] if "/" in name else None
 
 
-def index_folder(images: Sequence[File]) -> Index:
-    return Index(to_table(Item.of(f, f.name, top_folder(f.name), 0, f.size, f.problem) for f in images))
+def index_of(images: Sequence[File], labels: Iterable[str | None]) -> Index:
+    pairs = zip(images, labels, strict=True)
+    return Index(to_table(Item.of(file, file.name, label, 0, file.size, file.problem) for file, label in pairs))
+
+
+def path_of(root: str, id_: str, *, listed: bool) -> str:
+    """Where an image lies. Only a list may give a path whole."""
+    return files.locate(id_) if listed and ("://" in id_ or os.path.isabs(id_)) else f"{root}/{id_}"

@@ -1,23 +1,25 @@
 """Parquet files with an `embedding` column. They are read where they lie: nothing is encoded or copied."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gric_ray.encoders.spec import EncoderSpec
+from gric_ray import files
+from gric_ray.embeddings.columns import ENCODER_KEY, FORMAT, FORMAT_KEY
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.embeddings.stored import EmbeddingFiles, Failure, Part
 from gric_ray.errors import InputError, first_line
+from gric_ray.files import tables
+from gric_ray.files.records import check_format
 from gric_ray.sources.base import printable
 from gric_ray.sources.parquet_images import class_names
 from gric_ray.sources.walk import File
-from gric_ray.storage import files, tables
-from gric_ray.storage.embeddings import ENCODER_KEY, EmbeddingFiles, Failure, Part
-from gric_ray.storage.output import check_format
 
 PART_ROWS = 32_768
 
@@ -40,8 +42,7 @@ class FoundEmbeddings:
 
 
 def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
-    with ThreadPoolExecutor(4 if files.is_local(source) else files.CONNECTIONS) as pool:
-        footers = list(pool.map(_read_footer, found))
+    footers = list(files.map_at(source, _read_footer, found))
     encoders = {footer.encoder.identity: footer.encoder for footer in footers if footer.encoder}
     if len(encoders) > 1:
         raise InputError(f"{source} mixes embeddings of {' and '.join(map(str, encoders.values()))}")
@@ -57,6 +58,12 @@ def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
     )
 
 
+def stored_embeddings(folder: str) -> EmbeddingFiles:
+    """The parts that a job wrote into `folder`."""
+    parts = [File(url, url.rpartition("/")[2], size, "") for url, size in tables.parts(folder).items()]
+    return open_embeddings(folder, parts).files
+
+
 def _read_footer(file: File) -> _Footer:
     try:
         with tables.open_parquet(file.url, file.size) as parquet:
@@ -65,11 +72,16 @@ def _read_footer(file: File) -> _Footer:
             if column is None:
                 return _Footer(problem=f"no embedding column: it has {schema.names}")
             metadata = schema.metadata or {}
-            check_format({"format": int(metadata.get(b"gric_ray.format", 1))}, file.url)
-            encoder = EncoderSpec.from_json(json.loads(metadata[ENCODER_KEY])) if ENCODER_KEY in metadata else None
+            check_format(int(metadata.get(FORMAT_KEY, 1)), FORMAT, file.url)
+            encoder = _encoder(metadata[ENCODER_KEY]) if ENCODER_KEY in metadata else None
             return _Footer(_parts(file, parquet), _lengths(file, parquet, column), encoder, class_names(schema))
     except tables.DAMAGE as error:
         return _Footer(problem=f"damaged Parquet file: {first_line(error)}")
+
+
+@functools.lru_cache(8)
+def _encoder(record: bytes) -> EncoderSpec:
+    return EncoderSpec.from_json(json.loads(record))
 
 
 def _parts(file: File, parquet: pq.ParquetFile) -> list[Part]:

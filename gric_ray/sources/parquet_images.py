@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gric_ray.embeddings.columns import id_strings, label_column, label_strings
 from gric_ray.errors import BadImageError, first_line
-from gric_ray.sources.base import Index, Item, Shards, UnreadableError, numbered, printable, to_table
+from gric_ray.files import tables
+from gric_ray.sources.base import UNREADABLE, Container, Index, Item, Numbering, printable, to_table
+from gric_ray.sources.stretches import USUAL_FILES
 from gric_ray.sources.walk import File
-from gric_ray.storage import tables
-from gric_ray.storage.embeddings import id_strings, label_column, label_strings
 
 _USUAL_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "bytes", "data")
 
@@ -40,33 +41,42 @@ def class_names(schema: pa.Schema) -> dict[str, str]:
         return {}
 
 
-class ParquetImages(Shards):
+class ParquetImages(Container):
     """An image's id is its `id` column; without one, the file's name and then the image's path or row number."""
 
     name = "parquet"
     suffixes = (".parquet",)
+    ids_may_repeat = True
 
-    def index(self, file: File) -> Index:
+    def indexes(self, file: File) -> Iterator[Index]:
+        """Reads ids, paths and labels, and no image."""
         try:
             with tables.open_parquet(file.url, file.size) as parquet:
-                return self._index(file, parquet)
+                yield from self._indexes(file, parquet)
         except tables.DAMAGE as error:
             item = Item.of(file, file.name, None, 0, 0, f"damaged Parquet file: {first_line(error)}")
-            return Index(to_table([item]), incomplete=[item.id])
+            yield Index(to_table([item]), incomplete=[item.id])
 
-    def _index(self, file: File, parquet: pq.ParquetFile) -> Index:
+    def _indexes(self, file: File, parquet: pq.ParquetFile) -> Iterator[Index]:
         schema = parquet.schema_arrow
         image = image_column(schema)
         if image is None:
-            return Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
-        rows = [row for group in range(parquet.num_row_groups) for row in _describe_rows(parquet, group, image)]
-        fallbacks = numbered(f"{file.name}/{row.path or number}" for number, row in enumerate(rows))
-        items = [
-            Item.of(file, row.id or fallback, row.label, number, 0, row.problem)
-            for number, (row, fallback) in enumerate(zip(rows, fallbacks, strict=True))
-        ]
-        incomplete = [printable(file.name)] if any(row.problem for row in rows) else []
-        return Index(to_table(items), incomplete=incomplete, names=class_names(schema))
+            yield Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
+            return
+        unique, numbers, items = Numbering(), itertools.count(), list[Item]()
+
+        def index(*, continues: bool) -> Index:
+            incomplete = [printable(file.name)] if any(item.problem for item in items) else []
+            return Index(to_table(items), 0, incomplete, class_names(schema), continues)
+
+        for group in range(parquet.num_row_groups):
+            if len(items) >= USUAL_FILES:
+                yield index(continues=True)
+                items.clear()
+            for row, number in zip(_describe_rows(parquet, group, image), numbers, strict=False):
+                fallback = unique(f"{file.name}/{row.path}") if row.path else f"{file.name}/{number}"
+                items.append(Item.of(file, row.id or fallback, row.label, number, 0, row.problem))
+        yield index(continues=False)
 
     def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
@@ -77,7 +87,7 @@ class ParquetImages(Shards):
                         yield data
                         done += 1
             except tables.DAMAGE as error:
-                yield from [UnreadableError(f"cannot read: {first_line(error)}")] * (len(rows) - done)
+                yield from [BadImageError(f"{UNREADABLE}: {first_line(error)}")] * (len(rows) - done)
 
 
 class _Row(NamedTuple):

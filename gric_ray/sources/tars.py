@@ -3,128 +3,58 @@
 import gzip
 import itertools
 import os
-import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, cast
 
-from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
+from gric_ray import files
 from gric_ray.errors import BadImageError, first_line
-from gric_ray.sources.base import Index, Item, Shards, UnreadableError, numbered, read_ahead, read_bytes, to_table
-from gric_ray.sources.loose_files import top_folder
-from gric_ray.sources.walk import File, is_litter
-from gric_ray.storage import files
+from gric_ray.sources.base import Contents, Index, Item, Sequential, may_pass, read_bytes, to_table, unreadable
+from gric_ray.sources.tar_scan import Scan
+from gric_ray.sources.walk import File
 
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
 _RUN_BYTES = 8 << 20
-_LONGEST_LABEL = 1024
 
 
-class Tars(Shards):
+class Tars(Sequential):
     """A member's label is in the `.cls` of the same stem, wherever that is. With no `.cls`, it is the top folder."""
 
     name = "tar"
     suffixes = (".tar", ".tar.gz", ".tgz")
 
-    def index(self, file: File) -> Index:
-        scan = _Scan()
+    def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
+        scan = Scan(file)
         try:
             with _open(file.url, file.size) as stream:
-                damage = scan.run(stream)
+                for item, data in scan.run(stream, wants):
+                    yield item, _whole(data, item)
+            problem = scan.damage and f"incomplete tar: {scan.damage}"
         except _DAMAGE as error:
-            damage = first_line(error)
+            problem = _reason(error)
+        items = scan.items()
+        if problem:
+            items.append(Item.of(file, file.name, None, 0, 0, problem))
+        return Index(to_table(items), scan.ignored, [items[-1].id] if problem else [])
 
-        items = []
-        for unique, (name, entry) in zip(numbered(name for name, _ in scan.images), scan.images, strict=True):
-            member = scan.contents(name, entry)
-            place = (member.offset_data, member.size, None) if member else (0, 0, "the link leads out of its shard")
-            items.append(Item.of(file, f"{file.name}/{unique}", scan.label(name), *place))
-        if damage:
-            items.append(Item.of(file, file.name, None, 0, 0, f"incomplete tar: {damage}"))
-        return Index(to_table(items), scan.ignored, [items[-1].id] if damage else [])
+    def stands(self, index: Index) -> bool:
+        return not (index.incomplete and may_pass(index.items["problem"][-1].as_py()))
 
-    def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
+    def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
             members = list(group)
             if _is_compressed(os.fsdecode(url)):
                 yield from _read_compressed(os.fsdecode(url), size, members)
                 continue
-            for pieces in read_ahead(_read_run, _runs(members), lambda run: sum(item.size for item in run)):
+            for pieces in files.in_flight(_read_run, _runs(members), lambda run: sum(item.size for item in run)):
                 yield from pieces
 
 
-class _Scan:
-    """What one walk over a tar's headers has found so far."""
-
-    def __init__(self) -> None:
-        self.images: list[tuple[str, tarfile.TarInfo]] = []
-        self.ignored = 0
-        self._labels: dict[str, str] = {}
-        self._files: dict[str, tarfile.TarInfo] = {}
-
-    def run(self, stream: IO[bytes]) -> str | None:
-        """Returns what is wrong with the tar. tarfile itself stops silently at a cut or at a bad header."""
-        # ignore_zeros reads on past the end marker of concatenated tars, and past a damaged header.
-        with tarfile.open(fileobj=stream, mode="r:", ignore_zeros=True) as tar:
-            damage, end = None, 0
-            for member in tar:
-                following = tar.offset
-                if member.offset > end and not _only_zeros(stream, end, member.offset):
-                    damage = f"a damaged header at byte {end}"
-                self._add(stream, member)
-                end = following
-            stream.seek(end)
-            if len(stream.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE or not _only_zeros(stream, end, None):
-                return f"it ends without its end marker, after {len(self.images)} images"
-            return damage
-
-    def label(self, name: str) -> str | None:
-        folder, _, base = name.rpartition("/")
-        pieces = base.split(".")
-        stems = (posixpath.join(folder, ".".join(pieces[:n])) for n in range(len(pieces), 0, -1))
-        label = next((self._labels[stem] for stem in stems if stem in self._labels), None)
-        return (label if label not in ("", "-1") else None) if self._labels else top_folder(name)
-
-    def contents(self, name: str, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        """The member that holds the bytes: itself, or the one it links to."""
-        if member.isreg():
-            return member
-        start = posixpath.dirname(name) if member.issym() else ""
-        return self._files.get(posixpath.normpath(posixpath.join(start, member.linkname)).lstrip("/"))
-
-    def _add(self, stream: IO[bytes], member: tarfile.TarInfo) -> None:
-        name = posixpath.normpath(member.name).lstrip("/")
-        if member.isdir():
-            return
-        target = self.contents(name, member)
-        if target is not None:
-            self._files[name] = target
-
-        def head(size: int) -> bytes:
-            if target is None:
-                return b""
-            stream.seek(target.offset_data)
-            return stream.read(min(size, target.size))
-
-        if is_litter(name):
-            self.ignored += 1
-        elif name.lower().endswith(".cls"):
-            if target is not None and len(label := head(_LONGEST_LABEL)) == target.size:
-                self._labels[name[:-4]] = label.decode("utf-8-sig", errors="replace").strip()
-        elif (named := is_image_by_name(name)) or (named is None and has_image_signature(head(SIGNATURE_BYTES))):
-            self.images.append((name, member))
-        else:
-            self.ignored += 1
-
-
-def _only_zeros(stream: IO[bytes], start: int, stop: int | None) -> bool:
-    stream.seek(start)
-    while block := stream.read(1 << 16 if stop is None else min(1 << 16, stop - stream.tell())):
-        if block.strip(b"\0"):
-            return False
-    return True
+def _reason(error: Exception) -> str:
+    is_damage = not isinstance(error, OSError) or isinstance(error, gzip.BadGzipFile)
+    return f"incomplete tar: {first_line(error)}" if is_damage else unreadable(cast(OSError, error))
 
 
 def _is_compressed(url: str) -> bool:
@@ -148,7 +78,7 @@ def _runs(items: Sequence[Item]) -> list[list[Item]]:
     return runs
 
 
-def _read_run(run: list[Item]) -> list[bytes | BadImageError]:
+def _read_run(run: list[Item]) -> list[Contents]:
     start, stop = run[0].position, min(run[-1].position + run[-1].size, run[0].file_size)
     data = read_bytes(run[0].url, start, max(stop - start, 0))
     if isinstance(data, BadImageError):
@@ -156,7 +86,7 @@ def _read_run(run: list[Item]) -> list[bytes | BadImageError]:
     return [_whole(data[item.position - start : item.position - start + item.size], item) for item in run]
 
 
-def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[bytes | BadImageError]:
+def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Contents]:
     done = 0
     try:
         with _open(url, size) as stream:
@@ -165,10 +95,8 @@ def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[bytes |
                 yield _whole(stream.read(item.size), item)
                 done += 1
     except _DAMAGE as error:
-        gone = isinstance(error, FileNotFoundError | PermissionError)
-        failure = UnreadableError(f"cannot read: {error}") if gone else BadImageError(f"incomplete tar: {error}")
-        yield from [failure] * (len(items) - done)
+        yield from [BadImageError(_reason(error))] * (len(items) - done)
 
 
-def _whole(data: bytes, item: Item) -> bytes | BadImageError:
+def _whole(data: bytes, item: Item) -> Contents:
     return data if len(data) == item.size else BadImageError("incomplete tar: it ends inside this image")

@@ -1,1 +1,1 @@
-"""Reading and writing, local or through fsspec: files, the output folder, embeddings and detectors."""
+"""The result folder: what it holds, who may write to it, and how it changes without losing anything."""

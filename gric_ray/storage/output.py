@@ -1,6 +1,6 @@
 """The output folder: where each file goes, and what the folder remembers between runs."""
 
-import json
+import contextlib
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -8,37 +8,35 @@ from typing import Any
 
 import pyarrow as pa
 
-from gric_ray.encoders.spec import EncoderSpec
+from gric_ray import files
+from gric_ray.detector import Detector
+from gric_ray.detectors import needs_pixels
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.errors import InputError
-from gric_ray.storage import files, tables
+from gric_ray.files import tables
+from gric_ray.files.records import digest, read_json, write_json
+from gric_ray.sources.listings import Listings
+from gric_ray.sources.survey import MARKER
+from gric_ray.storage.store import SetStore
 
-FORMAT = 1
+FORMAT = 2  # of the folder. Format 1 named no part for its shard; `storage/rehoming.py` moves its rows.
 ID, ID_TEST, CALIBRATION = "id", "id_test", "calibration"
 TRUSTED = (ID, ID_TEST, CALIBRATION)
+HISTORY, SET_ASIDE, PIXEL_SCORES = "history", "set-aside", "pixel_scores"
 
-_STATE, _RUN = "gric-ray.json", "run.json"
+Record = dict[str, Any]
+
+_STATE, _RUN = MARKER, "run.json"
 _OVERWRITTEN = (_RUN, "metrics.parquet", "report.html")
 
 
-def check_format(record: dict[str, Any], url: str) -> None:
-    if record["format"] > FORMAT:
-        raise InputError(f"{url} has format {record['format']}, which needs a newer gric-ray")
+def scored(sets: dict[str, Record]) -> dict[str, Record]:
+    return {name: record for name, record in sets.items() if "scored" in record}
 
 
-def read_json(url: str) -> dict[str, Any] | None:
-    data = files.read_if_present(url)
-    if data is None:
-        return None
-    try:
-        record: dict[str, Any] = json.loads(data)
-        check_format(record, url)
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{url} is damaged, or was not written by gric-ray") from error
-    return record
-
-
-def write_json(url: str, record: dict[str, Any]) -> None:
-    files.write(url, json.dumps({"format": FORMAT} | record, indent=1, allow_nan=False).encode())
+def pixel_score_folders(detector: Detector) -> dict[str, str]:
+    """By detector, where the scores that took a pass over the pixels are kept."""
+    return {name: f"{PIXEL_SCORES}/{digest(method)}" for name, method in detector.methods.items() if needs_pixels(name)}
 
 
 @dataclass(frozen=True)
@@ -69,58 +67,59 @@ class Output:
         """The parts of one set: `kind` is embeddings, scores, errors or listing."""
         return f"{self.root}/{kind}/set={name}"
 
+    def within(self, folder: str) -> "Output":
+        return Output(f"{self.root}/{folder}")
+
+    def listings(self, name: str) -> Listings:
+        return Listings(self.folder("listing", name))
+
+    def store(self, name: str, encoder: EncoderSpec, attempt: int) -> SetStore:
+        embeddings, errors, aside = (self.folder(kind, name) for kind in ("embeddings", "errors", SET_ASIDE))
+        return SetStore(embeddings, errors, aside, encoder, attempt)
+
     def scores(self, name: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """A set's scores, a file at a time."""
-        return (tables.read_table(url, columns) for url in tables.parts(self.folder("scores", name)))
+        return tables.read_parts(self.folder("scores", name), columns)
 
-    def state(self) -> dict[str, Any]:
-        """What earlier runs left here: their `encoder`, their `detector`'s digest, and the `sets` it scored."""
-        state = read_json(self.state_file)
+    def state(self) -> Record:
+        """What earlier jobs left here: their `encoder`, their `detector`'s digest, their `sets`, and the last `run`."""
+        state = read_json(self.state_file, FORMAT)
         if state is None and (foreign := [name for name in files.sizes(self.root) if name in _OVERWRITTEN]):
             raise InputError(f"{self.root} holds a {foreign[0]} that gric-ray did not write; choose another --out")
         return state or {}
 
     def encoder(self) -> EncoderSpec | None:
         """How the embeddings here were made. A job that failed before it stored any binds the folder to nothing."""
-        record, sets = self.state().get("encoder"), files.sizes(f"{self.root}/embeddings")
-        stored = record and any(tables.parts(f"{self.root}/embeddings/{entry}") for entry in sets)
+        record, kinds = self.state().get("encoder"), (f"{self.root}/embeddings", f"{self.root}/{SET_ASIDE}")
+        stored = record and any(tables.parts(f"{kind}/{entry}") for kind in kinds for entry in files.sizes(kind))
         return EncoderSpec.from_json(record) if record and stored else None
 
     def remember(self, **changes: Any) -> None:
-        write_json(self.state_file, self.state() | changes)
+        write_json(self.state_file, self.state() | changes, FORMAT)
 
-    def begin(self, sets: Collection[str]) -> None:
-        """Mark the folder as unfinished, and drop the scores of the sets that are about to be read again."""
+    def begin(self) -> None:
+        """Mark the folder as unfinished. Its scores stay until others are about to take their place."""
+        last = None
+        with contextlib.suppress(InputError):  # a damaged run.json must not keep the job from writing a new one
+            last = read_json(f"{self.root}/{_RUN}", FORMAT)
+        self.remember(**{"run": last | {"sets": {}}} if last else {})
         for name in _OVERWRITTEN:
             files.remove(f"{self.root}/{name}")
         tables.remove_leftovers(self.root)
-        self._drop_scores(sets)
 
-    def adopt_detector(self, digest: str, *, fitted_with: dict[str, Any] | None) -> list[str]:
-        """Scores of different detectors never share a folder. Returns the sets whose scores had to go.
-
-        `fitted_with` are the settings of the fit, or None for a copy of a detector that was fitted elsewhere.
-        """
-        state = self.state()
-        scored = [name for name, record in state.get("sets", {}).items() if "scored" in record]
-        stale = [] if state.get("detector") == digest else scored
-        self._drop_scores(stale)
-        self.remember(detector=digest, fitted_with=fitted_with)
-        return stale
-
-    def _drop_scores(self, sets: Collection[str]) -> None:
+    def drop_scores(self, sets: Collection[str]) -> None:
         """Also any that a killed job wrote and never recorded."""
         kept = {name: record for name, record in self.state().get("sets", {}).items() if name not in sets}
         self.remember(sets=kept)
         for entry in files.sizes(f"{self.root}/scores"):
-            if entry.startswith("set=") and entry.removeprefix("set=") not in kept:
+            if entry.startswith("set=") and entry.removeprefix("set=") not in scored(kept):
                 tables.remove_parts(f"{self.root}/scores/{entry}")
 
-    def finish(self, run: dict[str, Any]) -> None:
-        write_json(f"{self.root}/{_RUN}", run)
+    def finish(self, run: Record) -> None:
+        write_json(f"{self.root}/{_RUN}", run, FORMAT)
 
     def run(self) -> dict[str, Any]:
-        run = read_json(f"{self.root}/{_RUN}")
+        run = read_json(f"{self.root}/{_RUN}", FORMAT)
         if run is None:
             raise InputError(f"{self.root} holds no finished job (no {_RUN}); run the job's command, which resumes")
         return run

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
+from gric_ray import files
 from gric_ray.errors import InputError
-from gric_ray.sources import text
-from gric_ray.storage import files
+from gric_ray.files import text
 from gric_ray.vocabulary.wordnet import DATA
 
 PRESETS = ("imagenet-1k", "imagenet-10", "imagenet-20", "imagenet-100")
@@ -54,8 +54,8 @@ def read_class_list(source: str) -> ClassList:
     if source.lower() in PRESETS:
         return _of_synsets(source.lower(), [Entry(id_) for id_ in preset(source.lower())])
     url = files.locate(source)
-    contents = text.read_text(url)
-    rows = text.table(url, contents, _COLUMNS, required="label")
+    contents = text.Text.at(url)
+    rows = text.table(contents, _COLUMNS, required="label")
     entries = [_from_line(line) for line in text.lines(contents)] if rows is None else [_from_row(url, r) for r in rows]
     if not entries:
         raise InputError(f"{url} names no classes")
@@ -67,7 +67,7 @@ def read_class_list(source: str) -> ClassList:
             raise InputError(f"{url} describes the label {clash.label!r} twice, in different ways")
     # A table that has names and labels has said what the labels are; only a plain list counts from 0.
     numbers = {} if any(entry.name for entry in entries) else {str(n): entry for n, entry in enumerate(entries)}
-    skipped = text.lines(contents)[: -len(entries)]
+    skipped = list(text.lines(contents))[: -len(entries)]
     is_doubtful = len(skipped) > 1 and skipped[-1].lower() in _COLUMNS["label"]
     note = f"In {url}, {skipped[-1]!r} is read as a heading, and what is above it as a title." if is_doubtful else None
     return ClassList(url, entries, numbers, note=note)

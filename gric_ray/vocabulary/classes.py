@@ -4,10 +4,10 @@ import re
 import unicodedata
 from collections.abc import Collection, Mapping
 
+from gric_ray import files
 from gric_ray.errors import InputError
+from gric_ray.files import text
 from gric_ray.settings import NONE, Settings
-from gric_ray.sources import text
-from gric_ray.storage import files
 from gric_ray.vocabulary import wordnet
 from gric_ray.vocabulary.class_lists import ClassList, Entry, read_class_list
 from gric_ray.vocabulary.prompts import Prompt
@@ -59,6 +59,14 @@ class Vocabulary:
             self._keep = self._classes
         self.lexicon = _read_lexicon(settings.lexicon)
 
+    @property
+    def names_classes(self) -> bool:
+        return self._classes is not None
+
+    @property
+    def drops_classes(self) -> bool:
+        return self._keep is not None
+
     def kept(
         self, name: str, labels: Collection[str], given_names: Mapping[str, str] | None = None
     ) -> frozenset[str] | None:
@@ -67,23 +75,30 @@ class Vocabulary:
             return None
         kept = frozenset(match(self._keep, labels, given_names))
         if not kept:
-            raise InputError(f"no label of the set {name} is in {self._keep.source}; it has {_some(labels) or 'none'}")
+            raise InputError(
+                f"no label of the set {name} is in {self._keep.source}; it has {some_of(labels) or 'none'}"
+            )
         return kept
 
     def check(self, name: str, labels: Collection[str], given_names: Mapping[str, str] | None = None) -> None:
         if self._classes and (unknown := set(labels) - match(self._classes, labels, given_names).keys()):
             raise InputError(
-                f"unknown label in the set {name}: {_some(unknown)} not in {self._classes.source}; "
+                f"unknown label in the set {name}: {some_of(unknown)} not in {self._classes.source}; "
                 "list it there, or drop it with --keep-classes"
             )
 
+    def has_names(self, labels: Collection[str], given_names: Mapping[str, str]) -> bool:
+        """Whether there will be prompts."""
+        is_listed = self._classes or (self._keep and self._keep.is_preset)
+        return bool(is_listed) or not all(given_names.get(label, label).isdecimal() for label in labels)
+
     def prompts(self, labels: Collection[str], given_names: Mapping[str, str]) -> tuple[Prompt, ...]:
         """One for each class, or none where the labels are bare numbers and nothing names them."""
+        if not self.has_names(labels, given_names):
+            return ()
         listed = self._classes or (self._keep if self._keep and self._keep.is_preset else None)
         if listed is None:
             entries = {label: Entry(given_names.get(label, label)) for label in sorted(labels)}
-            if all(entry.label.isdecimal() for entry in entries.values()):
-                return ()
         else:
             entries = self._with_unseen(listed, match(listed, sorted(labels), given_names))
         return tuple(self._prompt(label, entry) for label, entry in entries.items())
@@ -99,7 +114,7 @@ class Vocabulary:
             unseen = {label: unseen[label] for label in match(self._keep, unseen)}
         if seen and unseen:
             shifted = " Labels count from 0 down the list, so check that it has no title line." if numeric else ""
-            names = _some([entry.label for entry in unseen.values()])
+            names = some_of([entry.label for entry in unseen.values()])
             self.notes.append(f"{listed.source} has classes with no trusted image: {names}.{shifted}")
         return seen | unseen
 
@@ -117,12 +132,12 @@ def _read_lexicon(source: str | None) -> list[str]:
         return wordnet.lexicon()
     if source.lower() == NONE:
         return []
-    words = list(dict.fromkeys(text.lines(text.read_text(files.locate(source)))))
+    words = list(dict.fromkeys(text.lines(text.Text.at(files.locate(source)))))
     if not words:
         raise InputError(f"{source} holds no words")
     return words
 
 
-def _some(labels: Collection[str]) -> str:
+def some_of(labels: Collection[str]) -> str:
     first = ", ".join(map(repr, sorted(labels)[:3]))
     return f"{first} and {len(labels) - 3} more" if len(labels) > 3 else first

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from gric_ray.decoding import decode as decoding
 from gric_ray.decoding import formats
 from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.spec import Preprocessing
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.errors import BadImageError
 from tests.support.data import encoded, picture
 

@@ -10,20 +10,24 @@ import pytest
 
 from gric_ray import InputError
 from gric_ray.fitting.rows import Batch
-from gric_ray.sources import SOURCES, base, discover
+from gric_ray.sources import base
 from gric_ray.sources.base import to_items
-from tests.support.data import blobs, colours, write_embeddings, write_folder, write_parquet, write_tar
+from gric_ray.sources.kinds import SOURCES
+from tests.support.data import blobs, colours, discover, write_embeddings, write_folder, write_parquet, write_tar
 
 IMAGES = colours(2)
 PNG, OTHER = IMAGES["red/000.png"], IMAGES["blue/000.png"]
 
 
+def indexes(source, **options):
+    found = discover(source, **options)
+    return [*found.unsaved.values(), *(i for file in found.containers for i in SOURCES[found.kind].indexes(file))]
+
+
 def contents(source, **options):
     """{id: (label, the bytes or the reason why not)}"""
-    found = discover(str(source), **options)
-    reader = SOURCES[found.kind]
-    indexes = [found.index] if found.index else map(reader.index, found.shards)
-    items = [item for index in indexes for item in to_items(index.items)]
+    reader = SOURCES[discover(source, **options).kind]
+    items = [item for index in indexes(source, **options) for item in to_items(index.items)]
     data = reader.read([item for item in items if not item.problem])
     values = (item.problem or next(data) for item in items)
     return {i.id: (i.label, v if isinstance(v, bytes) else str(v)) for i, v in zip(items, values, strict=True)}
@@ -53,7 +57,7 @@ def test_links_are_followed_without_looping_and_a_broken_one_is_a_failure(tmp_pa
 def test_a_moved_file_is_recognised_only_by_a_precise_time(tmp_path, time, alike):
     for name in "ab":
         os.utime(write_folder(tmp_path / name, {"1.png": PNG}) / "1.png", ns=(time, time))
-    first, second = (discover(str(tmp_path / name)).index.items["stamp"] for name in "ab")
+    first, second = (indexes(tmp_path / name)[0].items["stamp"] for name in "ab")
     assert (first == second) == alike
 
 
@@ -174,7 +178,7 @@ def test_parquet_images_in_each_layout(tmp_path):
         "hub.parquet/2": (None, "the row holds no image bytes"),
         "7": (None, PNG),
     }
-    assert SOURCES["parquet"].index(discover(str(tmp_path)).shards[1]).names == {"0": "cat", "1": "dog"}
+    assert indexes(tmp_path)[1].names == {"0": "cat", "1": "dog"}
 
 
 def spoil_row_group(path, group, column):
@@ -199,7 +203,7 @@ def test_damage_among_ids_or_labels_costs_only_its_own_images(tmp_path, column):
     found = contents(tmp_path)
     assert all(found.pop(f"s.parquet/{row}")[1].startswith("damaged Parquet file") for row in (2, 3))
     assert found == {columns["id"][row]: (columns["label"][row], columns["image"][row]) for row in (0, 1, 4, 5)}
-    assert SOURCES["parquet"].index(discover(str(tmp_path)).shards[0]).incomplete == ["s.parquet"]
+    assert indexes(tmp_path)[0].incomplete == ["s.parquet"]
 
 
 @pytest.mark.parametrize(

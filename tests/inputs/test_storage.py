@@ -9,14 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import gric_ray
-from gric_ray import Detector, InputError, Settings, StorageError
-from gric_ray.fitting.fit import fit_detector
+from gric_ray import Detector, InputError, Settings, StorageError, files
+from gric_ray.files.records import digest
 from gric_ray.fitting.rows import Batch
-from gric_ray.sources import discover
 from gric_ray.sources.base import to_items
-from gric_ray.storage import files
-from gric_ray.storage.detector_files import digest, stored_twin
-from tests.support.data import assert_same_scores, blob_knowledge, blobs
+from gric_ray.storage.twins import stored_twin
+from gric_ray.training import fit_detector
+from tests.support.data import assert_same_scores, blob_knowledge, blobs, discover
 
 
 @pytest.fixture
@@ -55,13 +54,13 @@ def test_a_refit_is_the_stored_detector_unless_more_than_rounding_changed(tmp_pa
     fit(rows).save(tmp_path)
     summed_otherwise = fit(rows[::-1])
     assert digest(summed_otherwise) != digest(stored_twin(summed_otherwise, str(tmp_path))) == digest(fit(rows))
+    assert stored_twin(fit(rows, false_alarm_rate=0.1), str(tmp_path)).false_alarm_rate == 0.1
 
     others = [
         fit(rows[1:]),
         fit(rows.with_features(np.vstack([-rows.features[:1], rows.features[1:]]))),
         fit(Batch(rows.ids, np.roll(rows.labels, 1), rows.features)),
         fit(rows, replace(blob_knowledge(), lexicon=-blob_knowledge().lexicon)),
-        fit(rows, false_alarm_rate=0.1),
         fit(rows, temperature=2),
         fit(rows, detectors=f"gric,{detectors}"),
     ]

@@ -168,13 +168,8 @@ GIB = 1 << 30
         ([(0, 0, 8), (48, 4, 128)], {"actors": "4:32"}, (4, 32, 1, 1)),
     ],
 )
-def test_the_pool_sizes_itself(monkeypatch, machines, options, expected):
+def test_the_pool_sizes_itself(machines, options, expected):
     resources = [{"CPU": cpus, "GPU": gpus, "memory": memory * GIB} for cpus, gpus, memory in machines]
-    monkeypatch.setattr(cluster.ray, "nodes", lambda: [{"Alive": True, "Resources": r} for r in resources])
-    monkeypatch.setattr(
-        cluster.ray, "cluster_resources", lambda: {k: sum(r[k] for r in resources) for k in ("CPU", "GPU")}
-    )
-    settings = Settings(**options)
-    assert cluster.plan_pool(settings, gpus=cluster.gpu_share(settings), weight_bytes=800 << 20) == cluster.Pool(
-        *expected
-    )
+    machine, settings = cluster.Cluster(tuple(resources)), Settings(**options)
+    pool = machine.plan_pool(settings, gpus=machine.gpu_share(settings), weight_bytes=800 << 20)
+    assert pool == cluster.Pool(*expected)

@@ -15,9 +15,8 @@ import pytest
 import ray
 
 import gric_ray
-from gric_ray import GricRayError, InputError, StorageError
+from gric_ray import GricRayError, InputError, StorageError, files
 from gric_ray.pipeline.session import session
-from gric_ray.storage import files
 from tests.support import data, processes
 from tests.support.data import assert_same_scores
 

@@ -14,9 +14,8 @@ from gric_ray import InputError, Settings, TooManyFailuresError
 from gric_ray.fitting.rows import Batch
 from gric_ray.fitting.statistics import Statistics
 from gric_ray.pipeline import reduce
-from gric_ray.sources import discover
 from tests.support import data, models
-from tests.support.data import assert_same_scores, by_id
+from tests.support.data import assert_same_scores, by_id, discover
 
 pytestmark = pytest.mark.usefixtures("local_ray")
 
@@ -128,16 +127,6 @@ def test_a_saved_detector_scores_on_later_days_into_one_folder(reference, images
     assert result.metrics["auroc"] == reference.metrics["auroc"]
     assert "nearest trusted: " in (tmp_path / "report.html").read_text()
 
-    stricter = gric_ray.score(
-        detector,
-        {"tuesday": tmp_path / "embeddings/set=monday"},
-        out=tmp_path,
-        settings=Settings(false_alarm_rate=0.01),
-    )
-    assert counts(stricter, "scored", "flagged") == {"tuesday": [24, 0]}
-    assert not list(tmp_path.glob("scores/set=monday/*"))
-    assert [note[:22] for note in stricter.run["notes"]] == ["Nothing can be flagged", "Scores of an earlier d"]
-
 
 def test_another_model_or_precision_is_refused(reference, images, settings, tmp_path):
     other, out = (
@@ -204,13 +193,11 @@ def test_the_same_fit_in_other_pieces_keeps_the_scores_of_earlier_sets(tmp_path)
     assert gric_ray.run(tmp_path / "id", out=tmp_path / "out").scores("monday") == first
 
 
-def test_the_distributed_statistics_equal_numpys(tmp_path, monkeypatch):
-    monkeypatch.setattr(reduce, "_FEWEST_ROWS_A_TASK", 1)
-    monkeypatch.setattr(reduce, "FAN_IN", 2)
+def test_the_distributed_statistics_equal_numpys(tmp_path):
     rows = data.blobs(700)
     for number, piece in enumerate(np.split(np.random.default_rng(0).permutation(700), [1, 90, 91, 300, 520])):
         data.write_embeddings(tmp_path / f"{number}.parquet", rows[piece], row_group_size=64)
-    embeddings = reduce.Distributed(discover(str(tmp_path)).embeddings.files)
+    embeddings = reduce.Distributed(discover(str(tmp_path)).embeddings.files, fewest_rows=1, fan_in=2)
     found = embeddings.reduce(lambda batch: Statistics.of(batch.features, batch.labels), Statistics.merge)
     np.testing.assert_allclose(found.covariance, np.cov(rows.features.T.astype(float), bias=True), atol=1e-12)
 

@@ -5,11 +5,11 @@ import torch
 from scipy.stats import spearmanr
 
 from gric_ray import Settings
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.detectors.odin import Odin
 from gric_ray.encoders.odin import OdinRuntime
-from gric_ray.encoders.spec import Preprocessing
 from gric_ray.encoders.tower import Tower
-from gric_ray.fitting.fit import fit_detector
+from gric_ray.training import fit_detector
 from tests.mathematics.test_detectors import CLASSIFIER, HEAD, ROWS, TEXT
 from tests.support.data import blobs
 

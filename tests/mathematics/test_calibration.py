@@ -5,7 +5,7 @@ from gric_ray import Settings
 from gric_ray.evaluation.metrics import drift, separation
 from gric_ray.evaluation.published import beside_published
 from gric_ray.fitting.calibration import achieved_rate, p_values, shortfall, threshold
-from gric_ray.fitting.fit import fit_detector
+from gric_ray.training import fit_detector
 from tests.support.data import blob_knowledge, blobs
 
 

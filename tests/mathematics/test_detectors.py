@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 
 from gric_ray import Detector, InputError, Settings
 from gric_ray.detectors import METHODS
-from gric_ray.fitting.fit import fit_detector
+from gric_ray.fitting.features import Features
 from gric_ray.fitting.knowledge import Head, Knowledge
-from gric_ray.fitting.rows import Batch, on_sphere, unit
-from gric_ray.fitting.sharing import sharing
+from gric_ray.fitting.rows import Batch, unit
+from gric_ray.training import fit_detector
 from tests.support.data import blob_knowledge, blobs
 
 ROWS, NEW, TEXT = blobs(400), blobs(40, 1, world=1), blob_knowledge()
@@ -154,13 +154,11 @@ def test_the_default_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
     detector = fitted([], TEXT)
     detector.save(tmp_path)
     for methods in (detector.methods, Detector.load(tmp_path).methods):
-        h = unit(NEW.features)
-        with sharing():
-            whitened = [m.whiten(on_sphere(h)) for m in (methods["mahalanobis"], *methods["fused"].parts[:2])]
-        assert len(set(map(id, whitened))) == 1
-        assert methods["mahalanobis"].centres is methods["fused"].parts[0].centres
-        h[:] = h[::-1].copy()
-        np.testing.assert_allclose(methods["mahalanobis"].whiten(h), whitened[0][::-1], atol=1e-12)
+        features = Features(unit(NEW.features))
+        first, *others = (
+            m.whiten(features.on_sphere())[0] for m in (methods["mahalanobis"], *methods["fused"].parts[:2])
+        )
+        assert [other is first for other in others] == [True, True]
 
 
 @pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER, Knowledge()], ids=["text", "classifier", "nothing"])

@@ -9,9 +9,9 @@ import pytest
 
 from gric_ray import Settings
 from gric_ray.evaluation.metrics import separation
-from gric_ray.fitting.fit import fit_detector
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import unit
+from gric_ray.training import fit_detector
 from gric_ray.vocabulary.wordnet import DATA
 from tests.support import data
 

@@ -19,8 +19,9 @@ from gric_ray.decoding.decoder import Decoder
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
 from gric_ray.encoders import bf16, checkpoints
-from gric_ray.encoders.description import describe
-from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.model import describe
+from gric_ray.encoders.odin import OdinRuntime
 from gric_ray.encoders.quantise import round_weights
 from gric_ray.encoders.text import encode_texts, text_embeddings
 from gric_ray.encoders.torch_runtime import TorchRuntime
@@ -59,7 +60,7 @@ def least_cosine(a, b):
 @pytest.mark.parametrize("name", ["clip", "siglip"])
 def test_an_image_text_model_matches_transformers(folders, name, on_gpu):
     spec = describe(folders[name]).spec
-    runtime = Plan(spec=spec, on_gpu=on_gpu, batch_size=2).start()
+    runtime = Encoder(spec=spec, on_gpu=on_gpu, batch_size=2).start()
     expected = hf.AutoModel.from_pretrained(spec.model).get_image_features(processed(spec.model)).pooler_output
     assert isinstance(runtime, TorchRuntime) == on_gpu
     np.testing.assert_allclose(runtime(pixels(spec)), expected.detach(), atol=0.01)
@@ -81,7 +82,7 @@ def test_text_matches_transformers_one_prompt_at_a_time(folders, name, padding):
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_a_classifiers_features_and_head_give_its_logits(folders, name):
     description = describe(folders[name])
-    logits = description.traits.head.logits(Plan(spec=description.spec).start()(pixels(description.spec)))
+    logits = description.head.logits(Encoder(spec=description.spec).start()(pixels(description.spec)))
     expected = hf.AutoModelForImageClassification.from_pretrained(folders[name])(processed(folders[name])).logits
     np.testing.assert_allclose(logits, expected.detach(), atol=2e-3)
     assert not description.spec.has_text
@@ -100,9 +101,9 @@ def test_odin_equals_a_direct_computation(folders, masked):
     torch.nn.functional.cross_entropy(logits, logits.argmax(dim=1)).backward()
     expected = -(model(x - 0.0014 / 0.5 * x.grad.sign()).logits / 1000).softmax(dim=1).max(dim=1).values.detach()
 
-    odin = Odin(description.traits.head)
+    odin = Odin(description.head)
     method = Masked(Mask(np.array(masked), np.zeros(32)), False, odin) if masked else odin
-    found = Plan(spec=description.spec, pixel_method=method).start()(images)[:, 0]
+    found = OdinRuntime(Encoder(spec=description.spec), method)(images)[:, 0]
     np.testing.assert_allclose(found, expected, atol=3e-8)
     assert (found < -logits.softmax(dim=1).max(dim=1).values.detach().numpy() - 6e-8).all()
 
@@ -110,13 +111,13 @@ def test_odin_equals_a_direct_computation(folders, masked):
 @pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
 def test_lower_precisions_stay_close(clip, precision):
     spec = describe(clip).spec
-    exact, rough = (Plan(spec=replace(spec, precision=p)).start()(pixels(spec)) for p in ("fp32", precision))
+    exact, rough = (Encoder(spec=replace(spec, precision=p)).start()(pixels(spec)) for p in ("fp32", precision))
     assert 0.995 < least_cosine(exact, rough) < 1 - 1e-9
 
 
 def test_int8_is_refused_where_it_would_do_nothing(folders):
     with pytest.raises(InputError, match="transformer models"):
-        Plan(spec=replace(describe(folders["resnet"]).spec, precision="int8")).start()
+        Encoder(spec=replace(describe(folders["resnet"]).spec, precision="int8")).start()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -131,7 +132,7 @@ def test_int8_weights_cannot_saturate_a_pair_sum(seed):
 def test_a_model_that_does_not_convert_runs_in_torch(clip, monkeypatch, tmp_path):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
-    assert isinstance(Plan(spec=describe(clip).spec).start(), TorchRuntime)
+    assert isinstance(Encoder(spec=describe(clip).spec).start(), TorchRuntime)
 
 
 def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remembered(clip, tmp_path, monkeypatch):
@@ -143,7 +144,7 @@ def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remember
     monkeypatch.setattr(torch.onnx, "export", half_written)
     for _ in range(2):
         with pytest.raises(StorageError, match=r"GRIC_RAY_CACHE.*No space left"):
-            Plan(spec=describe(clip).spec).start()
+            Encoder(spec=describe(clip).spec).start()
         assert list(tmp_path.rglob("*.onnx")) == []
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from gric_ray import Settings
 from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.text import encode_texts, text_embeddings
 from gric_ray.fitting.rows import unit
 from gric_ray.vocabulary import wordnet
@@ -21,7 +21,7 @@ def test_the_shipped_lexicon_is_whole_and_is_what_the_model_gives(real_model):
 def test_photos_match_the_reference_embeddings(real_model):
     rows, decode = shared_rows("grocery", "fit")[::70], Decoder(real_model.spec.preprocessing, 10**8, 10**8)
     images = [decode((SHARED / "data/grocery/fit" / id_).read_bytes()) for id_ in rows.ids]
-    found = Plan(spec=real_model.spec, threads=2).start()(images)
+    found = Encoder(spec=real_model.spec, threads=2).start()(images)
     assert (unit(found) * unit(rows.features)).sum(axis=1).min() > 0.9999
 
 

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.description import describe
-from gric_ray.encoders.plan import Plan
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.model import describe
 from gric_ray.encoders.text import encode_texts
 from gric_ray.errors import BadImageError
 from gric_ray.fitting.rows import unit
@@ -29,7 +29,7 @@ def test_a_resnet_clip_matches_open_clip(tmp_path):
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
 
     spec = describe(str(tmp_path)).spec
-    found = Plan(spec=spec).start()([Decoder(spec.preprocessing, 10**8, 10**8)(encoded(p)) for p in PICTURES])
+    found = Encoder(spec=spec).start()([Decoder(spec.preprocessing, 10**8, 10**8)(encoded(p)) for p in PICTURES])
     with torch.no_grad():
         np.testing.assert_allclose(
             found, model.eval().encode_image(torch.stack(list(map(transform, PICTURES)))), atol=1e-4
@@ -42,7 +42,7 @@ def test_a_resnet_clip_matches_open_clip(tmp_path):
 def test_jpegs_decoded_on_the_device_match_pillows(clip):
     spec = describe(clip).spec
     runtime, files = (
-        Plan(spec=spec, on_gpu=True).start(),
+        Encoder(spec=spec, on_gpu=True).start(),
         [*(encoded(p, "JPEG") for p in PICTURES), encoded(PICTURES[0])],
     )
     usual, on_device = (

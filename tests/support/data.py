@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from gric_ray.embeddings.columns import embedding_array
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import Batch, unit
-from gric_ray.storage.embeddings import embedding_array
+from gric_ray.sources import discovery
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -90,6 +91,10 @@ def blob_knowledge(d=16, classes=4):
         informative=informative,
         lexicon=unit(random.normal(size=(60, d))),
     )
+
+
+def discover(source, **options):
+    return discovery.discover(discovery.Origin.of(str(source), **options))
 
 
 def shared_rows(benchmark, name):

@@ -3,14 +3,27 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gric_ray.encoders.description import Traits
+from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.fitting.knowledge import Head
 
 TextTower = Callable[[list[str]], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a checkpoint says of itself. `describe` caches it, and makes a `Model` of it."""
+
+    preprocessing: Preprocessing
+    dimensions: int
+    logit_scale: float | None = None
+    head: Head | None = None
+    labels: tuple[str, ...] = ()
 
 
 class Family(ABC):

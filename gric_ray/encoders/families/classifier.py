@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageClassification
 
-from gric_ray.encoders.description import Traits
 from gric_ray.encoders.families import pretrained
-from gric_ray.encoders.families.base import Family, read_config
+from gric_ray.encoders.families.base import Family, Traits, read_config
 from gric_ray.errors import InputError
 from gric_ray.fitting.knowledge import Head
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from gric_ray.encoders.description import Traits
 from gric_ray.encoders.families import pretrained
-from gric_ray.encoders.families.base import Family, TextTower, read_config
+from gric_ray.encoders.families.base import Family, TextTower, Traits, read_config
 
 
 class ImageText(Family):

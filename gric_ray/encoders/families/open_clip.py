@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from gric_ray.encoders.description import Traits
-from gric_ray.encoders.families.base import Family, TextTower, read_config
-from gric_ray.encoders.spec import Preprocessing
+from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.encoders.families.base import Family, TextTower, Traits, read_config
 from gric_ray.errors import InputError, first_line
 
 

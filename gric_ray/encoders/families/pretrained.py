@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.decoding.resize import resize
-from gric_ray.encoders.spec import Preprocessing
 from gric_ray.errors import InputError
 
 

@@ -1,0 +1,1 @@
+"""Embeddings in Parquet: their columns, the record of their model, and reading them in batches."""

@@ -1,0 +1,60 @@
+"""Ids, labels and vectors, between Arrow columns of any type and NumPy."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.files import tables
+from gric_ray.fitting.rows import Array
+
+FORMAT = 1  # of a Parquet file of embeddings or scores
+FORMAT_KEY, ENCODER_KEY = b"gric_ray.format", b"gric_ray.encoder"
+LABEL_COLUMNS = ("label", "labels", "cls", "class")
+
+
+def embedding_array(vectors: Array) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float32, copy=False).ravel()), vectors.shape[1])
+
+
+def label_column(schema: pa.Schema) -> str | None:
+    """A column of lists or structs (tags, boxes) gives an image no one class, so it is not its label."""
+    return tables.column_named(pa.schema(f for f in schema if not pa.types.is_nested(f.type)), *LABEL_COLUMNS)
+
+
+def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
+    """Ids as text. A hash is written in hexadecimal, and a UUID with its dashes."""
+    try:
+        return list(ids.cast(pa.string()).to_pylist())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return [value.hex() if isinstance(value, bytes) else value and str(value) for value in ids.to_pylist()]
+
+
+def label_strings(labels: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Labels as text, null where there is none: blank, NaN, or the −1 of Hugging Face and OpenOOD."""
+    text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
+    return pc.if_else(pc.is_in(text, pa.array(["", "-1", "nan"])), None, text)
+
+
+def vectors_of(column: pa.Array, dimensions: int) -> tuple[Array, Array]:
+    """(n, dimensions) vectors from lists of any kind, and for each row the reason it is unusable, or None."""
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    whole = lengths == dimensions
+    values = (column if whole.all() else column.filter(whole)).flatten().to_numpy(zero_copy_only=False)
+    with np.errstate(over="ignore"):
+        vectors = values.astype(np.float32, copy=False).reshape(-1, dimensions)
+    if not whole.all():
+        vectors, some = np.zeros((len(column), dimensions), np.float32), vectors
+        vectors[whole] = some
+    reasons = unusable(vectors)
+    reasons[~whole] = [f"wrong embedding length: {n}, not {dimensions}" for n in lengths[~whole]]
+    return vectors, reasons
+
+
+def unusable(vectors: Array) -> Array:
+    """For each row the reason it cannot be scored, or None."""
+    reasons = np.full(len(vectors), None, dtype=object)
+    reasons[~vectors.any(axis=1)] = "the embedding is all zeros"
+    reasons[~np.isfinite(vectors).all(axis=1)] = "the embedding is not finite"
+    return reasons

@@ -1,0 +1,37 @@
+"""The record of how embeddings were made. It is stored with them and with every detector."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from gric_ray.decoding.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    """`fingerprint` hashes the weights, so a model is the same model under any name or in any folder."""
+
+    model: str
+    revision: str | None
+    fingerprint: str
+    has_text: bool
+    dimensions: int
+    preprocessing: Preprocessing
+    precision: str = "fp32"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        fields: dict[str, Any] = record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])}
+        return cls(**fields)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.fingerprint, self.preprocessing, self.precision
+
+    def is_model_of(self, other: "EncoderSpec") -> bool:
+        return (self.fingerprint, self.preprocessing) == (other.fingerprint, other.preprocessing)
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.precision}, weights {self.fingerprint[:8]})"

@@ -1,0 +1,71 @@
+"""What a model tells a fit: a classifier's head, or the embeddings of the prompts and of the lexicon."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gric_ray.detector import Lexicon
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders.model import Model
+from gric_ray.encoders.text import text_embeddings
+from gric_ray.fitting.knowledge import Knowledge, text_head
+from gric_ray.fitting.rows import Array, Rows
+from gric_ray.settings import Settings
+from gric_ray.training import Fit, fit_detector
+from gric_ray.vocabulary.class_lists import preset
+from gric_ray.vocabulary.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that a fit is told apart from the images. The empty one is for embeddings of an unknown model."""
+
+    spec: EncoderSpec | None = None
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    prompts: tuple[Prompt, ...] = ()
+    lexicon: Lexicon | None = None
+
+    def fit(self, rows: Rows, settings: Settings, calibration: Rows | None = None) -> Fit:
+        fit = fit_detector(rows, self.knowledge, settings, calibration)
+        detector = replace(fit.detector, encoder=self.spec, prompts=self.prompts, lexicon=self.lexicon)
+        return replace(fit, detector=detector)
+
+
+def brief(
+    model: Model,
+    prompts: Sequence[Prompt],
+    words: Sequence[str],
+    labels: set[str],
+    settings: Settings,
+    encode: Callable[[list[str]], Array],
+) -> Briefing:
+    """`labels` are those of the trusted set. `encode` runs the text tower on whatever is not cached."""
+    spec = model.spec
+    if model.logit_scale is None:
+        return Briefing(spec, Knowledge(unit_length=False, head=model.head, labels=_head_labels(model.labels, labels)))
+
+    if settings.detectors and not _uses_words(settings.detectors):
+        words = []
+    texts = [p.plain for p in prompts] + [p.informative for p in prompts]
+    texts += [settings.template.format(name=word) for word in words]
+    plain, informative, lexicon = np.split(text_embeddings(spec, texts, encode), [len(prompts), 2 * len(prompts)])
+    knowledge = Knowledge(lexicon=lexicon if words else None)
+    if prompts:
+        names, head = tuple(p.label for p in prompts), text_head(plain, model.logit_scale)
+        knowledge = replace(knowledge, labels=names, head=head, plain=plain, informative=informative)
+    named = (*(p.name for p in prompts), *words)
+    kept = Lexicon(named, np.concatenate([plain, lexicon]).astype(np.float16)) if words else None
+    return Briefing(spec, knowledge, tuple(prompts), kept)
+
+
+def _uses_words(detectors: Sequence[str]) -> bool:
+    return any(name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words") for name in detectors)
+
+
+def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:
+    """The rows of a classifier's head as the trusted set spells them: by name, by ImageNet synset, or by number."""
+    spellings = [names, tuple(map(str, range(len(names))))]
+    if len(names) == 1000 and names[0].startswith("tench"):
+        spellings.append(tuple(preset("imagenet-1k")))
+    return next((spelling for spelling in spellings if labels <= set(spelling)), names)

@@ -1,0 +1,64 @@
+"""The end of a job: metrics, the report, and run.json last of all."""
+
+import platform
+import time
+from dataclasses import asdict
+from functools import partial
+from importlib import metadata
+
+from gric_ray.detector import Detector
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.evaluation.comparison import compare_sets
+from gric_ray.job.journal import Journal
+from gric_ray.job.replacing import flag_earlier_sets
+from gric_ray.pipeline.reduce import Distributed
+from gric_ray.pipeline.tasks import call_for
+from gric_ray.reporting import write_report
+from gric_ray.settings import Settings
+from gric_ray.storage.history import describe_detector
+from gric_ray.storage.lease import Lease
+from gric_ray.storage.output import Output, Record, scored
+from gric_ray.version import __version__
+
+_LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
+
+
+def conclude(
+    output: Output,
+    lease: Lease,
+    records: dict[str, Record],
+    encoder: EncoderSpec | None,
+    settings: Settings,
+    journal: Journal,
+) -> None:
+    """Sets that earlier jobs scored here with the same fit stay part of the result."""
+    lease.require()
+    output.remember(sets=output.state().get("sets", {}) | records)
+    run: Record = {
+        "versions": {"gric-ray": __version__, "python": platform.python_version()}
+        | {name: metadata.version(name) for name in _LIBRARIES},
+        "settings": asdict(settings),
+        "encoder": encoder and encoder.to_json(),
+        "sets": output.state()["sets"],
+        "notes": journal.notes,
+        "started_at": journal.started_at,
+        **journal.facts,
+    }
+    if names := list(scored(run["sets"])):
+        detector = Detector.load(output.detector)
+        flag_earlier_sets(output, detector.false_alarm_rate)
+        sets = run["sets"] = output.state()["sets"]
+        run["detector"], run["encoder"] = describe_detector(detector), detector.encoder and detector.encoder.to_json()
+        rows = sum(sets[name]["scored"] for name in names)
+        with journal.clock("metrics"):
+            counts = {name: sets[name]["scored"] for name in names}
+            compare = partial(compare_sets, output, counts, detector.calibration[detector.verdict])
+            drift, run["metrics"] = call_for(rows, compare)
+            for name, result in drift.items():
+                sets[name]["drift"] = result
+        with journal.clock("report"):
+            call_for(rows, partial(write_report, output, run, detector, Distributed))
+    run["timings"] = dict(journal.clock.seconds) | {"total": time.time() - journal.started_at}
+    lease.require()
+    output.remember(sets=run["sets"], run=run | {"sets": {}})
+    output.finish(run)

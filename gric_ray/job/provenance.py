@@ -1,0 +1,88 @@
+"""Settles which model a job's sets come from, and refuses to mix embeddings that were made differently."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gric_ray.detector import Detector
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders.model import Model
+from gric_ray.errors import InputError
+from gric_ray.pipeline.encoding import Encoding
+from gric_ray.pipeline.model import check_alike, choose_encoding, describe_model
+from gric_ray.settings import DEFAULT_MODEL, DEFAULT_MODEL_DIMENSIONS, NONE, Settings
+from gric_ray.sources.discovery import Found
+from gric_ray.storage.output import Output
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model may be named by --model, by the detector or stored embeddings (`recorded`), and by the output folder."""
+
+    model: Model | None  # None if no image needs one, and none was asked for
+    recorded: EncoderSpec | None
+    in_folder: EncoderSpec | None
+
+
+def choose_model(
+    found: Mapping[str, Found], detector: Detector | None, output: Output, settings: Settings
+) -> ModelChoice:
+    """Needs no Ray, and fails at once on a model that is unknown or does not suit the folder."""
+    has_images = any(source.embeddings is None for source in found.values())
+    on_record = [
+        detector.encoder if detector else None,
+        *(f.embeddings.encoder for f in found.values() if f.embeddings),
+    ]
+    recorded, stored = next(filter(None, on_record), None), output.encoder()
+    if has_images and detector and detector.encoder is None and settings.model is None:
+        raise InputError("the detector was fitted on embeddings of an unknown model; name it with --model")
+    model = describe_model(settings, recorded) if has_images or settings.model not in (None, NONE) else None
+    if model and has_images and stored:
+        spec = model.spec
+        asked = spec.model if settings.precision == "auto" else f"{spec.model} ({settings.precision})"
+        if not spec.is_model_of(stored) or settings.precision not in ("auto", stored.precision):
+            raise InputError(f"{output.root} holds embeddings of {stored}, not of {asked}; choose another --out")
+    return ModelChoice(model, recorded, stored)
+
+
+def encoding_for(found: Mapping[str, Found], choice: ModelChoice, settings: Settings) -> Encoding | None:
+    """None where every set is embeddings. Needs Ray."""
+    if choice.model is None or all(source.embeddings for source in found.values()):
+        return None
+    earlier = choice.in_folder or choice.recorded
+    return choose_encoding(
+        choice.model, settings, earlier.precision if earlier else None, binding=bool(choice.in_folder)
+    )
+
+
+def trusted_spec(
+    trusted: Found, choice: ModelChoice, encoding: Encoding | None, settings: Settings, *, has_names: bool
+) -> tuple[EncoderSpec | None, str | None]:
+    """None for embeddings whose model is unknown, or is of no use to the fit. Also returns a note."""
+    stored, named = trusted.embeddings, settings.model
+    if stored is None:
+        return encoding.spec if encoding else None, None
+    if named == NONE:
+        return None, None
+    if recorded := stored.encoder or choice.recorded:
+        return recorded, None
+    if named is None and encoding is None:
+        if not has_names:
+            return None, None
+        if stored.files.dimensions != DEFAULT_MODEL_DIMENSIONS:
+            return None, "The embeddings name no model, so class names are not used; --model says which it was."
+    note = f"The embeddings name no model, and are taken to be {DEFAULT_MODEL}'s; if not, pass --model."
+    return (encoding or choice.model or describe_model(settings, None)).spec, None if named else note
+
+
+def check_sets(
+    found: Mapping[str, Found], encoding: Encoding | None, spec: EncoderSpec | None, dimensions: int
+) -> Iterator[str | None]:
+    """Every set must suit a detector of this model and size. Yields notes."""
+    for name, source in found.items():
+        theirs = source.embeddings.encoder if source.embeddings else encoding and encoding.spec
+        if spec and theirs:
+            yield check_alike(spec, theirs, f"The set {name}")
+        size = source.embeddings.files.dimensions if source.embeddings else theirs and theirs.dimensions
+        if size != dimensions:
+            wanted = f"{spec.model} gives" if spec else "the detector takes"
+            raise InputError(f"the set {name} has embeddings of {size} dimensions, and {wanted} {dimensions}")

@@ -1,0 +1,116 @@
+"""One named set: from its source to its labels, and from its counts to its entry in run.json."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from gric_ray import files
+from gric_ray.errors import InputError
+from gric_ray.files import tables
+from gric_ray.fitting.rows import UNLABELLED
+from gric_ray.pipeline.listing import count_embeddings, open_shards
+from gric_ray.pipeline.score import Scored
+from gric_ray.pipeline.targets import EmbeddedSet
+from gric_ray.sources.base import Census, printable
+from gric_ray.sources.discovery import Found
+from gric_ray.sources.listings import container_key
+from gric_ray.sources.walk import File
+from gric_ray.storage.failures import cause, write_failures
+from gric_ray.storage.output import SET_ASIDE, TRUSTED, Output, Record
+from gric_ray.vocabulary.classes import Vocabulary, some_of
+
+_LABEL_SAMPLE_BYTES = 256 << 20
+
+
+def checked_sources(sources: Mapping[str, str]) -> dict[str, str]:
+    """A set's name becomes a folder's, on file systems that may ignore case."""
+    if not sources:
+        raise InputError("name at least one set, as NAME=SRC")
+    for name in sources:
+        if not re.fullmatch(r"\w[\w.+ -]{0,99}", name):
+            raise InputError(f"a set's name is letters, digits, spaces and _ . + -, not {name!r}")
+    if len({name.lower() for name in sources}) < len(sources):
+        raise InputError(f"two sets have the same name but for case: {', '.join(sources)}")
+    return {name: files.locate(source) for name, source in sources.items()}
+
+
+def open_set(name: str, found: Found, output: Output, vocabulary: Vocabulary | None, *, ignore_labels: bool) -> Found:
+    """Learns what can be known of a set before anything is encoded."""
+    if not (stored := found.embeddings):
+        return open_shards(found, output.listings(name), _reads_ahead(name, found, output, vocabulary))
+    stored = replace(stored, files=replace(stored.files, ignore_labels=ignore_labels))
+    labels, repeats = count_embeddings(stored.files)
+    notes = [f"The set {name} repeats {repeats:,} ids. Every row is scored."] * bool(repeats)
+    census = Census(labels, incomplete=tuple(id_ for id_, _ in stored.damaged), names=stored.names)
+    return replace(found, embeddings=stored, census=census, notes=(*found.notes, *notes))
+
+
+def _reads_ahead(name: str, found: Found, output: Output, vocabulary: Vocabulary | None) -> Callable[[File], bool]:
+    """A tar's labels are known only once it is read. It is read ahead where that spares encoding or a late error.
+
+    That is: where its embeddings may be stored already, where classes are to be dropped, and for a sample of the
+    tars against which to check a class list.
+    """
+    if not found.containers:
+        return lambda _: False
+    stored, aside = (set(map(tables.shard_of, tables.parts(output.folder(k, name)))) for k in ("embeddings", SET_ASIDE))
+    sample: float = 0
+    if vocabulary and name in TRUSTED:
+        sample = math.inf if vocabulary.drops_classes else _LABEL_SAMPLE_BYTES * vocabulary.names_classes
+    starts = itertools.accumulate((file.size for file in found.containers), initial=0)
+    sampled = {file.name for file, start in zip(found.containers, starts, strict=False) if start < sample}
+    return lambda file: None in stored or file.name in sampled or container_key(file) in aside
+
+
+def labels_of(census: Census, keep: frozenset[str] | None, *, ignore_labels: bool) -> set[str]:
+    labels = set() if ignore_labels else set(census.labels) - {UNLABELLED}
+    return labels if keep is None else labels & keep
+
+
+def as_given(name: str, found: Found, keep: frozenset[str] | None, output: Output) -> EmbeddedSet:
+    """A set that is embeddings already. Its error rows are found anew by each job."""
+    assert found.embeddings
+    damaged, errors = found.embeddings.damaged, output.folder("errors", name)
+    tables.remove_parts(errors)
+    write_failures(errors, damaged, part=-1)
+    kept = sum(count for label, count in found.census.labels.items() if keep is None or label in keep)
+    dropped, embeddings = found.census.images - kept, replace(found.embeddings.files, keep=keep)
+    listed = embeddings.rows + len(damaged) - dropped
+    return EmbeddedSet(embeddings, found.census, listed, Counter(cause(reason) for _, reason in damaged))
+
+
+def notes_on(name: str, done: EmbeddedSet) -> Iterator[str]:
+    if damaged := done.census.incomplete:
+        yield f"The set {name} has {len(damaged)} incomplete or damaged shards, such as {damaged[0]}."
+    if done.set_aside:
+        emptied = done.set_aside.keys() - done.census.labels.keys() - {UNLABELLED}
+        yield (
+            f"{done.set_aside.total():,} images of the set {name} are gone or changed since they were encoded"
+            + f", and no image is left of {some_of(emptied)}" * bool(emptied)
+            + f". Their embeddings are kept in {SET_ASIDE}/, and serve again if they come back."
+        )
+
+
+def record_of(found: Found, done: EmbeddedSet, scored: Scored | None = None) -> Record:
+    failures, keep = done.failures + (scored.failures if scored else Counter()), done.embeddings.keep
+    unnamed = len(found.embeddings.damaged) if found.embeddings else 0  # such a file is listed, and has no label
+    record: Record = {
+        "source": found.url,
+        "root": printable(found.root),
+        "kind": found.kind,
+        "listed": done.listed,
+        "failed": failures.total(),
+        "ignored": found.ignored + done.census.ignored + max(done.census.images + unnamed - done.listed, 0),
+        "encoded": done.encoded,
+        "incomplete": list(done.census.incomplete),
+        "failures": dict(failures.most_common()),
+        "kept_labels": None if keep is None else sorted(keep),
+        "ignores_labels": done.embeddings.ignore_labels,
+    }
+    if scored:
+        accuracy = scored.correct / scored.labelled if scored.labelled else None
+        record |= {"scored": scored.scored, "flagged": scored.flagged, "accuracy": accuracy}
+    return record

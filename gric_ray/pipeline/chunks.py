@@ -1,0 +1,154 @@
+"""A few seconds' work from one shard, and what happens to it between the Datasource and the Datasink."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.embeddings.columns import embedding_array
+from gric_ray.errors import BadImageError
+from gric_ray.files import tables
+from gric_ray.pipeline.actor import EncodingActor, MachineFaultError, Outcome, as_columns, persist
+from gric_ray.pipeline.clock import Clock
+from gric_ray.pipeline.ledger import Attempt
+from gric_ray.pipeline.watchdog import Watchdog
+from gric_ray.sources.base import UNREADABLE, Contents, Item, to_items
+from gric_ray.sources.loose_files import LooseFiles
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """It travels as one row of a Ray Dataset, so Ray never splits or joins it, and a retry is the same work.
+
+    `items` are rows of a listing. Those of a container come with their `data`; loose files are read where they are
+    decoded, which spares their bytes a trip. Later stages put `pixels`, and then an `embedding`, in place of the data.
+    """
+
+    set_name: str
+    shard: str
+    number: int
+    items: pa.Table
+    seconds: dict[str, float] = field(default_factory=dict)
+    span: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def name(self) -> str:
+        return f"{self.set_name} {self.shard} {self.number}"
+
+    def to_row(self) -> pa.Table:
+        data = tables.to_bytes(self.items)
+        offsets = pa.py_buffer(np.array([0, data.size], np.int64))
+        items = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])
+        return pa.table({"facts": [json.dumps(asdict(replace(self, items=None)))], "items": items})
+
+    @classmethod
+    def from_rows(cls, rows: pa.Table) -> Iterator["Chunk"]:
+        for facts, items in zip(rows["facts"].to_pylist(), rows["items"], strict=True):
+            yield cls(**json.loads(facts) | {"items": tables.from_bytes(items.as_buffer())})
+
+
+def decode_chunk(row: pa.Table, decoder: Decoder, ledger: Any) -> pa.Table:
+    """The task that feeds GPU actors: the chunk again, with uint8 pixels or a problem beside each image."""
+    (chunk,) = Chunk.from_rows(row)
+    clock, attempt = Clock(chunk.seconds.items()), Attempt(ledger, f"decode {chunk.name}")
+    try:
+        outcomes = list(_decoded(chunk.items, decoder, attempt, clock))
+    except MachineFaultError as fault:
+        attempt.restart(fault)
+    columns = {
+        "problem": pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string()),
+        "pixels": pa.array(
+            [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes], pa.large_binary()
+        ),
+        "is_jpeg": [isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes],
+    }
+    attempt.end()
+    return replace(chunk, items=_named(chunk, columns), seconds=dict(clock.seconds)).to_row()
+
+
+def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
+    """The `Feed` of whole jobs."""
+    (chunk,) = Chunk.from_rows(row)
+    items, clock, attempt = chunk.items, Clock(chunk.seconds.items()), Attempt(ledger, f"encode {chunk.name}")
+    if "pixels" in items.column_names:
+        images = _unpacked(items, actor, on_cpu=attempt.is_retry)
+    else:
+        images = _decoded(items, actor.decoder, attempt, clock)
+    try:
+        needs_model = items["problem"].null_count > 0
+        if needs_model:
+            actor.ready(clock)
+        started = time.time()
+        outcomes = actor.embed(images, clock) if needs_model else list(images)
+    except MachineFaultError as fault:
+        attempt.restart(fault)
+    vectors, reasons = as_columns(outcomes, next((len(o) for o in outcomes if isinstance(o, np.ndarray)), 1))
+    attempt.end()
+    done = _named(chunk, {"embedding": embedding_array(vectors), "reason": reasons})
+    return replace(chunk, items=done, seconds=dict(clock.seconds), span=(started, time.time())).to_row()
+
+
+def _named(chunk: Chunk, columns: dict[str, Any]) -> pa.Table:
+    return pa.table({name: chunk.items[name] for name in ("id", "label", "stamp")} | columns)
+
+
+def _decoded(items: pa.Table, decoder: Decoder, attempt: Attempt, clock: Clock) -> Iterator[Outcome]:
+    listed, stamps = to_items(items), items["stamp"].to_pylist()
+    refusals = [
+        BadImageError(attempt.given_up[stamp]) if stamp in attempt.given_up else i.failure or decoder.refusal(i.size)
+        for i, stamp in zip(listed, stamps, strict=True)
+    ]
+    accepted = [refusal is None for refusal in refusals]
+    contents: Iterator[Contents]
+    if "data" in items.column_names:
+        contents = (data.as_py() for data in itertools.compress(items["data"], accepted))
+    else:
+        contents = LooseFiles().read(list(itertools.compress(listed, accepted)))
+    limit = f"more than --decode-timeout {decoder.timeout:g} s"
+
+    def decoded(item: Item, stamp: int, watchdog: Watchdog) -> Outcome:
+        if b"://" not in item.url:  # a request to a store has a patience of its own
+            watchdog.time(partial(attempt.abandon, stamp, f"{UNREADABLE}: no answer for {limit}"))
+        with clock("reading"):
+            try:
+                data = next(contents)
+            except MemoryError as error:
+                raise MachineFaultError(f"reading {item.id} keeps failing (MemoryError); lower --max-bytes") from error
+        if isinstance(data, BadImageError):
+            return data
+        watchdog.time(partial(attempt.abandon, stamp, f"the image hangs its decoder: {limit}"))
+        try:
+            with clock("decoding"):
+                return persist(partial(decoder, data), f"decoding {item.id}, which a lower --max-pixels would skip,")
+        except BadImageError as error:
+            return error
+
+    with Watchdog(decoder.timeout) as watchdog:
+        for item, stamp, refusal in zip(listed, stamps, refusals, strict=True):
+            if refusal:
+                yield refusal
+                continue
+            # Held for the decoder alone: the model sees pixels of one shape, so its faults are no image's.
+            attempt.hold(stamp)
+            outcome = decoded(item, stamp, watchdog)
+            watchdog.rest()
+            attempt.hold(None)
+            yield outcome
+
+
+def _unpacked(items: pa.Table, actor: EncodingActor, *, on_cpu: bool) -> Iterator[Outcome]:
+    """After a death, JPEGs that were left for the device are decoded `on_cpu`, in case one of them was the cause."""
+    shape = (*actor.decoder.preprocessing.crop, 3)
+    for row, pixels in zip(items.select(["problem", "is_jpeg"]).to_pylist(), items["pixels"], strict=True):
+        if row["problem"]:
+            yield BadImageError(row["problem"])
+        else:
+            image = np.frombuffer(pixels.as_buffer(), np.uint8).reshape(-1 if row["is_jpeg"] else shape)
+            yield actor.decoded_here(image) if on_cpu else image

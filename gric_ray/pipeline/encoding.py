@@ -1,0 +1,54 @@
+"""How images become vectors in one job: the model, its precision, the decoder and the pool that runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders.encoder import Encoder, Runtime
+from gric_ray.pipeline.cluster import Cluster, Pool
+from gric_ray.settings import Settings
+
+# torch.compile takes about a minute, which a GPU earns back over some million images.
+COMPILE_FROM_IMAGES_AN_ACTOR = 2_000_000
+
+_SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """`start` makes the runtime on a worker; another one gives other vectors from the same pixels."""
+
+    spec: EncoderSpec
+    weight_bytes: int
+    gpus: float
+    settings: Settings
+    start: Callable[[Encoder], Runtime] = Encoder.start
+
+    @property
+    def decoder(self) -> Decoder:
+        settings = self.settings
+        model_dominates = self.spec.precision == "fp32" and self.weight_bytes >= _SMALL_MODEL_BYTES
+        return Decoder(
+            self.spec.preprocessing,
+            settings.max_pixels,
+            settings.max_bytes,
+            leave_jpegs=bool(settings.gpu_decode and self.gpus),
+            fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
+            timeout=settings.decode_timeout,
+        )
+
+    def pool(self) -> Pool:
+        return Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
+
+    def starter(self, pool: Pool, images: int) -> Callable[[], Runtime]:
+        is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.most
+        encoder = Encoder(
+            spec=self.spec,
+            threads=max(pool.cpus, 1),
+            on_gpu=bool(pool.gpus),
+            batch_size=self.settings.batch_size,
+            compile=bool(pool.gpus) and {"off": False, "auto": is_long, "on": True}[self.settings.compile],
+        )
+        return partial(self.start, encoder)

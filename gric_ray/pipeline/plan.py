@@ -1,0 +1,137 @@
+"""One pass over the shards that have work left, for all sets at once, as one lazy Ray Data plan."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+import ray.data
+
+from gric_ray.errors import TooManyFailuresError
+from gric_ray.pipeline import cluster
+from gric_ray.pipeline.actor import EncodingActor, actor_options
+from gric_ray.pipeline.chunks import decode_chunk, encode_chunk
+from gric_ray.pipeline.encoding import Encoding
+from gric_ray.pipeline.faults import in_one_line
+from gric_ray.pipeline.ledger import Totals, running_ledger
+from gric_ray.pipeline.progress import progress
+from gric_ray.pipeline.shard_sink import ShardSink
+from gric_ray.pipeline.shard_source import CHUNK_DATA_BYTES, Assignment, Chunking, ShardSource
+from gric_ray.sources.kinds import CONTAINERS
+from gric_ray.storage.lease import Lease
+
+_CHUNK_PIXEL_BYTES = 80 << 20
+_LARGEST_CHUNK = 1024
+_CHUNKS_AT_ONCE_ON_GPU = 4
+_MOST_WRITES = 50_000  # the driver keeps a record of each
+# Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
+_LIGHT_TASK_CPUS = 0.05
+
+
+@dataclass(frozen=True)
+class Pass:
+    totals: Totals
+    pool: cluster.Pool
+    asked_at: float
+
+    def facts(self, images: int) -> dict[str, Any]:
+        """For run.json."""
+        totals, pool = self.totals, self.pool
+        started = min(totals.started, time.time())
+        feeders = max(cluster.cpu_count() - pool.most * pool.cpus, 1) if pool.gpus else pool.most
+        load = {stage: totals.seconds[stage] / feeders for stage in ("reading", "decoding")}
+        load["model"] = totals.seconds["model"] / pool.most
+        return {
+            "images": images,
+            "actors": pool.most,
+            "device": "gpu" if pool.gpus else "cpu",
+            "started_at": started,
+            "start_up_seconds": started - self.asked_at,
+            "images_per_second": totals.images / max(totals.finished - started, 1e-6),
+            "worker_seconds": dict(totals.seconds),
+            "limit": max(load, key=load.__getitem__),
+        }
+
+
+def run_pass(
+    work: Sequence[Assignment], known: int, encoding: Encoding, tolerated: Mapping[str, float], lease: Lease
+) -> Pass:
+    """`known` counts the images of the shards that are listed. The pass ends early when too many fail."""
+    guess, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
+    chunking = _chunking(encoding, pool, guess)
+    chunks = max(len(work), math.ceil(guess / min(chunking.smallest, chunking.largest)))
+    if not unlisted:
+        pool = replace(pool, fewest=min(pool.fewest, chunks), most=min(pool.most, chunks))
+    has_data = any(assignment.target.kind in CONTAINERS for assignment in work)
+    feeders = max(pool.most, cluster.cpu_count() // 2) if pool.gpus else pool.most
+    light: dict[str, Any] = {"num_cpus": _LIGHT_TASK_CPUS, "max_retries": -1}
+    chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
+    asked_at = time.time()
+
+    with running_ledger() as ledger, _one_chunk_a_block(8 * feeders * chunk_bytes):
+        source = ShardSource(work, chunking, encoding.settings.max_bytes, ledger)
+        readers = math.ceil(feeders / (2 if has_data else 32))
+        dataset = ray.data.read_datasource(
+            source, override_num_blocks=len(source.tasks), concurrency=readers, ray_remote_args=dict(light)
+        )
+        if pool.gpus:
+            dataset = dataset.map_batches(
+                decode_chunk,
+                fn_args=[encoding.decoder, ledger],
+                batch_size=1,
+                batch_format="pyarrow",
+                num_cpus=_leaving_room(1),
+            )
+            strategy = {
+                "max_tasks_in_flight_per_actor": 2 * _CHUNKS_AT_ONCE_ON_GPU,
+                "max_concurrent_calls_per_actor": _CHUNKS_AT_ONCE_ON_GPU,
+                "enable_true_multi_threading": True,
+            }
+        else:
+            # Ray Data hands out work ten times a second, so the next chunk must already be waiting;
+            # but with few chunks, the first actor to be ready would take another's share.
+            strategy = {"max_tasks_in_flight_per_actor": 2 if chunks > 2 * pool.most else 1}
+        dataset = dataset.map_batches(
+            EncodingActor,
+            fn_constructor_args=[encoding.starter(pool, guess), encoding.decoder, partial(encode_chunk, ledger)],
+            batch_size=1,
+            **actor_options(pool, _leaving_room(pool.cpus), **strategy),
+        )
+        stores = {assignment.target.name: assignment.target.store for assignment in work}
+        sink = ShardSink(stores, tolerated, lease, ledger, math.ceil(guess / chunking.largest / _MOST_WRITES))
+        with (
+            progress("Encoding", known, lambda: ray.get(ledger.totals.remote()).images, unlisted=unlisted),
+            contextlib.suppress(TooManyFailuresError),  # the rows that were written have the last word
+            in_one_line(),
+        ):
+            dataset.write_datasink(sink, ray_remote_args=dict(light), concurrency=math.ceil(feeders / 2))
+        return Pass(ray.get(ledger.totals.remote()), pool, asked_at)
+
+
+def _leaving_room(cpus: int) -> float:
+    return max(cpus - 2 * _LIGHT_TASK_CPUS, 0)
+
+
+def _chunking(encoding: Encoding, pool: cluster.Pool, images: int) -> Chunking:
+    """A chunk outlasts its fixed costs, and is stored within seconds. A model's time goes with its size."""
+    fitting = int(np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _LARGEST_CHUNK))
+    if pool.gpus:
+        return Chunking(encoding.settings.batch_size, fitting, pool.most)
+    smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
+    return Chunking(smallest, min(max(16 * smallest, images // _MOST_WRITES), _LARGEST_CHUNK), pool.most)
+
+
+@contextlib.contextmanager
+def _one_chunk_a_block(waiting_bytes: int) -> Iterator[None]:
+    """By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store."""
+    context = ray.data.DataContext.get_current().copy()
+    context.target_max_block_size = context.target_min_block_size = 1
+    limits = context.execution_options.resource_limits
+    context.execution_options.resource_limits = limits.copy(object_store_memory=waiting_bytes)
+    with ray.data.DataContext.current(context):
+        yield

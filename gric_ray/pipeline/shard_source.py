@@ -1,0 +1,131 @@
+"""The Datasource: on a worker, a shard is listed, compared with its stored rows, read, and cut into chunks."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from gric_ray.pipeline.chunks import Chunk
+from gric_ray.pipeline.ledger import Attempt
+from gric_ray.pipeline.targets import Target
+from gric_ray.sources.base import Container, Contents, Item, Sequential, Shard, to_items, to_table
+from gric_ray.sources.kinds import CONTAINERS
+from gric_ray.storage.claims import Claims
+from gric_ray.storage.store import Holding, read_rows
+
+CHUNK_DATA_BYTES = 16 << 20
+
+_MOST_READ_TASKS = 4096  # the driver keeps each one until the pass ends
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Chunks shrink as the work runs out, so that all actors finish together."""
+
+    smallest: int
+    largest: int
+    actors: int
+
+    def sizes(self, left: int) -> Iterator[int]:
+        while True:
+            size = min(max(left // (4 * self.actors), self.smallest), self.largest)
+            yield size
+            left -= size
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`holding` is fixed at the start, so a task that runs again yields the same chunks, as Ray requires.
+
+    `left` guesses how many images the pass still has to do when it comes to this shard.
+    """
+
+    target: Target
+    shard: Shard
+    holding: Holding
+    left: int
+
+
+class ShardSource(Datasource):
+    def __init__(self, work: Sequence[Assignment], chunking: Chunking, most_bytes: int, ledger: Any) -> None:
+        super().__init__()
+        step = -(-len(work) // _MOST_READ_TASKS)
+        read = partial(_read, chunking, most_bytes, ledger)
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
+        self.tasks = [ReadTask(partial(read, work[at : at + step]), unknown) for at in range(0, len(work), step)]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
+        return self.tasks
+
+
+def _read(chunking: Chunking, most_bytes: int, ledger: Any, work: Sequence[Assignment]) -> Iterator[pa.Table]:
+    attempt = Attempt(ledger, f"read {work[0].target.name} {work[0].shard.key}")
+    for assignment in work:
+        since = time.perf_counter()
+        for number, items in enumerate(_pieces(assignment, chunking.sizes(assignment.left), most_bytes)):
+            seconds = {"reading": time.perf_counter() - since}
+            yield Chunk(assignment.target.name, assignment.shard.key, number, items, seconds).to_row()
+            since = time.perf_counter()
+    attempt.end()
+
+
+def _pieces(assignment: Assignment, sizes: Iterator[int], most_bytes: int) -> Iterator[pa.Table]:
+    source = CONTAINERS.get(assignment.target.kind)
+    if source is None:
+        pending, start = _pending(assignment), 0
+        while start < len(pending):
+            yield (piece := pending.slice(start, next(sizes)))
+            start += len(piece)
+        return
+    if isinstance(source, Sequential) and assignment.shard.unlisted:
+        images = _scanned(source, assignment, most_bytes)
+    else:
+        images = _fetched(source, to_items(_pending(assignment)), most_bytes)
+    for size in sizes:
+        some, weight = [], 0
+        for item, data in itertools.islice(images, size):
+            some.append((item, data) if isinstance(data, bytes) else (item._replace(problem=str(data)), b""))
+            if (weight := weight + len(some[-1][1])) >= CHUNK_DATA_BYTES:
+                break
+        if not some:
+            return
+        yield to_table(item for item, _ in some).append_column(
+            "data", pa.array([d for _, d in some], pa.large_binary())
+        )
+
+
+def _pending(assignment: Assignment) -> pa.Table:
+    target = assignment.target
+    items = target.listings.load(assignment.shard.key).items
+    return items.filter(Claims.of(items, assignment.holding, target.store.attempt, target.keep).pending)
+
+
+def _fetched(source: Container, items: list[Item], most_bytes: int) -> Iterator[tuple[Item, Contents]]:
+    """An item that is refused anyway goes on unread, to get its error row where the others do."""
+    readable = [not item.problem and item.size <= most_bytes for item in items]
+    contents = source.read(list(itertools.compress(items, readable)))
+    return ((item, next(contents) if read else b"") for item, read in zip(items, readable, strict=True))
+
+
+def _scanned(source: Sequential, assignment: Assignment, most_bytes: int) -> Iterator[tuple[Item, Contents]]:
+    """One read gives both the images and the listing."""
+    assert assignment.shard.unlisted
+    seen = {id_ for rows in read_rows(assignment.holding.embeddings, ["id"]) for id_ in rows["id"].to_pylist()}
+    scan = source.scan(assignment.shard.unlisted, lambda item: item.id not in seen and item.size <= most_bytes)
+    try:
+        while True:
+            yield (image := next(scan))
+            seen.add(image[0].id)
+    except StopIteration as end:
+        index = end.value
+    assignment.target.listings.save(assignment.shard.key, index)
+    yield from _fetched(source, [item for item in to_items(index.items) if item.id not in seen], most_bytes)

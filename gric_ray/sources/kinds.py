@@ -1,0 +1,10 @@
+"""The ways of packing images, by name."""
+
+from gric_ray.sources.base import Container, Source
+from gric_ray.sources.loose_files import LooseFiles
+from gric_ray.sources.parquet_images import ParquetImages
+from gric_ray.sources.tars import Tars
+
+SOURCES: dict[str, Source] = {source.name: source for source in (LooseFiles(), Tars(), ParquetImages())}
+CONTAINERS = {name: source for name, source in SOURCES.items() if isinstance(source, Container)}
+EMBEDDINGS = "embeddings"
