@@ -69,15 +69,14 @@ def run_pass(
         pool = replace(pool, fewest=min(pool.fewest, chunks), most=min(pool.most, chunks))
     has_data = any(assignment.target.kind in CONTAINERS for assignment in work)
     feeders = max(pool.most, cluster.cpu_count() // 2) if pool.gpus else pool.most
-    light: dict[str, Any] = {"num_cpus": _LIGHT_TASK_CPUS, "max_retries": -1}
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
     asked_at = time.time()
 
     with running_ledger() as ledger, _one_chunk_a_block(8 * feeders * chunk_bytes):
         source = ShardSource(work, chunking, encoding.settings.max_bytes, ledger)
-        readers = math.ceil(feeders / (2 if has_data else 32))
+        readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
         dataset = ray.data.read_datasource(
-            source, override_num_blocks=len(source.tasks), concurrency=readers, ray_remote_args=dict(light)
+            source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
         )
         if pool.gpus:
             dataset = dataset.map_batches(
@@ -109,7 +108,9 @@ def run_pass(
             contextlib.suppress(TooManyFailuresError),  # the rows that were written have the last word
             in_one_line(),
         ):
-            dataset.write_datasink(sink, ray_remote_args=dict(light), concurrency=math.ceil(feeders / 2))
+            dataset.write_datasink(
+                sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(feeders / 2)
+            )
         return Pass(ray.get(ledger.totals.remote()), pool, asked_at)
 
 

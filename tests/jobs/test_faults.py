@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
+import itertools
 import os
+import re
 import shutil
 import signal
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import ray
+from PIL import Image
 
 import gric_ray
-from gric_ray import GricRayError, InputError, StorageError, files
+from gric_ray import GricRayError, InputError, Settings, StorageError, files
+from gric_ray.decoding.decoder import Decoder
+from gric_ray.pipeline.actor import EncodingActor, MachineFaultError
+from gric_ray.pipeline.clock import Clock
 from gric_ray.pipeline.session import session
 from tests.support import data, processes
 from tests.support.data import assert_same_scores
@@ -44,6 +51,58 @@ def test_a_killed_actor_changes_nothing_and_a_killer_image_becomes_an_error_row(
         as_undisturbed(result.scores("new")), reference.scores("new").filter(pc.field("id") != "020.png")
     )
     assert gric_ray.score(reference.detector, {"new": new}, out=tmp_path / "out").run["sets"]["new"]["encoded"] == 0
+
+
+def test_a_decoder_that_hangs_gives_an_error_row_and_a_want_of_memory_none(reference, images, tmp_path):
+    new = copy_with_faults(images, tmp_path / "new", {5: "short-of-memory", 20: "hangs"})
+    result = gric_ray.score(reference.detector, {"new": new}, out=tmp_path / "out", settings=Settings(decode_timeout=2))
+    assert (new / "005-short-of-memory.png.short.txt").exists()
+    assert result.errors("new").to_pylist() == [
+        {"id": "020-hangs.png", "reason": "the image hangs its decoder: more than --decode-timeout 2 s"}
+    ]
+    assert_same_scores(
+        as_undisturbed(result.scores("new")), reference.scores("new").filter(pc.field("id") != "020.png")
+    )
+
+
+def test_a_device_fault_is_tried_again_and_blames_no_image(reference):
+    faults = [RuntimeError("CUDA error: unspecified launch failure"), MemoryError()]
+
+    class Device:
+        batch_size = 4
+
+        def __call__(self, images):
+            if faults:
+                raise faults.pop()
+            return np.ones((len(images), 3), np.float32)
+
+    decoder = Decoder(reference.detector.encoder.preprocessing, 10**6, 10**6)
+    actor, images = EncodingActor(Device, decoder, None), [np.zeros((32, 32, 3), np.uint8)] * 2
+    assert np.array_equal(actor.embed(images, Clock()), np.ones((2, 3)))
+    faults += [RuntimeError("CUDA error: device lost")] * 3
+    with pytest.raises(MachineFaultError, match="device lost"):
+        actor.embed(images, Clock())
+
+
+def test_a_tar_and_a_row_group_are_read_once(reference, s3, tmp_path):
+    random = np.random.default_rng(0)
+    noise = (Image.fromarray(random.integers(256, size=(40, 40, 3), dtype=np.uint8)) for _ in range(600))
+    members = {f"{number}.png": data.encoded(image) for number, image in enumerate(noise)}
+    paths = [data.write_tar(tmp_path / name, members) for name in ("a.tar", "b.tar.gz")]
+    paths.append(data.write_parquet(tmp_path / "c.parquet", {"image": list(members.values())}))
+    root, requests = s3.upload(tmp_path, "once"), []
+    with s3.relay.spoiling(requests.append):
+        gric_ray.embed(
+            {path.name: f"{root}/{path.name}" for path in paths},
+            out=tmp_path / "out",
+            settings=Settings(model=reference.detector.encoder.model, precision="fp32"),
+        )
+    for path in paths:
+        asked = b"".join(
+            request for request in requests if request.startswith(f"GET /bucket/once/{path.name}".encode())
+        )
+        read = sum(int(last) + 1 - int(first) for first, last in re.findall(rb"bytes=(\d+)-(\d+)", asked))
+        assert 0.99 < read / path.stat().st_size < 1.1, path.name  # a Parquet footer is read more often
 
 
 def test_ctrl_c_and_then_kill_9_leave_a_folder_that_resumes(reference, images, tmp_path):
@@ -109,14 +168,15 @@ def test_rows_that_a_retry_wrote_twice_count_once(reference, images, settings, t
 def test_s3_errors_and_dropped_connections_change_nothing(reference, images, settings, s3, tmp_path):
     data.write_tar(tmp_path / "shards/0.tar", data.strays(24))
     trusted, shards = s3.upload(images / "id", "faults/id"), s3.upload(tmp_path / "shards", "faults/shards")
-    s3.relay.spoiling = True
-    try:
+    faults, turn = (
+        ("500", None, None, "drop", None, None, None, "SlowDown", None, None, "cut", None, None),
+        itertools.count(),
+    )
+    with s3.relay.spoiling(lambda _: faults[next(turn) % len(faults)]):
         result = gric_ray.run(
             trusted, score={"new": f"{shards}/*.tar"}, out="s3://bucket/faults/out", settings=settings
         )
-    finally:
-        s3.relay.spoiling = False
-    assert min(s3.relay.spoiled[fault] for fault in ("500", "503", "drop", "cut")) > 3
+    assert next(turn) > 4 * len(faults)
     assert_same_scores(result.scores("id"), reference.scores("id"))
     assert result.scores("new")["ood_score"].to_pylist() == pytest.approx(
         reference.scores("new")["ood_score"].to_pylist()
@@ -126,9 +186,7 @@ def test_s3_errors_and_dropped_connections_change_nothing(reference, images, set
 
 def test_a_store_that_stays_down_is_one_error(s3, monkeypatch):
     monkeypatch.setattr(files, "RETRY_SECONDS", 0.3)
-    monkeypatch.setattr(s3.relay, "FAULTS", ("500",))
-    monkeypatch.setattr(s3.relay, "spoiling", True)
-    with pytest.raises(StorageError, match="cannot reach s3://bucket/x"):
+    with s3.relay.spoiling(lambda _: "500"), pytest.raises(StorageError, match="cannot reach s3://bucket/x"):
         files.read("s3://bucket/x")
 
 

@@ -55,7 +55,11 @@ def test_metrics_on_a_case_worked_by_hand():
 
 def test_drift_is_found_only_where_there_is_some():
     calibration, alike = np.random.default_rng(0).normal(size=(2, 300))
-    assert drift(calibration, alike)["p_value"] > 0.01 > drift(calibration, alike + 0.5)["p_value"]
+    assert (
+        drift(calibration, [alike], len(alike))["p_value"]
+        > 0.01
+        > drift(calibration, [alike + 0.5], len(alike))["p_value"]
+    )
 
 
 def test_published_figures_stand_beside_ours():

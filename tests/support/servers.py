@@ -1,11 +1,10 @@
 """Loopback servers: a relay that spoils requests on their way to S3, and a proxy that records and refuses."""
 
 import contextlib
-import itertools
 import socket
 import socketserver
 import threading
-from collections import Counter
+from typing import ClassVar
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -27,16 +26,24 @@ def _serving(handle, port=0):
 
 
 class Relay:
-    """While `spoiling`, some requests get a 500 or 503, lose their connection, or have their answer cut."""
+    """While it is `spoiling`, a request may get an error status, lose its connection, or have its answer cut."""
 
-    FAULTS = ("500", None, None, "drop", None, None, None, "503", None, None, "cut", None, None)
+    ERRORS: ClassVar = {"403": (403, "AccessDenied"), "500": (500, "InternalError"), "SlowDown": (503, "SlowDown")}
 
     def __init__(self, port):
-        self.spoiling, self.spoiled = False, Counter()
-        self._port, self._turn = port, itertools.count()
+        self._port, self._choose = port, None
 
     def serving(self, port):
         return _serving(self._handle, port)
+
+    @contextlib.contextmanager
+    def spoiling(self, choose):
+        """`choose` takes the start of a request, and gives one of ERRORS, drop, cut or None."""
+        self._choose = choose
+        try:
+            yield
+        finally:
+            self._choose = None
 
     def _handle(self, client):
         cut = threading.Event()
@@ -44,12 +51,12 @@ class Relay:
             threading.Thread(target=self._answer, args=(store, client, cut), daemon=True).start()
             while data := client.recv(1 << 16):
                 is_request = data.startswith((b"GET /", b"PUT /", b"HEAD /", b"DELETE /", b"POST /"))
-                fault = self.FAULTS[next(self._turn) % len(self.FAULTS)] if self.spoiling and is_request else None
-                self.spoiled[fault] += 1
-                if fault in ("500", "503"):
-                    client.sendall(
-                        f"HTTP/1.1 {fault} Injected\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
-                    )
+                fault = choose(data[:2048]) if (choose := self._choose) and is_request else None
+                if fault in self.ERRORS:
+                    status, code = self.ERRORS[fault]
+                    body = "" if data.startswith(b"HEAD") else f"<Error><Code>{code}</Code></Error>"
+                    head = f"HTTP/1.1 {status} Injected\r\nContent-Length: {len(body)}\r\nConnection: close"
+                    client.sendall(f"{head}\r\n\r\n{body}".encode())
                 if fault == "cut":
                     cut.set()
                 elif fault:
