@@ -20,7 +20,7 @@ _RECIPE = 1
 class OnnxRuntime:
     """One image a call: as fast as any batch on a CPU, and no image's embedding depends on its neighbours."""
 
-    batch_size = 1
+    batch_size = 16  # gathered only so that the work around the model is done less often
 
     def __init__(self, path: Path, threads: int) -> None:
         options = onnxruntime.SessionOptions()

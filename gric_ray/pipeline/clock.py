@@ -2,18 +2,27 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class Clock:
     def __init__(self, seconds: Iterable[tuple[str, float]] = ()) -> None:
         self.seconds = defaultdict(float, seconds)
 
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[stage] += time.perf_counter() - start
+    def __call__(self, stage: str) -> "_Lap":
+        return _Lap(self.seconds, stage)
+
+
+class _Lap:
+    """A class, because a generator's overhead shows when every image is timed."""
+
+    __slots__ = ("_seconds", "_stage", "_start")
+
+    def __init__(self, seconds: dict[str, float], stage: str) -> None:
+        self._seconds, self._stage = seconds, stage
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds[self._stage] += time.perf_counter() - self._start

@@ -12,9 +12,7 @@ from gric_ray.errors import GricRayError, InputError
 from gric_ray.files import tables
 from gric_ray.files.spread import Spread
 from gric_ray.pipeline.encoding import Encoding
-from gric_ray.pipeline.plan import run_pass
-from gric_ray.pipeline.shard_source import Assignment
-from gric_ray.pipeline.targets import EmbeddedSet, Target, check_failures
+from gric_ray.pipeline.targets import Assignment, EmbeddedSet, Target, check_failures
 from gric_ray.pipeline.tasks import spread_for
 from gric_ray.sources.base import Census, Shard
 from gric_ray.sources.discovery import Found
@@ -47,6 +45,8 @@ def encode_sets(
         lefts = itertools.accumulate(counts[:-1], lambda left, count: left - count, initial=sum(counts))
         work = [Assignment(b.target, s, b.tallies[s.key].holding, n) for (b, s), n in zip(waiting, lefts, strict=True)]
         known = sum(count for count, (_, shard) in zip(counts, waiting, strict=True) if not shard.unlisted)
+        from gric_ray.pipeline.plan import run_pass  # Ray Data takes seconds to import, and much does without it
+
         finished = run_pass(work, known, encoding, tolerated, lease)
         first = first or finished
         for book in books:

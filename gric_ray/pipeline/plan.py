@@ -1,6 +1,7 @@
 """One pass over the shards that have work left, for all sets at once, as one lazy Ray Data plan."""
 
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,12 +22,14 @@ from gric_ray.pipeline.faults import in_one_line
 from gric_ray.pipeline.ledger import Totals, running_ledger
 from gric_ray.pipeline.progress import progress
 from gric_ray.pipeline.shard_sink import ShardSink
-from gric_ray.pipeline.shard_source import CHUNK_DATA_BYTES, Assignment, Chunking, ShardSource
+from gric_ray.pipeline.shard_source import CHUNK_DATA_BYTES, Chunking, ShardSource
+from gric_ray.pipeline.targets import Assignment
+from gric_ray.pipeline.tasks import FEW_ROWS
 from gric_ray.sources.kinds import CONTAINERS
 from gric_ray.storage.lease import Lease
 
 _CHUNK_PIXEL_BYTES = 80 << 20
-_LARGEST_CHUNK = 1024
+_LARGEST_CHUNK = 4096
 _CHUNKS_AT_ONCE_ON_GPU = 4
 _MOST_WRITES = 50_000  # the driver keeps a record of each
 # Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
@@ -72,12 +75,15 @@ def run_pass(
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
     asked_at = time.time()
 
-    with running_ledger() as ledger, _one_chunk_a_block(8 * feeders * chunk_bytes):
+    with running_ledger() as ledger, _configured(8 * feeders * chunk_bytes):
         source = ShardSource(work, chunking, encoding.settings.max_bytes, ledger)
-        readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
-        dataset = ray.data.read_datasource(
-            source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
-        )
+        if guess <= FEW_ROWS and not has_data:  # a few lines of a listing are not worth a worker's start
+            dataset = ray.data.from_blocks([chunk for task in source.tasks for chunk in task()])
+        else:
+            readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
+            dataset = ray.data.read_datasource(
+                source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
+            )
         if pool.gpus:
             dataset = dataset.map_batches(
                 decode_chunk,
@@ -124,15 +130,27 @@ def _chunking(encoding: Encoding, pool: cluster.Pool, images: int) -> Chunking:
     if pool.gpus:
         return Chunking(encoding.settings.batch_size, fitting, pool.most)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
-    return Chunking(smallest, min(max(16 * smallest, images // _MOST_WRITES), _LARGEST_CHUNK), pool.most)
+    largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MOST_WRITES)
+    return Chunking(smallest, int(min(largest, _LARGEST_CHUNK)), pool.most)
 
 
 @contextlib.contextmanager
-def _one_chunk_a_block(waiting_bytes: int) -> Iterator[None]:
-    """By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store."""
+def _configured(waiting_bytes: int) -> Iterator[None]:
     context = ray.data.DataContext.get_current().copy()
+    # By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store.
     context.target_max_block_size = context.target_min_block_size = 1
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=waiting_bytes)
-    with ray.data.DataContext.current(context):
-        yield
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.raise_original_map_exception = True
+    context.issue_detectors_config.detectors = []  # they ask the dashboard
+    context.execution_no_progress_timeout_s = -1  # a model's download or a new node may take any time
+    # Off, not just off the console: on a full disk every line for its log files would print a traceback.
+    log = logging.getLogger("ray.data")
+    level = log.level
+    log.setLevel(logging.CRITICAL + 1)
+    try:
+        with ray.data.DataContext.current(context):
+            yield
+    finally:
+        log.setLevel(level)

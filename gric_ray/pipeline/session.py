@@ -84,6 +84,8 @@ def start_local(**options: Any) -> None:
         _replaced(node.Node, "start_log_monitor", _nothing),
     ):
         idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+        # Ray ends a spare worker after a second, and the next one takes two to import its libraries again.
+        idle["idle_worker_killing_time_threshold_ms"] = 120_000
         ray.init("local", include_dashboard=False, _system_config=idle, **options)
 
 
@@ -95,7 +97,6 @@ def session(address: str | None) -> Iterator[None]:
             stack.callback(ray.shutdown)
             with _no_stderr():
                 _connect(cluster_address(address))
-        stack.enter_context(_quiet_ray_data())
         stack.enter_context(in_one_line())
         yield
 
@@ -127,23 +128,3 @@ def _connect(address: str | None) -> None:
         ray.init(address, runtime_env={} if has_modules else {"py_modules": [str(Path(__file__).parents[1])]}, **quiet)
     except (OSError, ValueError) as error:
         raise InputError(f"no Ray cluster at {address}: {first_line(error)}") from error
-
-
-@contextmanager
-def _quiet_ray_data() -> Iterator[None]:
-    from ray.data import DataContext
-
-    context = DataContext.get_current().copy()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.raise_original_map_exception = True
-    context.issue_detectors_config.detectors = []  # they ask the dashboard
-    context.execution_no_progress_timeout_s = -1  # a model's download or a new node may take any time
-    # Off, not just off the console: on a full disk every line for its log files would print a traceback.
-    log = logging.getLogger("ray.data")
-    level = log.level
-    log.setLevel(logging.CRITICAL + 1)
-    try:
-        with DataContext.current(context):
-            yield
-    finally:
-        log.setLevel(level)

@@ -13,11 +13,11 @@ from ray.data.block import BlockMetadata
 
 from gric_ray.pipeline.chunks import Chunk
 from gric_ray.pipeline.ledger import Attempt
-from gric_ray.pipeline.targets import Target
-from gric_ray.sources.base import Container, Contents, Item, Sequential, Shard, to_items, to_table
+from gric_ray.pipeline.targets import Assignment
+from gric_ray.sources.base import Container, Contents, Item, Sequential, to_items, to_table
 from gric_ray.sources.kinds import CONTAINERS
 from gric_ray.storage.claims import Claims
-from gric_ray.storage.store import Holding, read_rows
+from gric_ray.storage.store import read_rows
 
 CHUNK_DATA_BYTES = 16 << 20
 
@@ -37,19 +37,6 @@ class Chunking:
             size = min(max(left // (4 * self.actors), self.smallest), self.largest)
             yield size
             left -= size
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """`holding` is fixed at the start, so a task that runs again yields the same chunks, as Ray requires.
-
-    `left` guesses how many images the pass still has to do when it comes to this shard.
-    """
-
-    target: Target
-    shard: Shard
-    holding: Holding
-    left: int
 
 
 class ShardSource(Datasource):

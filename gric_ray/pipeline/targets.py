@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import TooManyFailuresError
-from gric_ray.sources.base import Census
+from gric_ray.sources.base import Census, Shard
 from gric_ray.sources.listings import Listings
-from gric_ray.storage.store import SetStore
+from gric_ray.storage.store import Holding, SetStore
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,19 @@ class Target:
     listings: Listings
     store: SetStore
     keep: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`holding` is fixed at the start, so a task that runs again yields the same chunks, as Ray requires.
+
+    `left` guesses how many images the pass still has to do when it comes to this shard.
+    """
+
+    target: Target
+    shard: Shard
+    holding: Holding
+    left: int
 
 
 @dataclass(frozen=True)

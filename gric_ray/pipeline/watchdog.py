@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+_GRACE_SECONDS = 10
+
 
 class Watchdog:
     """Calls a step's `expired` from another thread. If the step holds the interpreter, an alarm ends the process."""
@@ -15,22 +17,26 @@ class Watchdog:
         self._step: tuple[float, Callable[[], None]] | None = None
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.rest()
         self._ended.set()
+        self._thread.join()
 
     def time(self, expired: Callable[[], None]) -> None:
         self._step = time.monotonic() + self._seconds, expired
-        signal.setitimer(signal.ITIMER_REAL, self._seconds + 5)
 
     def rest(self) -> None:
         self._step = None
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _watch(self) -> None:
-        while not self._ended.wait(min(self._seconds, 1)):
+        while True:
+            signal.setitimer(signal.ITIMER_REAL, self._seconds + _GRACE_SECONDS)
+            if self._ended.wait(min(self._seconds, 1)):
+                break
             if (step := self._step) and time.monotonic() > step[0]:
                 step[1]()
+        signal.setitimer(signal.ITIMER_REAL, 0)

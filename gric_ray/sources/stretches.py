@@ -1,7 +1,7 @@
 """Cuts the files of a source into stretches, each small enough for one task to list."""
 
+import hashlib
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -22,7 +22,11 @@ class Stretch(Protocol):
 
 def is_cut(name: str, count: int) -> bool:
     """Whether a stretch of `count` files ends at this one. The name decides, so a new file moves no other cut."""
-    return count >= MOST_FILES or (count >= FEWEST_FILES and zlib.crc32(os.fsencode(name)) % USUAL_FILES == 0)
+    return count >= MOST_FILES or (count >= FEWEST_FILES and _lot(name) % USUAL_FILES == 0)
+
+
+def _lot(name: str) -> int:
+    return int.from_bytes(hashlib.blake2s(os.fsencode(name), digest_size=4).digest())
 
 
 def cut(entries: Iterable[T], name: Callable[[T], str]) -> Iterator[list[T]]:
