@@ -1,68 +1,34 @@
-"""Every detector on stored embeddings, averaged over calibration splits.
-
-FOLDER has a subfolder for each benchmark, with fit.parquet, id_test.parquet, classes.csv, and a Parquet file
-for each OOD set. The embeddings are the default model's.
-"""
+"""AUROC and FPR95 of every detector on the benchmarks of `suites.py`. The mean leaves out cifar100."""
 
 import argparse
-import os
 from collections import defaultdict
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
 
-from gric_ray import Settings
-from gric_ray.encoders.briefing import brief
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.text import encode_texts
+from benchmarks.suites import INPUTS, suites
 from gric_ray.evaluation.metrics import separation
-from gric_ray.fitting.knowledge import Knowledge
-from gric_ray.fitting.rows import Batch
-from gric_ray.settings import DEFAULT_MODEL
-from gric_ray.sources import discover
-from gric_ray.training import fit_detector
-from gric_ray.vocabulary.classes import Vocabulary
-
-
-def read(path):
-    return Batch.concatenate([batch for batch, _ in discover(str(path.resolve())).embeddings.files.read()])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--splits", type=int, default=5)
-    arguments = parser.parse_args()
-    model, figures = describe(DEFAULT_MODEL), defaultdict(lambda: defaultdict(list))
-    encode = partial(encode_texts, model.spec, threads=os.cpu_count())
-    for folder in sorted(arguments.folder.glob("*/")):
-        sets = {path.stem: read(path) for path in sorted(folder.glob("*.parquet"))}
-        rows, settings = sets.pop("fit"), Settings(classes=folder / "classes.csv", detectors="all")
-        vocabulary, labels = Vocabulary(settings), set(rows.labels)
-        knowledge = brief(model, vocabulary.prompts(labels, {}), vocabulary.lexicon, labels, settings, encode).knowledge
-        variants = {
-            "": (rows, knowledge, "all"),
-            ", no class names": (rows, Knowledge(), "fused"),
-            ", no labels either": (Batch.of(rows.features, ids=rows.ids), Knowledge(), "fused"),
-        }
-        for suffix, (trusted, known, detectors) in variants.items():
-            for seed in range(arguments.splits):
-                detector = fit_detector(trusted, known, replace(settings, detectors=detectors, seed=seed)).detector
-                scores = {name: detector.method_scores(batch.features) for name, batch in sets.items()}
-                inliers = scores.pop("id_test")
-                for name, by_method in scores.items():
-                    for method, outliers in by_method.items():
-                        found = separation(inliers[method], outliers)
-                        figures[f"`{method}`{suffix}"][name].append((100 * found["auroc"], 100 * found["fpr95"]))
-
+    parser.add_argument("--detectors", default="all")
+    arguments, figures = parser.parse_args(), defaultdict(dict)
+    for suite in suites(arguments.folder):
+        for inputs in INPUTS:
+            detector = suite.fit(inputs=inputs, detectors=arguments.detectors if inputs == "names" else "fused")
+            inliers = detector.method_scores(suite.normal["id_test"].features)
+            for name, rows in suite.strays.items():
+                for method, outliers in detector.method_scores(rows.features).items():
+                    found = separation(inliers[method], outliers)
+                    row = f"`{method}`" + f", {inputs}" * (inputs != "names")
+                    figures[row][name] = 100 * found["auroc"], 100 * found["fpr95"]
     table = []
-    for method, pairs in figures.items():
-        means = {name: np.mean(runs, axis=0) for name, runs in pairs.items()}
-        means = {"mean": np.mean(list(means.values()), axis=0)} | means
-        table.append({"detector": method} | {name: f"{auroc:.1f} / {fpr:.1f}" for name, (auroc, fpr) in means.items()})
+    for method, pairs in sorted(figures.items(), key=lambda row: "fused" not in row[0]):
+        cells = {"mean": np.mean([pair for name, pair in pairs.items() if name != "cifar100"], axis=0)} | pairs
+        table.append({"detector": method} | {name: f"{auroc:.1f} / {fpr:.1f}" for name, (auroc, fpr) in cells.items()})
     print(tabulate(table, "keys", "github"))
 
 

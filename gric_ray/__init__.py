@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gric_ray.exporting import export, export_pieces
     from gric_ray.pipeline.datasets import embed_dataset, fit_dataset, score_dataset
     from gric_ray.reporting import report
+    from gric_ray.verdicts.sets import Verdict
 
 __all__ = [
     "Detector",
@@ -25,6 +26,7 @@ __all__ = [
     "Settings",
     "StorageError",
     "TooManyFailuresError",
+    "Verdict",
     "clean",
     "embed",
     "embed_dataset",
@@ -47,6 +49,7 @@ _HOMES = {
     "exporting": ("export", "export_pieces"),
     "pipeline.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
     "reporting": ("report",),
+    "verdicts.sets": ("Verdict",),
 }
 
 

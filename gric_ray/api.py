@@ -14,6 +14,7 @@ from gric_ray.errors import InputError
 from gric_ray.settings import Settings
 from gric_ray.storage.failures import read_failures
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
+from gric_ray.verdicts.sets import Verdict
 
 if TYPE_CHECKING:
     from gric_ray.job.job import Job
@@ -43,6 +44,13 @@ class Result:
         if "scored" not in self.run["sets"].get(name, {}):
             raise InputError(f"{self.folder} has no scored set {name!r}; its sets are {', '.join(self.run['sets'])}")
         return pa.concat_tables(self._output.scores(name)).sort_by([("ood_score", "descending"), ("id", "ascending")])
+
+    def verdict(self, name: str) -> Verdict:
+        """Whether a checked set is normal as a whole, and how many strays it has."""
+        if "verdict" not in self.run["sets"].get(name, {}):
+            judged = ", ".join(name for name, record in self.run["sets"].items() if "verdict" in record)
+            raise InputError(f"{self.folder} has no verdict on a set {name!r}; it has verdicts on {judged or 'none'}")
+        return Verdict(**self.run["sets"][name]["verdict"])
 
     def errors(self, name: str) -> pa.Table:
         return read_failures(self._output.folder("errors", name)).select(["id", "reason"])

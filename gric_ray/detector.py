@@ -17,14 +17,21 @@ from gric_ray.detectors.masked import Masked
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.errors import InputError, first_line
 from gric_ray.files import records
+from gric_ray.fitting.axes import Whitening
 from gric_ray.fitting.calibration import p_values
 from gric_ray.fitting.features import Features, Operand
+from gric_ray.fitting.held_out import ClassScores
 from gric_ray.fitting.knowledge import Head, prepare
 from gric_ray.fitting.mask import Mask
-from gric_ray.fitting.rows import Array
+from gric_ray.fitting.pool import Lottery
+from gric_ray.fitting.rows import Array, Batch, Rows
+from gric_ray.settings import Settings
+from gric_ray.verdicts.adapting import Adaptation, Reference
+from gric_ray.verdicts.discoveries import Rule, Tally
+from gric_ray.verdicts.sets import Verdict, is_abnormal
 from gric_ray.vocabulary.prompts import Prompt
 
-FORMAT = 1  # of detector.json
+FORMAT = 2  # of detector.json. Format 1 lacks some methods, and the fields that are marked as added.
 
 # Keeps the (rows, words) matrices of one step near the processor's cache.
 _STEP_ROWS = 512
@@ -71,6 +78,8 @@ class Detector:
     encoder: EncoderSpec | None = None
     prompts: tuple[Prompt, ...] = ()
     lexicon: Lexicon | None = None
+    class_scores: ClassScores | None = records.added(None)
+    reference: Reference | None = records.added(None)
 
     @property
     def verdict(self) -> str:
@@ -87,7 +96,7 @@ class Detector:
     def score(self, embeddings: ArrayLike, *, pixel_scores: Mapping[str, Array] | None = None) -> pa.Table:
         """Score (n, d) embeddings: predicted_label, ood_score, p_value, is_ood and a score_NAME for each method.
 
-        Methods that go back to the pixels (odin) take their scores from `pixel_scores`, or are left out.
+        Methods that go back to the pixels (odin, patch_knn) take their scores from `pixel_scores`, or are left out.
         """
         vectors = np.asarray(embeddings)
         if vectors.ndim != 2 or vectors.shape[1] != self.dimensions:
@@ -106,6 +115,49 @@ class Detector:
             "is_ood": p <= self.false_alarm_rate,
         }
         return pa.table(verdicts | {f"score_{name}": scores[name] for name in self.methods if name in scores})
+
+    def judge(
+        self, embeddings: ArrayLike, *, adapt: bool = False, false_discovery_rate: float | None = None
+    ) -> tuple[pa.Table, Verdict]:
+        """Score embeddings as one set: the columns of `score` with `q_value`, and the verdict on the whole."""
+        vectors, table = np.asarray(embeddings), self.score(embeddings)
+        if not len(table):
+            raise InputError("a verdict needs at least one image")
+        whole = Tally.of(table["p_value"].to_numpy())
+        if adapt and (adaptation := self.adaptation(Batch.of(vectors))):
+            table = self.adapted(table, vectors, adaptation)
+        rule = Rule(self.false_alarm_rate, Settings(false_discovery_rate=false_discovery_rate).false_discovery_rate)
+        tally = Tally.of(table["p_value"].to_numpy())
+        table, cut = rule.applied(table, tally), rule.cut(tally)
+        return table, Verdict.of(whole, len(self.calibration[self.verdict]), flagged=tally.up_to(cut), cut=cut)
+
+    def false_alarms_by_class(self) -> dict[str, tuple[int, int]]:
+        """By label, the number of calibration images, and how many of them would be flagged."""
+        scores = self.class_scores
+        return scores.flagged(self.calibration[self.verdict], self.false_alarm_rate) if scores else {}
+
+    def require_adaptable(self) -> Reference:
+        if needs_pixels(self.verdict):
+            raise InputError(f"--adapt works from embeddings, and {self.verdict} gives this detector's verdict")
+        if self.reference is None:
+            raise InputError("--adapt needs a detector that keeps its calibration images; fit this one again")
+        return self.reference
+
+    def adaptation(self, rows: Rows) -> Adaptation | None:
+        """None for a set that looks normal as a whole: there, adapting could only add noise."""
+        reference, calibration = self.require_adaptable(), self.calibration[self.verdict]
+        sample = Lottery.hold(rows, lambda _: Reference.MOST_ROWS, 0).divide(rows, None)[0].features
+        scores = self._apply({self.verdict: self.methods[self.verdict].score_shared}, sample)[self.verdict]
+        stands_out = len(scores) and is_abnormal(Tally.of(p_values(scores, calibration)), len(calibration))
+        return Adaptation.to(reference, sample, scores) if stands_out else None
+
+    def adapted(self, scores: pa.Table, embeddings: Array, adaptation: Adaptation) -> pa.Table:
+        """A table of `score` with another `ood_score`, `p_value` and `is_ood`."""
+        raised = adaptation(embeddings, scores["ood_score"].to_numpy())
+        p = p_values(raised, adaptation.calibration)
+        for name, column in {"ood_score": raised, "p_value": p, "is_ood": p <= self.false_alarm_rate}.items():
+            scores = scores.set_column(scores.column_names.index(name), name, pa.array(column))
+        return scores
 
     def method_scores(self, embeddings: Array) -> dict[str, Array]:
         """The raw scores of every method that works from embeddings."""
@@ -145,4 +197,18 @@ class Detector:
         return detector
 
 
-_PARTS = (Detector, Labeller, Lexicon, EncoderSpec, Preprocessing, Head, Mask, Prompt, Masked, MahalanobisLog)
+_PARTS = (
+    Detector,
+    Labeller,
+    Lexicon,
+    EncoderSpec,
+    Preprocessing,
+    Head,
+    Mask,
+    Prompt,
+    Masked,
+    MahalanobisLog,
+    Whitening,
+    ClassScores,
+    Reference,
+)

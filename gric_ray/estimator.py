@@ -30,7 +30,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         detectors that use text. `informative_prompts` defaults to `prompts`.
     logit_scale : what cosines to `prompts` are multiplied by to give logits.
     k : how many coordinates GRIC masks; by default chosen from the spectrum.
-    random_state : the integer that draws the calibration slice.
+    random_state : the integer that draws the folds.
 
     Attributes
     ----------
@@ -61,16 +61,30 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         self.k = k
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike | None = None, *, calibration: ArrayLike | None = None) -> Self:
-        """Fit on inliers, with their class labels `y` if known. Without `calibration`, a slice of X is held out."""
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        *,
+        calibration: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Fit on inliers, with their class labels `y` if known.
+
+        Without `calibration`, each row is scored by a fit on other rows. Rows of one of the `groups` count once.
+        """
         features = validate_data(self, X, dtype=_FLOATS)
         labels = None if y is None else np.asarray(y).ravel()
-        check_consistent_length(features, labels)
+        check_consistent_length(features, labels, groups)
+        names = None if groups is None else Batch.of(features, np.asarray(groups).ravel()).labels
+        grouping = None if names is None else lambda rows: names[rows.ids.astype(int)]
         held_out = None if calibration is None else Batch.of(validate_data(self, calibration, reset=False))
         settings = Settings(
             detectors=(self.detector,), false_alarm_rate=self.false_alarm_rate, k=self.k, seed=self.random_state or 0
         )
-        self.detector_ = fit_detector(Batch.of(features, labels), self._knowledge(), settings, held_out).detector
+        self.detector_ = fit_detector(
+            Batch.of(features, labels), self._knowledge(), settings, held_out, grouping
+        ).detector
         scores = self.detector_.calibration[self.detector_.verdict]
         if message := shortfall(len(scores), self.false_alarm_rate):
             warnings.warn(message, stacklevel=2)
@@ -102,7 +116,10 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     def _knowledge(self) -> Knowledge:
         if self.prompts is None:
-            return Knowledge(unit_length=self.normalize)
+            has_words = self.normalize and self.negative_prompts is not None
+            return Knowledge(
+                unit_length=self.normalize, lexicon=self._text(self.negative_prompts) if has_words else None
+            )
         if not self.normalize:
             raise InputError("prompts are compared by cosine, so they need normalize=True")
         plain = self._text(self.prompts)
@@ -116,7 +133,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
             lexicon=None if self.negative_prompts is None else self._text(self.negative_prompts),
         )
 
-    def _text(self, embeddings: ArrayLike) -> Array:
+    def _text(self, embeddings: ArrayLike | None) -> Array:
         text = unit(check_array(embeddings))
         if text.shape[1] != self.n_features_in_:
             raise InputError(f"the prompts have {text.shape[1]} dimensions, and X has {self.n_features_in_}")

@@ -1,6 +1,7 @@
 """Lists of the flagged or the kept images, at any false-alarm rate, from the stored p-values."""
 
 import csv
+import functools
 import io
 import logging
 import os
@@ -22,6 +23,7 @@ from gric_ray.sources import file_lists
 from gric_ray.sources.loose_files import LooseFiles, path_of
 from gric_ray.storage.finished import root_of
 from gric_ray.storage.output import TRUSTED, Output, Record, scored
+from gric_ray.verdicts.discoveries import Rule, Tally
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ def export(
     sets: Sequence[str] | None = None,
     kept: bool = False,
     false_alarm_rate: float | None = None,
+    false_discovery_rate: float | None = None,
     to: str | os.PathLike[str] | None = None,
 ) -> pa.Table:
     """The flagged images, or the `kept` ones, most outlying first. Images that failed are in neither list.
@@ -46,7 +49,9 @@ def export(
     `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
     trusted ones. `to` also writes the list, as .parquet, .csv or one path a line.
     """
-    pieces = export_pieces(folder, sets=sets, kept=kept, false_alarm_rate=false_alarm_rate)
+    pieces = export_pieces(
+        folder, sets=sets, kept=kept, false_alarm_rate=false_alarm_rate, false_discovery_rate=false_discovery_rate
+    )
     table = pa.concat_tables([_SCHEMA.empty_table(), *pieces])
     if to is not None:
         write_list([table], to)
@@ -59,6 +64,7 @@ def export_pieces(
     sets: Sequence[str] | None = None,
     kept: bool = False,
     false_alarm_rate: float | None = None,
+    false_discovery_rate: float | None = None,
 ) -> Iterator[pa.Table]:
     """The rows of `export` a table at a time, for a list that is too long to hold."""
     output = Output.at(folder)
@@ -67,14 +73,23 @@ def export_pieces(
     names = list(dict.fromkeys(sets or [name for name in records if name not in TRUSTED] or records))
     if not records or set(names) - records.keys():
         raise InputError(f"choose among the scored sets of {output.root}: {', '.join(records) or 'it has none'}")
-    rate = Settings(false_alarm_rate=false_alarm_rate).false_alarm_rate or run["detector"]["false_alarm_rate"]
+    asked = Settings(false_alarm_rate=false_alarm_rate, false_discovery_rate=false_discovery_rate)
+    rate = asked.false_alarm_rate or run["detector"]["false_alarm_rate"]
+
+    def cut(name: str) -> float:
+        stored = None if asked.false_alarm_rate else records[name].get("false_discovery_rate")
+        if (share := asked.false_discovery_rate or stored) is None:
+            return float(rate)
+        tallies = (Tally.of(part["p_value"].to_numpy()) for part in output.scores(name, ["p_value"]))
+        return Rule(rate, share).cut(functools.reduce(Tally.merge, tallies))
+
     if message := shortfall(run["detector"]["calibration_images"], rate):
         log.warning(message)
     for name in names:
         if failed := records[name]["failed"]:
             log.warning("%s images of the set %s failed, and are in neither list.", f"{failed:,}", name)
 
-    chosen = (table for name in names for table in _of_set(output, name, records[name], rate, kept))
+    chosen = (table for name in names for table in _of_set(output, name, records[name], cut(name), kept))
     return in_order(chosen, [("ood_score", "descending"), ("id", "ascending"), ("set", "ascending")])
 
 

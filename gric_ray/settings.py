@@ -12,7 +12,7 @@ DEFAULT_DECODE_TIMEOUT = 60.0
 NONE = "none"
 
 # A command takes the flags of the stages it runs.
-FIT, VERDICT, MODEL, ENCODE = "fitting", "verdict", "model", "reading and encoding"
+FIT, VERDICT, SCORE, MODEL, ENCODE = "fitting", "verdict", "scoring", "model", "reading and encoding"
 
 
 def _option(default: Any, stage: str, help_: str, **parser: Any) -> Any:
@@ -50,7 +50,13 @@ class Settings:
     neighbours: int | None = _option(
         None, FIT, "k of knn (default: one for every 200 sampled images)", type=int, metavar="K"
     )
-    seed: int = _option(0, FIT, "draws another calibration slice", type=int, metavar="N")
+    seed: int = _option(0, FIT, "draws other folds and samples", type=int, metavar="N")
+    group_by: str | None = _option(
+        None,
+        FIT,
+        "a column, or folder: trusted images that share it, such as a video's frames, count once",
+        metavar="COLUMN",
+    )
 
     false_alarm_rate: float | None = _option(
         None,
@@ -59,6 +65,14 @@ class Settings:
         type=float,
         metavar="RATE",
     )
+    false_discovery_rate: float | None = _option(
+        None,
+        VERDICT,
+        "flag so that at most this share of a set's flags is expected to be false",
+        type=float,
+        metavar="Q",
+    )
+    adapt: bool = _option(False, SCORE, "raise the scores of suspects that resemble one another within a set")
 
     model: str | None = _option(
         None, MODEL, f"hub name, folder or URL; none for embeddings of an unknown model (default: {DEFAULT_MODEL})"
@@ -103,15 +117,18 @@ class Settings:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
         for option in fields(self):
+            if hasattr(value := getattr(self, option.name), "item"):  # a NumPy number, which JSON would refuse
+                object.__setattr__(self, option.name, value.item())
             if choices := option.metadata.get("choices"):
                 self._require(option.name, getattr(self, option.name) in choices, "one of " + ", ".join(choices))
         for name in ("temperature", "k_threshold", "max_pixels", "max_bytes", "batch_size", "neighbours"):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
         self._require("decode_timeout", 0 < self.decode_timeout <= 86_400, "above 0 and at most 86400")
-        rate = self.false_alarm_rate
-        self._require("false_alarm_rate", rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")
+        for name in ("false_alarm_rate", "false_discovery_rate"):
+            rate = getattr(self, name)
+            self._require(name, rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")
         self._require("k", self.k is None or self.k >= 0, "0 or more")
-        self._require("seed", abs(self.seed) < 2**63, "a 64-bit integer")
+        self._require("seed", isinstance(self.seed, int) and abs(self.seed) < 2**63, "a 64-bit integer")
         self._require("pca_variance", 0 < self.pca_variance < 1, "between 0 and 1")
         self._require("max_failed_share", 0 <= self.max_failed_share <= 1, "from 0 to 1")
         self._require("gpus_per_actor", self.gpus_per_actor is None or 0 <= self.gpus_per_actor <= 1, "from 0 to 1")

@@ -6,26 +6,42 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gric_ray.detector import Detector, Labeller
-from gric_ray.detectors import choose, fit_method
+from gric_ray.detectors import choose, fit_method, needs_pixels
+from gric_ray.detectors.class_cosine import MOST_AXES, SHRINKAGE
 from gric_ray.errors import InputError
+from gric_ray.fitting.calibration import one_a_unit
 from gric_ray.fitting.evidence import Evidence
+from gric_ray.fitting.held_out import ClassScores, HeldOut
 from gric_ray.fitting.knowledge import Head, Knowledge
-from gric_ray.fitting.rows import UNLABELLED, Array, Rows
+from gric_ray.fitting.rows import UNLABELLED, Array, Batch, Rows, draw_vectors, unit
+from gric_ray.fitting.split import SAMPLE_ROWS, Grouping
 from gric_ray.settings import Settings
+from gric_ray.verdicts.adapting import Reference
 
 DEFAULT_FALSE_ALARM_RATE = 0.05
+
+_Scores = dict[str, Array]  # by method; some may be of the first rows only
 
 
 @dataclass(frozen=True)
 class Fit:
+    """Methods that work from pixels are not yet calibrated. `trusted` are the rows of the pool."""
+
     detector: Detector
-    calibration_ids: Array
+    held_out: HeldOut
+    trusted: HeldOut
     notes: list[str]
 
 
-def fit_detector(rows: Rows, knowledge: Knowledge, settings: Settings, calibration: Rows | None = None) -> Fit:
-    """Without `calibration`, a slice of `rows` is kept out of the fit for it."""
-    evidence, held_out = Evidence.gather(rows, knowledge, settings, hold_out=calibration is None)
+def fit_detector(
+    rows: Rows,
+    knowledge: Knowledge,
+    settings: Settings,
+    calibration: Rows | None = None,
+    grouping: Grouping | None = None,
+) -> Fit:
+    """Without `calibration`, each trusted image is scored by a fit on the other folds."""
+    evidence = Evidence.gather(rows, knowledge, settings, calibrates=calibration is None, grouping=grouping)
     names, notes = choose(settings.detectors, evidence.met_needs)
     detector = Detector(
         methods={name: fit_method(name, evidence) for name in names},
@@ -36,14 +52,71 @@ def fit_detector(rows: Rows, knowledge: Knowledge, settings: Settings, calibrati
         fit_count=evidence.statistics.count,
         labeller=_labeller(evidence),
     )
-    scored = (held_out if calibration is None else calibration).reduce(
-        lambda batch: [(batch.ids, detector.method_scores(batch.features))], operator.add
-    )
-    ids = np.concatenate([ids for ids, _ in scored])
+    split = evidence.split
+    trusted = HeldOut(split.pool.ids, split.pool.labels, split.folds, split.units)
+    if split.copies:
+        notes.append(f"{split.copies:,} trusted images are copies of others, and count once.")
+    if calibration is None:
+        held_out, scores, vectors = trusted, _out_of_fold(detector, evidence), split.pool.features
+    else:
+        held_out, scores, vectors, repeats = _separate(detector, calibration, split.pool)
+        notes += [f"{repeats:,} calibration images are copies of others or of trusted ones, and are left out."] * bool(
+            repeats
+        )
+    if (verdict := scores.get(detector.verdict)) is not None:
+        sphere, first = evidence.normalised.statistics, slice(Reference.MOST_ROWS)
+        space = sphere.mean, sphere.within_class_axes.whitening(SHRINKAGE, MOST_AXES)
+        embeddings = unit(vectors[first]).astype(np.float16)
+        reference = Reference(*space, embeddings, verdict[first], held_out.folds[first], held_out.units[first])
+        detector = replace(detector, reference=reference)
+    return Fit(calibrated(detector, held_out, scores), held_out, trusted, notes)
+
+
+def calibrated(detector: Detector, held_out: HeldOut, scores: _Scores) -> Detector:
+    calibration = {name: one_a_unit(some, held_out.units[: len(some)]) for name, some in scores.items()}
+    if detector.verdict in scores:
+        detector = replace(detector, class_scores=ClassScores.of(held_out.labels, scores[detector.verdict]))
+    return replace(detector, calibration=detector.calibration | calibration)
+
+
+def _out_of_fold(detector: Detector, evidence: Evidence) -> _Scores:
+    """The verdict's method scores the whole pool, and the others its first rows."""
+    pool = evidence.split.pool.features
+    sizes = {name: len(pool) if name == detector.verdict else min(len(pool), SAMPLE_ROWS) for name in detector.methods}
+    scores = {name: np.zeros(size) for name, size in sizes.items() if not needs_pixels(name)}
+    for rest, held in evidence.folds():
+        for name, some in scores.items():
+            refitted, rows = (
+                replace(detector, methods={name: detector.methods[name].refit(rest)}),
+                held[held < len(some)],
+            )
+            some[rows] = refitted.method_scores(pool[rows])[name]
+    return scores
+
+
+def _separate(detector: Detector, calibration: Rows, pool: Batch) -> tuple[HeldOut, _Scores, Array, int]:
+    """Also returns the first rows' vectors, and how many rows were left out as exact copies."""
+
+    def of_batch(batch: Batch) -> list[tuple[Array, Array, Array, _Scores]]:
+        return [(draw_vectors(batch.features), batch.ids, batch.labels, detector.method_scores(batch.features))]
+
+    *columns, scored = zip(*calibration.reduce(of_batch, operator.add), strict=True)
+    numbers, ids, labels = map(np.concatenate, columns)
     if not len(ids):
         raise InputError("no usable image is left to calibrate on")
-    sorted_scores = {name: np.sort(np.concatenate([scores[name] for _, scores in scored])) for name in scored[0][1]}
-    return Fit(replace(detector, calibration=sorted_scores), ids, notes)
+    distinct, rows = np.unique(numbers, return_index=True)
+    if (is_new := ~np.isin(distinct, draw_vectors(pool.features))).any():
+        rows = rows[is_new]
+    first = numbers[rows[: Reference.MOST_ROWS]]
+    vectors = Batch.concatenate(
+        calibration.reduce(lambda batch: [batch[np.isin(draw_vectors(batch.features), first)]], operator.add)
+    ).features
+    return (
+        HeldOut(ids[rows], labels[rows], np.full(len(rows), -1), np.arange(len(rows))),
+        {name: np.concatenate([scores[name] for scores in scored])[rows] for name in scored[0]},
+        vectors[np.unique(draw_vectors(vectors), return_index=True)[1]],
+        len(ids) - len(rows),
+    )
 
 
 def _labeller(evidence: Evidence) -> Labeller | None:

@@ -6,8 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.model import describe
-from gric_ray.encoders.text import encode_texts, shipped_lexicon, text_embeddings
+from gric_ray.encoders.probes import probe_images
+from gric_ray.encoders.text import IMAGE_DIRECTION, encode_texts, shipped_lexicon, text_embeddings
+from gric_ray.fitting.rows import unit
 from gric_ray.settings import DEFAULT_MODEL, Settings
 from gric_ray.vocabulary.wordnet import lexicon
 
@@ -16,6 +19,8 @@ def main() -> None:
     spec = describe(DEFAULT_MODEL).spec
     texts = [Settings().template.format(name=word) for word in lexicon()]
     vectors = text_embeddings(spec, texts, lambda missing: encode_texts(spec, missing, os.cpu_count() or 1))
+    images = unit(Encoder(spec=spec).start_torch()(probe_images(spec.preprocessing)))
+    texts, vectors = [*texts, IMAGE_DIRECTION], np.vstack([vectors, unit(images.mean(axis=0, keepdims=True))])
     column = pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float16).ravel()), spec.dimensions)
     table = pa.table({"text": texts, "embedding": column})
     split = ["embedding.list.element"]

@@ -58,10 +58,16 @@ def report(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    rate = _settings(arguments).false_alarm_rate
+    settings = _settings(arguments)
     from gric_ray.exporting import export_pieces, write_lines, write_list
 
-    pieces = export_pieces(arguments.folder, sets=arguments.sets, kept=arguments.kept, false_alarm_rate=rate)
+    pieces = export_pieces(
+        arguments.folder,
+        sets=arguments.sets,
+        kept=arguments.kept,
+        false_alarm_rate=settings.false_alarm_rate,
+        false_discovery_rate=settings.false_discovery_rate,
+    )
     if arguments.to:
         print(f"{write_list(pieces, arguments.to):,} images listed in {arguments.to}")
         return

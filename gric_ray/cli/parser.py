@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any, NoReturn
 
-from gric_ray.settings import ENCODE, FIT, MODEL, VERDICT, Settings
+from gric_ray.settings import ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
 from gric_ray.version import __version__
 
 _SOURCES = (
@@ -64,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("folder", metavar="DIR", help="the output folder of a finished job")
         return command
 
-    run = job("run", "fit on trusted images, and score other sets", FIT, VERDICT)
+    run = job("run", "fit on trusted images, and score other sets", FIT, VERDICT, SCORE)
     fit = job("fit", "fit a detector, to score with later", FIT, VERDICT)
     for command in (run, fit):
         command.add_argument("--id", required=True, metavar="SRC", help="the images you trust")
@@ -74,12 +74,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--score", action="append", default=[], type=_named_source, metavar="NAME=SRC", help="a set to check; repeats"
     )
 
-    score = job("score", "score new sets with a saved detector", VERDICT)
+    score = job("score", "score new sets with a saved detector", VERDICT, SCORE)
     score.add_argument("detector", metavar="DETECTOR", help="DIR/detector of an earlier job")
     for command in (score, job("embed", "only encode images")):
         command.add_argument("sets", nargs="+", type=_named_source, metavar="NAME=SRC")
 
-    job("demo", "run on handwritten digits that need no download", FIT, VERDICT, out="gric-ray-demo")
+    job("demo", "run on handwritten digits that need no download", FIT, VERDICT, SCORE, out="gric-ray-demo")
     reader("report", "write DIR/report.html again")
 
     export = reader("export", "list the flagged or the kept images")

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
+from gric_ray.verdicts.sets import Verdict
+
 if TYPE_CHECKING:
     from gric_ray.api import Result
 
@@ -55,10 +57,15 @@ def _sets(run: dict[str, Any]) -> str:
     rows = [[name, *(f"{record[c]:,}" if c in record else "" for c in columns)] for name, record in run["sets"].items()]
     lines = [_table(rows, ["set", *columns])]
     if detector := run.get("detector"):
-        rate = detector["false_alarm_rate"]
-        lines.append(
-            f"Flagged by {detector['detectors'][0]}; up to {100 * rate:g}% of normal images are flagged by chance."
-        )
+        promise = f"about {100 * detector['false_alarm_rate']:g}% of normal images are flagged by chance"
+        if share := next(filter(None, (record.get("false_discovery_rate") for record in run["sets"].values())), None):
+            promise = f"up to {100 * share:g}% of a checked set's flags are expected to be false"
+        lines.append(f"Flagged by {detector['detectors'][0]}; {promise}.")
+    for name, record in run["sets"].items():
+        if "verdict" in record:
+            verdict = Verdict(**record["verdict"])
+            false = f" About {verdict.expected_false_flags:,.0f} of its {record['flagged']:,} flags are false alarms."
+            lines.append(f"{name}: {verdict}." + false * bool(record["flagged"]))
     for name, record in run["sets"].items():
         lines += [f"{count:,} failed in {name}: {cause}" for cause, count in list(record["failures"].items())[:3]]
     return "\n".join(lines)

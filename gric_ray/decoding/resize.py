@@ -1,9 +1,11 @@
 """A model's resize and crop, on uint8 pixels."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
-from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.decoding.preprocessing import SHAPE_BASE, Preprocessing
 from gric_ray.fitting.rows import Array
 
 _TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
@@ -18,6 +20,8 @@ def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = Fal
     takes a third of the time and is off by a grey level in a few pixels of a thousand.
     """
     height, width = preprocessing.resized(image.height, image.width)
+    if preprocessing.patch:
+        return _packed(np.asarray(image.resize((width, height), preprocessing.resample)), preprocessing)
     crop_height, crop_width = preprocessing.crop
     top, left = preprocessing.crop_corner(height, width)
     if height * width > _SLIVER * crop_height * crop_width:
@@ -37,3 +41,12 @@ def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = Fal
     else:
         resized = np.array(image.resize((width, height), preprocessing.resample))
     return np.ascontiguousarray(resized[top : top + crop_height, left : left + crop_width])
+
+
+def _packed(pixels: Array, preprocessing: Preprocessing) -> Array:
+    side = math.isqrt(preprocessing.crop[1])
+    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    packed = np.zeros((*preprocessing.crop, 3), np.uint8)
+    packed[: rows * columns] = pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(-1, side**2, 3)
+    packed[-1, :4, 0] = (*divmod(rows, SHAPE_BASE), *divmod(columns, SHAPE_BASE))
+    return packed

@@ -1,29 +1,37 @@
 """The detectors by name. A new one is a file in this folder and a line in `METHODS`."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from gric_ray.detectors.base import Method
+from gric_ray.detectors.base import Method, PixelMethod
 from gric_ray.detectors.bats import Bats
 from gric_ray.detectors.centred_knn import CentredKnn
+from gric_ray.detectors.class_cosine import ClassCosine
 from gric_ray.detectors.dice import Dice, DiceReact
 from gric_ray.detectors.energy import Energy
 from gric_ray.detectors.fused import Fused
 from gric_ray.detectors.gradnorm import GradNorm
 from gric_ray.detectors.gric import Gric
 from gric_ray.detectors.knn import Knn
+from gric_ray.detectors.local_cosine import LocalCosine
+from gric_ray.detectors.logitnorm import LogitNorm
 from gric_ray.detectors.mahalanobis import Mahalanobis, MahalanobisUnit
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.maxlogit import MaxLogit
 from gric_ray.detectors.mcm import Mcm, McmInformative
+from gric_ray.detectors.mos import Mos
 from gric_ray.detectors.msp import Msp
 from gric_ray.detectors.negative_words import NegativeWords
 from gric_ray.detectors.neglabel import NegLabel
 from gric_ray.detectors.odin import Odin
+from gric_ray.detectors.patch_knn import PatchKnn
 from gric_ray.detectors.pca import Pca
 from gric_ray.detectors.pca_fusion import PcaEnergy, PcaReact
 from gric_ray.detectors.react import React
 from gric_ray.detectors.vim import Vim
 from gric_ray.detectors.whitened_cosine import WhitenedCosine
+from gric_ray.detectors.word_knn import WordKnn
+from gric_ray.detectors.zoc import Zoc
 from gric_ray.errors import InputError
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.knowledge import Need
@@ -35,6 +43,8 @@ METHODS: dict[str, type[Method]] = {
     "mcm_informative": McmInformative,
     "neglabel": NegLabel,
     "negative_words": NegativeWords,
+    "zoc": Zoc,
+    "word_knn": WordKnn,
     "msp": Msp,
     "maxlogit": MaxLogit,
     "energy": Energy,
@@ -45,11 +55,16 @@ METHODS: dict[str, type[Method]] = {
     "vim": Vim,
     "gradnorm": GradNorm,
     "odin": Odin,
+    "mos": Mos,
+    "logitnorm": LogitNorm,
     "mahalanobis": Mahalanobis,
     "mahalanobis_unit": MahalanobisUnit,
     "whitened_cosine": WhitenedCosine,
+    "class_cosine": ClassCosine,
+    "local_cosine": LocalCosine,
     "knn": Knn,
     "centred_knn": CentredKnn,
+    "patch_knn": PatchKnn,
     "pca": Pca,
     "pca_energy": PcaEnergy,
     "pca_react": PcaReact,
@@ -61,11 +76,17 @@ MASKED = "+gm"
 def method_of(name: str) -> type[Method]:
     if name.removesuffix(MASKED) not in METHODS:
         raise InputError(f"unknown detector {name!r}; choose from all, {', '.join(METHODS)}")
+    if name == f"patch_knn{MASKED}":
+        raise InputError("the mask is of an embedding's coordinates, and patch_knn uses patches")
     return METHODS[name.removesuffix(MASKED)]
 
 
 def needs_pixels(name: str) -> bool:
     return Need.PIXELS in method_of(name).needs
+
+
+def pixel_method_of(name: str) -> type[PixelMethod]:
+    return cast(type[PixelMethod], method_of(name))
 
 
 def choose(asked: Sequence[str], met: set[Need]) -> tuple[list[str], list[str]]:

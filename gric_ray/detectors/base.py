@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
+from gric_ray.errors import InputError
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.features import Features
 from gric_ray.fitting.knowledge import Need
@@ -29,6 +30,10 @@ class Method(ABC):
     def score_shared(self, features: Features) -> Array:
         return self.score(features.h)
 
+    def refit(self, evidence: Evidence) -> Self:
+        """On the evidence of a fold, for scores on the same scale as this method's."""
+        return self.fit(evidence)
+
 
 class SharingMethod(Method):
     """A method whose matrix products serve others too. It writes `score_shared` in place of `score`."""
@@ -38,3 +43,18 @@ class SharingMethod(Method):
 
     @abstractmethod
     def score_shared(self, features: Features) -> Array: ...
+
+
+class PixelMethod(Method):
+    """A method that goes back to the images. That pass gives `width` numbers an image, its score first."""
+
+    width: ClassVar[int] = 1
+    worst: ClassVar[float]  # the score of an image that fails on the way
+
+    def score(self, h: Array) -> Array:
+        raise InputError(f"{type(self).__name__} needs {Need.PIXELS.value}")
+
+    @staticmethod
+    def out_of_fold(numbers: Array, folds: Array) -> Array:
+        """The scores that trusted images would have had without their folds in the fit."""
+        return numbers[:, 0]

@@ -23,7 +23,7 @@ class Bats(Method):
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self:
-        mean, reach = evidence.statistics.mean, WIDTH * np.sqrt(np.diag(evidence.statistics.covariance))
+        mean, reach = evidence.statistics.mean, WIDTH * np.sqrt(evidence.statistics.variances)
         return cls(evidence.head, mean - reach, mean + reach)
 
     def score(self, h: Array) -> Array:

@@ -1,31 +1,31 @@
 """The default verdict: Σ_j w_j · softplus(z_j) over a few standardised scores. One recipe for all data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from gric_ray.detectors.base import Method, SharingMethod
-from gric_ray.detectors.centred_knn import CentredKnn
+from gric_ray.detectors.class_cosine import ClassCosine
+from gric_ray.detectors.local_cosine import LocalCosine
 from gric_ray.detectors.mahalanobis import MahalanobisLog
 from gric_ray.detectors.mcm import McmInformative
 from gric_ray.detectors.msp import Msp
 from gric_ray.detectors.negative_words import NegativeWords
-from gric_ray.detectors.whitened_cosine import WhitenedCosine
+from gric_ray.detectors.word_knn import WordKnn
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.features import Features
 from gric_ray.fitting.rows import Array
 
-FOLDS = 5
 PROBE_ROWS = 2000
+FEWEST_A_CLASS = 3
 
 
 @dataclass(frozen=True)
 class Fused(SharingMethod):
     """Softplus lets one part raise the alarm without the others talking it down.
 
-    Each part is standardised on fit images that it was fitted without (five folds). The calibration
-    images play no part, so their p-values stay exact.
+    Each part is standardised on trusted images that it was fitted without.
     """
 
     parts: tuple[Method, ...]
@@ -39,11 +39,12 @@ class Fused(SharingMethod):
         recipe = _recipe(evidence)
         sphere = evidence.normalised
         parts = tuple(method.fit(sphere) for method in recipe)
-        held_out = [
-            np.column_stack([method.fit(rest).score(probe) for method in recipe])
-            for rest, probe in sphere.folds(FOLDS, most_rows=PROBE_ROWS)
-        ]
-        scores = np.concatenate(held_out or [np.zeros((1, len(parts)))])
+        scores = np.zeros((0, len(parts)))
+        for rest, held in sphere.folds():
+            probe = sphere.transform(sphere.split.pool.features[held[:PROBE_ROWS]])
+            scores = np.vstack([scores, np.column_stack([part.refit(rest).score(probe) for part in parts])])
+            if len(scores) >= PROBE_ROWS:
+                break
         weights = list(recipe.values())
         spherical = [True] * len(parts)
         centres, spreads = scores.mean(axis=0), scores.std(axis=0)
@@ -55,6 +56,12 @@ class Fused(SharingMethod):
             centres, spreads = np.append(centres, confidence.mean()), np.append(spreads, confidence.std())
         return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(spherical))
 
+    def refit(self, evidence: Evidence) -> Self:
+        views = (evidence, evidence.normalised)
+        return replace(
+            self, parts=tuple(p.refit(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True))
+        )
+
     def score_shared(self, features: Features) -> Array:
         views = (features, features.on_sphere())
         scores = np.column_stack(
@@ -64,8 +71,11 @@ class Fused(SharingMethod):
 
 
 def _recipe(evidence: Evidence) -> dict[type[Method], float]:
-    direction = WhitenedCosine if WhitenedCosine.needs <= evidence.met_needs else CentredKnn
-    weights = {direction: 1.0, MahalanobisLog: 0.5, McmInformative: 1.0, NegativeWords: 1.0}
+    counts = evidence.statistics.class_counts
+    has_classes = ClassCosine.needs <= evidence.met_needs and 2 * counts[counts >= FEWEST_A_CLASS].sum() >= counts.sum()
+    weights: dict[type[Method], float] = {ClassCosine: 2.0} if has_classes else {LocalCosine: 2.0, MahalanobisLog: 0.25}
+    has_names = NegativeWords.needs <= evidence.met_needs  # then the lexicon has a say already
+    weights |= {WordKnn: 0.25 if has_names else 0.5, NegativeWords: 1.0, McmInformative: 1.0}
     return {method: weight for method, weight in weights.items() if method.needs <= evidence.met_needs}
 
 

@@ -1,6 +1,6 @@
 """GRIC masking in front of another detector, the "+GM" of the appendix B.4."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gric_ray.detectors.base import Method
@@ -24,6 +24,9 @@ class Masked(Method):
     @classmethod
     def fit(cls, evidence: Evidence) -> Self:
         raise TypeError("a mask needs a detector behind it: use Masked.around")
+
+    def refit(self, evidence: Evidence) -> Self:
+        return replace(self, inner=self.inner.refit(evidence.masked))
 
     def score(self, h: Array) -> Array:
         return self.inner.score(self.mask.apply(h, renormalise=self.renormalise))

@@ -9,7 +9,6 @@ from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.rows import Array
 
 MOST_WINS = 0.01
-JUDGES = 2000
 
 
 class NegativeWords(NegLabel):
@@ -18,8 +17,9 @@ class NegativeWords(NegLabel):
     @classmethod
     def fit(cls, evidence: Evidence) -> Self:
         prompts = np.concatenate([evidence.plain, evidence.informative])
-        images = evidence.sample.features[:JUDGES]
-        wins = (images @ evidence.lexicon.T > (images @ prompts.T).max(axis=1, keepdims=True)).mean(axis=0)
+        cosines = evidence.word_cosines
+        images = evidence.sample.features[: len(cosines)]
+        wins = (cosines > (images @ prompts.T).max(axis=1, keepdims=True)).mean(axis=0)
         # Where the names describe the images badly most words win often; the least likely tenth then stays.
         return cls(prompts, evidence.lexicon[wins <= max(MOST_WINS, np.quantile(wins, 0.1))])
 

@@ -8,7 +8,6 @@ import numpy as np
 from gric_ray.detectors.base import Method
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.rows import Array
-from gric_ray.fitting.statistics import principal_axes
 
 
 @dataclass(frozen=True)
@@ -18,9 +17,9 @@ class Pca(Method):
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self:
-        values, axes = principal_axes(evidence.statistics.covariance)
-        components = np.searchsorted(np.cumsum(values), evidence.settings.pca_variance * values.sum()) + 1
-        return cls(evidence.statistics.mean, axes[:, :components])
+        axes = evidence.statistics.axes_about(evidence.statistics.mean)
+        components = np.searchsorted(np.cumsum(axes.values), evidence.settings.pca_variance * axes.values.sum()) + 1
+        return cls(evidence.statistics.mean, axes.vectors[:, :components])
 
     def score(self, h: Array) -> Array:
         centred = h - self.mean

@@ -9,7 +9,6 @@ from gric_ray.detectors.base import Method
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.knowledge import Head, Need
 from gric_ray.fitting.rows import Array
-from gric_ray.fitting.statistics import principal_axes
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,8 @@ class Vim(Method):
     def fit(cls, evidence: Evidence) -> Self:
         head, statistics, sample = evidence.head, evidence.statistics, evidence.sample.features
         origin = -np.linalg.pinv(head.weight) @ head.bias
-        offset = statistics.mean - origin
-        _, axes = principal_axes(statistics.covariance + np.outer(offset, offset))
         # Half of what the images can span, so that a small set leaves a residual to measure α on.
-        residual_axes = axes[:, min(len(origin), statistics.count) // 2 :]
+        residual_axes = statistics.axes_about(origin).after(min(len(origin), statistics.count) // 2)
         residual = np.linalg.norm((sample - origin) @ residual_axes, axis=1).mean()
         return cls(head, origin, residual_axes, float(head.logits(sample).max(axis=1).mean() / max(residual, 1e-9)))
 

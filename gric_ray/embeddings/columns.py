@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gric_ray.errors import InputError
 from gric_ray.files import tables
 from gric_ray.fitting.rows import Array
 
@@ -21,6 +22,13 @@ def label_column(schema: pa.Schema) -> str | None:
     return tables.column_named(pa.schema(f for f in schema if not pa.types.is_nested(f.type)), *LABEL_COLUMNS)
 
 
+def required_column(schema: pa.Schema, name: str, file: str) -> str:
+    plain = pa.schema(field for field in schema if not pa.types.is_nested(field.type))
+    if found := tables.column_named(plain, name.strip().lower()):
+        return found
+    raise InputError(f"{file} has no column {name!r}; it has {', '.join(plain.names)}")
+
+
 def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
     """Ids as text. A hash is written in hexadecimal, and a UUID with its dashes."""
     try:
@@ -31,7 +39,10 @@ def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
 
 def label_strings(labels: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Labels as text, null where there is none: blank, NaN, or the −1 of Hugging Face and OpenOOD."""
-    text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
+    try:
+        text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        text = pa.array(id_strings(labels), pa.string())
     return pc.if_else(pc.is_in(text, pa.array(["", "-1", "nan"])), None, text)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.parquet as pq
 
-from gric_ray.embeddings.columns import id_strings, label_column, label_strings, vectors_of
+from gric_ray.embeddings.columns import id_strings, label_column, label_strings, required_column, vectors_of
 from gric_ray.errors import first_line
 from gric_ray.files import tables
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
@@ -38,6 +38,7 @@ class EmbeddingFiles:
     keep: frozenset[str] | None = None
     ignore_labels: bool = False
     only_ids: frozenset[str] | None = None
+    labels_from: str | None = None  # another column, to be read in place of the labels
 
     @property
     def rows(self) -> int:
@@ -93,6 +94,8 @@ class EmbeddingFiles:
     def _names(self, file: pq.ParquetFile, group: int, name: str, numbers: range) -> Batch:
         id_ = tables.column_named(file.schema_arrow, "id")
         label = None if self.ignore_labels else label_column(file.schema_arrow)
+        if self.labels_from:
+            label = required_column(file.schema_arrow, self.labels_from, name)
         table = tables.read_group(file, group, [id_, label])
         given = id_strings(table[id_]) if id_ else [None] * len(numbers)
         ids = np.array([value or f"{name}/{row}" for row, value in zip(numbers, given, strict=True)], dtype=object)

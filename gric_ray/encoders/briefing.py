@@ -8,13 +8,16 @@ import numpy as np
 from gric_ray.detector import Lexicon
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.model import Model
-from gric_ray.encoders.text import text_embeddings
+from gric_ray.encoders.text import IMAGE_DIRECTION, shipped_defaults, text_embeddings
 from gric_ray.fitting.knowledge import Knowledge, text_head
-from gric_ray.fitting.rows import Array, Rows
-from gric_ray.settings import Settings
+from gric_ray.fitting.rows import Array, Rows, unit
+from gric_ray.fitting.split import Grouping
+from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS, Settings
 from gric_ray.training import Fit, fit_detector
 from gric_ray.vocabulary.class_lists import preset
 from gric_ray.vocabulary.prompts import Prompt
+
+_LEAST_LIKENESS = 0.4  # another model's embeddings give about 0, and the default's 0.6 or more
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,10 @@ class Briefing:
     prompts: tuple[Prompt, ...] = ()
     lexicon: Lexicon | None = None
 
-    def fit(self, rows: Rows, settings: Settings, calibration: Rows | None = None) -> Fit:
-        fit = fit_detector(rows, self.knowledge, settings, calibration)
+    def fit(
+        self, rows: Rows, settings: Settings, calibration: Rows | None = None, grouping: Grouping | None = None
+    ) -> Fit:
+        fit = fit_detector(rows, self.knowledge, settings, calibration, grouping)
         detector = replace(fit.detector, encoder=self.spec, prompts=self.prompts, lexicon=self.lexicon)
         return replace(fit, detector=detector)
 
@@ -43,24 +48,43 @@ def brief(
     """`labels` are those of the trusted set. `encode` runs the text tower on whatever is not cached."""
     spec = model.spec
     if model.logit_scale is None:
-        return Briefing(spec, Knowledge(unit_length=False, head=model.head, labels=_head_labels(model.labels, labels)))
+        names = _head_labels(model.labels, labels)
+        knowledge = Knowledge(unit_length=model.head is None, head=model.head, labels=names)
+        return Briefing(spec, replace(knowledge, has_patches=model.has_patches))
 
     if settings.detectors and not _uses_words(settings.detectors):
         words = []
     texts = [p.plain for p in prompts] + [p.informative for p in prompts]
     texts += [settings.template.format(name=word) for word in words]
     plain, informative, lexicon = np.split(text_embeddings(spec, texts, encode), [len(prompts), 2 * len(prompts)])
-    knowledge = Knowledge(lexicon=lexicon if words else None)
+    knowledge = Knowledge(lexicon=lexicon if words else None, has_patches=model.has_patches)
     if prompts:
         names, head = tuple(p.label for p in prompts), text_head(plain, model.logit_scale)
         knowledge = replace(knowledge, labels=names, head=head, plain=plain, informative=informative)
+        knowledge = replace(knowledge, superclasses=tuple(p.superclass or "" for p in prompts))
     named = (*(p.name for p in prompts), *words)
     kept = Lexicon(named, np.concatenate([plain, lexicon]).astype(np.float16)) if words else None
     return Briefing(spec, knowledge, tuple(prompts), kept)
 
 
+def brief_unrecorded(embeddings: Array, words: Sequence[str], settings: Settings) -> Briefing:
+    """For embeddings that name no model. Those that look like the default model's get its lexicon, with no download."""
+    if embeddings.shape[1] != DEFAULT_MODEL_DIMENSIONS or not len(embeddings):
+        return Briefing()
+    known = shipped_defaults()
+    texts = [settings.template.format(name=word) for word in words]
+    likeness = unit(unit(embeddings).mean(axis=0, keepdims=True))[0] @ known[IMAGE_DIRECTION]
+    if likeness < _LEAST_LIKENESS or not texts or not all(map(known.__contains__, texts)):
+        return Briefing()
+    lexicon = unit(np.array([known[text] for text in texts]))
+    return Briefing(knowledge=Knowledge(lexicon=lexicon), lexicon=Lexicon(tuple(words), lexicon.astype(np.float16)))
+
+
 def _uses_words(detectors: Sequence[str]) -> bool:
-    return any(name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words") for name in detectors)
+    return any(
+        name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words", "word_knn", "zoc")
+        for name in detectors
+    )
 
 
 def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
 
 if TYPE_CHECKING:
@@ -30,6 +31,10 @@ class Encoder:
         from gric_ray.encoders import onnx_runtime
 
         suits_onnx = not self.on_gpu and self.spec.precision in ("fp32", "int8")
+        if self.spec.preprocessing.patch:
+            if self.spec.precision == "int8":
+                raise InputError("int8 needs a model with a fixed input size")
+            suits_onnx = False
         return (suits_onnx and onnx_runtime.start(self.spec, self.threads)) or self.start_torch()
 
     def start_torch(self) -> Runtime:

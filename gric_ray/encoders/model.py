@@ -13,18 +13,19 @@ from gric_ray.encoders.checkpoints import Checkpoint, fetch
 from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.fitting.knowledge import Head
 
-_LAYOUT = 1
+_LAYOUT = 2
 
 
 @dataclass(frozen=True)
 class Model:
-    """An image-text model has a `logit_scale`; a classifier has a `head` and its `labels`."""
+    """An image-text model has a `logit_scale`; a classifier has a `head` and its `labels`; an encoder has neither."""
 
     spec: EncoderSpec
     weight_bytes: int
     logit_scale: float | None
     head: Head | None
     labels: tuple[str, ...]
+    has_patches: bool
 
 
 def describe(name: str, revision: str | None = None) -> Model:
@@ -45,6 +46,7 @@ def describe(name: str, revision: str | None = None) -> Model:
         record["logit_scale"],
         Head(**safetensors.numpy.load_file(head)) if head.exists() else None,
         tuple(record["labels"]),
+        record["has_patches"],
     )
 
 

@@ -1,6 +1,7 @@
 """ODIN's pass over the pixels. `detectors/odin.py` has the formula and the settings."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,19 +10,23 @@ from gric_ray.detectors import Method
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
 from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.tower import load_tower
+from gric_ray.encoders.tower import Tower, load_tower
 from gric_ray.fitting.rows import Array
 
 
 class OdinRuntime:
     """Gives scores, as (n, 1). Always in fp32: at temperature 1000, half precision rounds the gradient to zero."""
 
-    def __init__(self, encoder: Encoder, method: Method) -> None:
+    @classmethod
+    def start(cls, encoder: Encoder, method: Method) -> Self:
+        return cls(load_tower(encoder.spec), method, encoder.claim_device(), unit_length=encoder.spec.has_text)
+
+    def __init__(self, tower: Tower, method: Method, device: torch.device, *, unit_length: bool) -> None:
         odin = method.inner if isinstance(method, Masked) else method
         if not isinstance(odin, Odin):
             raise TypeError(f"{type(odin).__name__} does not work from pixels")
-        device = self._device = encoder.claim_device()
-        self._tower, self._odin, self._unit_length = load_tower(encoder.spec).to(device), odin, encoder.spec.has_text
+        self._device = device
+        self._tower, self._odin, self._unit_length = tower.to(device), odin, unit_length
         self._weight, self._bias = (torch.tensor(a, device=device) for a in (odin.head.weight, odin.head.bias))
         self._visible = torch.ones_like(self._weight[0])
         if isinstance(method, Masked):

@@ -12,9 +12,11 @@ from gric_ray.encoders.cache import cache_folder
 from gric_ray.encoders.checkpoints import checkpoint_of
 from gric_ray.files import tables
 from gric_ray.fitting.rows import Array, unit
+from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS
 from gric_ray.vocabulary.wordnet import DATA
 
 _BATCH = 32
+IMAGE_DIRECTION = "<image>"  # in the shipped lexicon: the direction that the model's image embeddings share
 
 
 def encode_texts(spec: EncoderSpec, texts: Sequence[str], threads: int) -> Array:
@@ -35,6 +37,12 @@ def encode_texts(spec: EncoderSpec, texts: Sequence[str], threads: int) -> Array
 def shipped_lexicon(spec: EncoderSpec) -> str:
     """Encoding the lexicon takes SigLIP minutes on a laptop, so the default model's comes with the package."""
     return str(DATA / f"lexicon-{spec.fingerprint[:16]}.parquet")
+
+
+def shipped_defaults() -> dict[str, Array]:
+    table = tables.read_table(str(next(DATA.glob("lexicon-*.parquet"))))
+    vectors, _ = vectors_of(table["embedding"].combine_chunks(), DEFAULT_MODEL_DIMENSIONS)
+    return dict(zip(table["text"].to_pylist(), vectors, strict=True))
 
 
 def text_embeddings(spec: EncoderSpec, texts: Sequence[str], encode: Callable[[list[str]], Array]) -> Array:

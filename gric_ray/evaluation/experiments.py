@@ -22,8 +22,7 @@ from gric_ray.files import tables
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.knowledge import Knowledge, Need
 from gric_ray.fitting.mask import Mask
-from gric_ray.fitting.rows import UNLABELLED, Array, Batch
-from gric_ray.fitting.split import summarise
+from gric_ray.fitting.rows import UNLABELLED, Array, Batch, unit
 from gric_ray.settings import Settings
 from gric_ray.storage.finished import embeddings_of
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
@@ -87,8 +86,8 @@ def mask_each_class(bench: Bench, _: object) -> Table:
     evidence = bench.evidence
     masks = {"(all classes)": evidence.mask}
     for label in evidence.statistics.labels[evidence.statistics.labels != UNLABELLED].tolist():
-        statistics, *_ = summarise(replace(bench.sets[ID], keep=frozenset([label])), evidence.split, evidence.transform)
-        masks[label] = Mask.fit(statistics, k=evidence.settings.k, threshold=evidence.settings.k_threshold)
+        rows = replace(bench.sets[ID], keep=frozenset([label]))
+        masks[label] = Evidence.gather(rows, evidence.knowledge, evidence.settings, calibrates=False).mask
     matching = McmInformative.fit(evidence)
     return bench.judge([({"mask from": label, "k": mask.k}, Gric(mask, matching)) for label, mask in masks.items()])
 
@@ -145,7 +144,7 @@ def _open_bench(output: Output) -> Bench:
         )
     settings, detector = replace(Settings(**fitted_with), detectors=()), Detector.load(output.detector)
     sets = {name: embeddings_of(output, name, record) for name, record in records.items()}
-    knowledge = Knowledge()
+    knowledge = Knowledge(lexicon=unit(detector.lexicon.embeddings) if detector.lexicon else None)
     if (spec := detector.encoder) and (detector.prompts or not spec.has_text):
         knowledge = brief(
             describe(spec.model, spec.revision),
@@ -155,4 +154,4 @@ def _open_bench(output: Output) -> Bench:
             settings,
             lambda texts: encode_texts(spec, texts, os.cpu_count() or 1),
         ).knowledge
-    return Bench(Evidence.gather(sets[ID], knowledge, settings, hold_out=CALIBRATION not in sets)[0], sets)
+    return Bench(Evidence.gather(sets[ID], knowledge, settings, calibrates=CALIBRATION not in sets), sets)

@@ -19,6 +19,19 @@ Arrays = dict[str, np.ndarray]
 ARRAYS_FILE = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 
 
+def added(default: Any) -> Any:
+    """A field that older records lack. At its default it is not stored, so their digests stay as they were."""
+    return dataclasses.field(default=default, metadata={"added": True})
+
+
+def stored_fields(value: Any) -> dict[str, Any]:
+    return {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if not (field.metadata.get("added") and getattr(value, field.name) is field.default)
+    }
+
+
 def check_format(found: int, newest: int, url: str) -> None:
     if found > newest:
         raise InputError(f"{url} has format {found}, which needs a newer gric-ray")
@@ -80,7 +93,7 @@ def _encode(value: Any, arrays: Arrays) -> Any:
         arrays[key] = array
         return {"type": "array", "key": key}
     if dataclasses.is_dataclass(value):
-        fields = {field.name: _encode(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
+        fields = {name: _encode(item, arrays) for name, item in stored_fields(value).items()}
         return {"type": type(value).__name__, **fields}
     if isinstance(value, dict):
         return {"type": "dict", "items": {key: _encode(item, arrays) for key, item in value.items()}}

@@ -69,7 +69,7 @@ def table(text: Text, columns: Mapping[str, Sequence[str]], required: str) -> It
     for line in itertools.islice((line for line in text if line.strip(",;\t \n")), _HEADER_WITHIN):
         for separator in sorted(",;\t|", key=line.count, reverse=True):
             header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-            headings = [_heading(cell) for cell in header]
+            headings = [heading(cell) for cell in header]
             known = {key: [name for name in names if name in headings] for key, names in columns.items()}
             if known[required]:
                 if twice := [names[0] for names in known.values() if names and headings.count(names[0]) > 1]:
@@ -79,7 +79,7 @@ def table(text: Text, columns: Mapping[str, Sequence[str]], required: str) -> It
     return None
 
 
-def _heading(cell: str) -> str:
+def heading(cell: str) -> str:
     return "".join(filter(str.isalnum, cell.lower()))
 
 

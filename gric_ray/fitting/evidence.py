@@ -1,6 +1,6 @@
 """Everything a detector may fit from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,47 +8,63 @@ import numpy as np
 
 from gric_ray.fitting.knowledge import Head, Knowledge, Need
 from gric_ray.fitting.mask import Mask
+from gric_ray.fitting.pool import Transform
 from gric_ray.fitting.rows import UNLABELLED, Array, Batch, Rows, T, unit
-from gric_ray.fitting.split import Split, summarise
+from gric_ray.fitting.split import SAMPLE_ROWS, Grouping, Split
 from gric_ray.fitting.statistics import Statistics
 from gric_ray.settings import Settings
 
-Transform = Callable[[Array], Array]
+WORDED_ROWS = 2000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
-    """`statistics` and `sample` describe the fit rows after `transform`, which turns embeddings into features."""
+    """`statistics` and `sample` describe the rows after `transform`, which turns embeddings into features.
 
-    statistics: Statistics
-    sample: Batch
+    The evidence of a fold leaves that fold's rows out of both, and keeps the mask of the `whole`.
+    """
+
+    of_all: Statistics
     mask: Mask
     knowledge: Knowledge
     settings: Settings
-    rows: Rows
     split: Split
     transform: Transform
+    whole: "Evidence | None" = None
+    fold: int = -1
 
     @classmethod
     def gather(
-        cls, rows: Rows, knowledge: Knowledge, settings: Settings, *, hold_out: bool
-    ) -> tuple["Evidence", Batch]:
-        """The evidence, and the calibration slice that was kept out of it."""
-        split = Split.plan(rows, seed=settings.seed, hold_out=hold_out)
+        cls,
+        rows: Rows,
+        knowledge: Knowledge,
+        settings: Settings,
+        *,
+        calibrates: bool,
+        grouping: Grouping | None = None,
+    ) -> "Evidence":
         # Not the bound method, which would send every prompt and word along to each task.
         transform = Knowledge(unit_length=knowledge.unit_length).prepare
-        statistics, sample, held_out = summarise(rows, split, transform)
-        evidence = cls(
-            statistics=statistics,
-            sample=sample.with_features(transform(sample.features)),
-            mask=Mask.fit(statistics, k=settings.k, threshold=settings.k_threshold),
-            knowledge=knowledge,
-            settings=settings,
-            rows=rows,
-            split=split,
-            transform=transform,
+        split, statistics = Split.plan(rows, transform, seed=settings.seed, grouping=grouping, calibrates=calibrates)
+        mask = Mask.fit(statistics, k=settings.k, threshold=settings.k_threshold)
+        return cls(
+            of_all=statistics, mask=mask, knowledge=knowledge, settings=settings, split=split, transform=transform
         )
-        return evidence, held_out
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        held = self.split.folds == self.fold
+        if self.whole is None:
+            return self.of_all
+        if self.of_all.deviations:
+            return self.split.statistics_of(self.transform, ~held)
+        return self.of_all.without(self.split.statistics_of(self.transform, held))
+
+    @cached_property
+    def sample(self) -> Batch:
+        """In drawn order, so that its first rows are a fair sample too."""
+        rows = self.split.pool[np.flatnonzero(self.split.folds != self.fold)[:SAMPLE_ROWS]]
+        return rows.with_features(self.transform(rows.features))
 
     @property
     def met_needs(self) -> set[Need]:
@@ -70,35 +86,48 @@ class Evidence:
     def lexicon(self) -> Array:
         return _given(self.knowledge.lexicon)
 
+    @property
+    def word_cosines(self) -> Array:
+        """(images, words) for the sample's first WORDED_ROWS. The folds share one product."""
+        cosines = (self.whole or self)._word_cosines
+        return cosines[self.split.folds[: len(cosines)] != self.fold][:WORDED_ROWS]
+
+    @cached_property
+    def _word_cosines(self) -> Array:
+        return self.sample.features[: WORDED_ROWS * 5 // 4] @ self.lexicon.T
+
     @cached_property
     def masked(self) -> "Evidence":
+        if self.whole:
+            return self.whole.masked.without(self.fold)
         mask, renormalise = self.mask, self.knowledge.unit_length
         return self._after(lambda h: mask.apply(h, renormalise=renormalise))
 
-    @cached_property
+    @property
     def normalised(self) -> "Evidence":
-        return self if self.knowledge.unit_length else self._after(unit)
+        return self if self.knowledge.unit_length else self._normalised
+
+    @cached_property
+    def _normalised(self) -> "Evidence":
+        return self.whole.normalised.without(self.fold) if self.whole else self._after(unit)
 
     def _after(self, step: Transform) -> "Evidence":
-        """Normalising is not linear, so the new statistics take another pass over the rows."""
+        """Normalising is not linear, so the statistics are taken anew."""
         before = self.transform
 
         def transform(embeddings: Array) -> Array:
             return step(before(embeddings))
 
-        statistics, *_ = summarise(self.rows, self.split, transform)
-        sample = self.sample.with_features(step(self.sample.features))
-        return replace(self, statistics=statistics, sample=sample, transform=transform)
+        return replace(self, of_all=self.split.statistics(transform), transform=transform)
 
-    def folds(self, count: int, *, most_rows: int) -> Iterator[tuple["Evidence", Array]]:
-        """For cross-fitting: the evidence as it would be without a fold of the sample, and that fold's features."""
-        position = np.arange(len(self.sample))
-        for fold in range(count):
-            held = (position % count == fold) & (position < most_rows)
-            if 0 < held.sum() < len(self.sample):
-                probe = self.sample[held]
-                statistics = self.statistics.without(Statistics.of(probe.features, probe.labels))
-                yield replace(self, statistics=statistics, sample=self.sample[~held]), probe.features
+    def without(self, fold: int) -> "Evidence":
+        return replace(self, whole=self, fold=fold)
+
+    def folds(self) -> Iterator[tuple["Evidence", Array]]:
+        """The evidence without each fold, and that fold's rows of the pool. A lone fold has only itself to go by."""
+        present = np.unique(self.split.folds).tolist()
+        for fold in present:
+            yield self.without(fold) if len(present) > 1 else self, np.flatnonzero(self.split.folds == fold)
 
 
 def _given(value: T | None) -> T:

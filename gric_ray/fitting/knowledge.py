@@ -30,9 +30,10 @@ class Need(Enum):
     TWO_NAMES = "two or more class names and an image-text model"
     HEAD = "class names and an image-text model, or an image classifier"
     TWO_LOGITS = "two or more class names and an image-text model, or an image classifier"
-    LEXICON = "a lexicon of negative words"
+    LEXICON = "a lexicon and an image-text model"
     LABELS = "trusted images of two or more labels"
     PIXELS = "images, not stored embeddings"
+    PATCHES = "a transformers model with a fixed input size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,9 @@ class Knowledge:
     plain: Array | None = None
     informative: Array | None = None
     lexicon: Array | None = None
+    superclasses: tuple[str, ...] = ()
     has_pixels: bool = False
+    has_patches: bool = False
 
     def prepare(self, embeddings: Array) -> Array:
         """Stored embeddings as the features `h` of the formulas."""
@@ -62,6 +65,7 @@ class Knowledge:
             Need.LEXICON: self.lexicon is not None,
             Need.LABELS: label_count >= 2,
             Need.PIXELS: self.has_pixels,
+            Need.PATCHES: self.has_patches,
         }
         return {need for need, holds in met.items() if holds}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array, unit
-from gric_ray.fitting.statistics import Statistics, principal_axes
+from gric_ray.fitting.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Mask:
 
     @classmethod
     def fit(cls, statistics: Statistics, *, k: int | None = None, threshold: float = 1e-4) -> Self:
-        values, vectors = principal_axes(statistics.correlation)
+        axes = statistics.correlation_axes
+        values, vectors = axes.values, axes.vectors
         shares = values / values.sum() if values.any() else values
         if k is None:
             flat = np.flatnonzero(-np.diff(shares) < threshold)
@@ -32,7 +33,7 @@ class Mask:
         if not 0 <= k < len(shares):
             raise InputError(f"k must be from 0 to {len(shares) - 1} for embeddings of {len(shares)} dimensions")
         # With k or fewer images every importance is 1. Rounding noise, which follows row order, must not choose then.
-        importance = np.round(vectors[:, :k] ** 2 @ values[:k], 10)
+        importance = np.round(vectors[:, :k] ** 2 @ values[: min(k, vectors.shape[1])], 10)
         return cls(np.sort(np.argsort(-importance, kind="stable")[:k]), shares)
 
     @property

@@ -1,7 +1,6 @@
 """Embeddings as the mathematics sees them: batches that can be reduced, wherever they are kept."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
@@ -14,8 +13,6 @@ T = TypeVar("T")
 
 UNLABELLED = ""
 BATCH_ROWS = 4096
-
-_SHARD_PREFIX = re.compile(r"^.*?\.(tar|tar\.gz|tgz|parquet)/", re.IGNORECASE)
 
 
 class Rows(Protocol):
@@ -82,19 +79,22 @@ def on_sphere(h: Array) -> Array:
     return h if h.dtype == np.float64 and np.all(np.abs(lengths(h) - 1) < 1e-14) else unit(h)
 
 
-def draw(ids: Iterable[str], seed: int = 0) -> Array:
-    """A lottery number (uint64) for each id, which no split or order of the work can change.
+def classes_of(labels: Array) -> tuple[Array, Array]:
+    """The distinct labels in order, and each row's place among them. np.unique would sort every row's text."""
+    places = {label: place for place, label in enumerate(sorted(set(labels)))}
+    return np.array(list(places), dtype=str), np.fromiter(map(places.__getitem__, labels), np.int64, len(labels))
 
-    The leading bytes ignore the shard an image is packed in, so that a folder and the same images in
-    tars or Parquet get the same calibration slice. The trailing bytes break ties between shards.
-    """
-    salt = seed.to_bytes(8, "big", signed=True)
 
-    def number(id_: str) -> bytes:
-        whole = hashlib.blake2b(id_.encode(), digest_size=8, salt=salt).digest()
-        member = _SHARD_PREFIX.sub("", id_, count=1)
-        if member == id_:
-            return whole
-        return hashlib.blake2b(member.encode(), digest_size=8, salt=salt).digest()[:5] + whole[5:]
+def draw(ids: Iterable[str]) -> Array:
+    """A lottery number (uint64) for each id, which no split or order of the work can change."""
+    return np.frombuffer(b"".join([hashlib.blake2b(id_.encode(), digest_size=8).digest() for id_ in ids]), np.uint64)
 
-    return np.frombuffer(b"".join(map(number, ids)), dtype=">u8").astype(np.uint64)
+
+def draw_vectors(vectors: Array, seed: int = 0) -> Array:
+    """A lottery number (uint64) for each vector, which its exact copies share."""
+    words = np.ascontiguousarray(vectors, np.float32).view(np.uint32)
+    factors: Array = np.random.default_rng(seed % 2**64).integers(
+        2**64, size=words.shape[1], dtype=np.uint64
+    ) | np.uint64(1)
+    numbers = np.einsum("ij,j->i", words, factors, dtype=np.uint64)
+    return (numbers ^ (numbers >> np.uint64(32))) * factors[0]

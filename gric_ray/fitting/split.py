@@ -1,5 +1,6 @@
-"""One pass over the trusted set: statistics of the fit rows, a bounded sample of them, and the calibration slice."""
+"""Divides the trusted set into folds, with copies and groups kept together, for scores of images a fit never saw."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -7,69 +8,92 @@ from typing import Self
 import numpy as np
 
 from gric_ray.errors import InputError
-from gric_ray.fitting.rows import Array, Batch, Rows, draw
+from gric_ray.fitting.copies import Likeness, components
+from gric_ray.fitting.pool import Lottery, Transform
+from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, Rows, classes_of
 from gric_ray.fitting.statistics import Statistics
 
-CALIBRATION_SHARE = 0.2
-FEWEST_CALIBRATION_ROWS = 20  # enough to flag at 5%
-MOST_CALIBRATION_ROWS = 10_000
+FOLDS = 10
+POOL_ROWS, _POOL_NUMBERS = 100_000, 10**8
 SAMPLE_ROWS = 10_000
+FOLDER = "folder"
+
+Grouping = Callable[[Batch], Array]  # the name of each row's group, or UNLABELLED for a row that is alone
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
-    """Rows that drew a number below `first_fit` calibrate; those from there to `last_sampled` are the sample."""
+    """The `pool` is as stored, in drawn order and without copies. Rows of one of the `units` count once together.
 
-    seed: int
-    first_fit: np.uint64
-    last_sampled: np.uint64
+    Past the pool's size, other rows add only to the statistics, where no one image or its copy has any weight to
+    speak of. A group has, so then they are left out.
+    """
+
+    pool: Batch
+    folds: Array
+    units: Array
+    copies: int  # found in the pool
+    rows: Rows
+    lottery: Lottery
+    uses_others: bool
 
     @classmethod
-    def plan(cls, rows: Rows, *, seed: int, hold_out: bool) -> Self:
-        most = MOST_CALIBRATION_ROWS + SAMPLE_ROWS
+    def plan(
+        cls, rows: Rows, transform: Transform, *, seed: int, grouping: Grouping | None, calibrates: bool
+    ) -> tuple[Self, Statistics]:
+        """Also returns the statistics of the transformed rows."""
+        lottery = Lottery.hold(rows, lambda d: min(POOL_ROWS, max(SAMPLE_ROWS, _POOL_NUMBERS // max(d, 1))), seed)
+        if lottery.seen < 1 + calibrates:
+            raise InputError(
+                f"fitting needs at least {1 + calibrates} usable trusted images, and n_samples={lottery.seen}"
+            )
+        uses_others = not (lottery.takes_all or grouping)
+        pool, others = lottery.divide(rows, transform if uses_others else None)
+        drawn = lottery.seen - others.count if lottery.takes_all or uses_others else len(pool)
 
-        def least(a: tuple[int, Array], b: tuple[int, Array]) -> tuple[int, Array]:
-            return a[0] + b[0], np.sort(np.concatenate([a[1], b[1]]))[:most]
+        # Unlike the lottery, a place along one direction is the same for embeddings that differ by rounding.
+        direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1:], np.float32)
+        places = pool.features @ direction
+        likeness = Likeness.among(pool.features, pool.labels)
+        units = _units(grouping(pool)) if grouping else np.arange(len(pool))
+        folds = _folds(_families(likeness, units), classes_of(pool.labels)[1], places)
+        if calibrates and not (stays := likeness.firsts(places)).all():
+            pool, folds, units = pool[stays], folds[stays], units[stays]
+        split = cls(pool, folds, units, drawn - len(pool), rows, lottery, uses_others)
+        return split, others.merge(split.statistics_of(transform))
 
-        n, drawn = rows.reduce(lambda batch: (len(batch), draw(batch.ids, seed)), least, features=False)
-        numbers = np.sort(drawn)
-        if n < 1 + hold_out:
-            raise InputError(f"fitting needs at least {1 + hold_out} usable trusted images, and n_samples={n}")
-        wanted = max(round(CALIBRATION_SHARE * n), min(FEWEST_CALIBRATION_ROWS, n // 2))
-        held = min(wanted, MOST_CALIBRATION_ROWS) if hold_out else 0
-        return cls(seed, numbers[held], numbers[min(held + SAMPLE_ROWS, n) - 1])
+    def statistics(self, transform: Transform) -> Statistics:
+        """Of all rows. For a set larger than the pool, that takes another pass."""
+        pooled = self.statistics_of(transform)
+        return self.lottery.divide(self.rows, transform, gathers=False)[1].merge(pooled) if self.uses_others else pooled
 
-
-@dataclass(frozen=True)
-class Summary:
-    statistics: Statistics
-    sampled: list[Batch]
-    held_out: list[Batch]
-
-    def merge(self, other: "Summary") -> "Summary":
-        statistics = self.statistics.merge(other.statistics)
-        return Summary(statistics, _filled(self.sampled + other.sampled), _filled(self.held_out + other.held_out))
-
-
-def _filled(batches: list[Batch]) -> list[Batch]:
-    """Most batches of a large set add no row. One stays in any case, for its shape."""
-    return [batch for batch in batches if len(batch)] or batches[:1]
+    def statistics_of(self, transform: Transform, chosen: Array | None = None) -> Statistics:
+        """Of some rows of the pool."""
+        rows = np.arange(len(self.pool)) if chosen is None else np.flatnonzero(chosen)
+        step = max(BATCH_ROWS, self.pool.features.shape[1])
+        pieces = (self.pool[rows[at : at + step]] for at in range(0, max(len(rows), 1), step))
+        return functools.reduce(Statistics.merge, (Statistics.of(transform(p.features), p.labels) for p in pieces))
 
 
-def summarise(rows: Rows, split: Split, transform: Callable[[Array], Array]) -> tuple[Statistics, Batch, Batch]:
-    """The statistics of the transformed fit rows; the sample and the calibration slice as stored, in drawn order."""
+def by_folder(rows: Batch) -> Array:
+    return np.array([id_.rpartition("/")[0] for id_ in rows.ids], dtype=object)
 
-    def of_batch(batch: Batch) -> Summary:
-        numbers = draw(batch.ids, split.seed)
-        fits = numbers >= split.first_fit
-        statistics = Statistics.of(transform(batch.features[fits]), batch.labels[fits])
-        return Summary(statistics, [batch[fits & (numbers <= split.last_sampled)]], [batch[~fits]])
 
-    def in_drawn_order(batches: list[Batch]) -> Batch:
-        joined = Batch.concatenate(batches)
-        return joined[np.argsort(draw(joined.ids, split.seed), kind="stable")]
+def _units(groups: Array) -> Array:
+    names, places = classes_of(groups)
+    return np.where(groups == UNLABELLED, len(names) + np.arange(len(groups)), places)
 
-    summary = rows.reduce(of_batch, Summary.merge)
-    if not summary.statistics.count:
-        raise InputError("no usable trusted image is left to fit on")
-    return summary.statistics, in_drawn_order(summary.sampled), in_drawn_order(summary.held_out)
+
+def _families(likeness: Likeness, units: Array) -> Array:
+    """Rows that must share a fold. Links that join over a fold's worth are a continuum, and are not followed."""
+    pairs = units[np.concatenate([likeness.copies, likeness.kin])]
+    joined = components(pairs, units.max() + 1)[units]
+    is_continuum = np.bincount(joined)[joined] > max(len(units) / FOLDS, 4)
+    return np.unique(np.where(is_continuum, -1 - units, joined), return_inverse=True)[1]
+
+
+def _folds(families: Array, classes: Array, places: Array) -> Array:
+    """Dealt out class by class, so that a rare class loses few images to any one fold."""
+    in_order = families[np.lexsort((places, classes))]
+    firsts = np.unique(in_order, return_index=True)[1]
+    return np.asarray(firsts.argsort().argsort() % FOLDS)[families]

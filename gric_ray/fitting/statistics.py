@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from gric_ray.fitting.rows import Array
+from gric_ray.fitting.axes import Axes
+from gric_ray.fitting.rows import Array, classes_of
 
 # Below this share of a coordinate's mean square, its variance is rounding error.
 _CONSTANT = 1e-24
@@ -15,21 +16,31 @@ _CONSTANT = 1e-24
 
 @dataclass(frozen=True)
 class Statistics:
+    """Fewer rows than dimensions are kept as their `deviations` from the mean, and have no `summed` scatter."""
+
     count: int
     mean: Array  # (d,)
-    scatter: Array  # (d, d): the sum of (h - mean)(h - mean)ᵀ
+    summed: Array | None
     labels: Array  # (c,), sorted
     class_counts: Array  # (c,)
     class_means: Array  # (c, d)
+    deviations: tuple[Array, Array] | None = None  # (count, d), and each row's class
 
     @classmethod
     def of(cls, features: Array, labels: Array) -> Self:
         count = len(features)
         mean = features.sum(axis=0, dtype=np.float64) / max(count, 1)
         centred = features - mean
-        names, index, counts = np.unique(labels.astype(str), return_inverse=True, return_counts=True)
+        names, index = classes_of(labels)
+        counts = np.bincount(index, minlength=len(names))
         membership = csr_array((1 / counts[index], (index, np.arange(count))), shape=(len(names), count))
-        return cls(count, mean, centred.T @ centred, names, counts, membership @ centred + mean)
+        summed, deviations = (None, (centred, index)) if count < len(mean) else (centred.T @ centred, None)
+        return cls(count, mean, summed, names, counts, membership @ centred + mean, deviations)
+
+    @cached_property
+    def scatter(self) -> Array:
+        """(d, d): the sum of (h − mean)(h − mean)ᵀ."""
+        return self.deviations[0].T @ self.deviations[0] if self.deviations else cast(Array, self.summed)
 
     def merge(self, other: "Statistics") -> "Statistics":
         """The pairwise update of Chan, Golub and LeVeque, which never subtracts large sums of squares."""
@@ -53,7 +64,9 @@ class Statistics:
 
     def without(self, part: "Statistics") -> "Statistics":
         """The statistics of these rows less some of them: the same update, with negative weight."""
-        return self.merge(replace(part, count=-part.count, scatter=-part.scatter, class_counts=-part.class_counts))
+        return self.merge(
+            replace(part, count=-part.count, summed=-part.scatter, deviations=None, class_counts=-part.class_counts)
+        )
 
     @property
     def covariance(self) -> Array:
@@ -61,41 +74,57 @@ class Statistics:
         return self.scatter / self.count
 
     @property
-    def correlation(self) -> Array:
-        """A constant coordinate gets a row and a column of zeros."""
-        variance = np.diag(self.covariance)
-        varies = variance > _CONSTANT * self.mean**2
-        scale = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=varies)
-        return self.covariance * np.outer(scale, scale)
+    def variances(self) -> Array:
+        return (self.deviations[0] ** 2).mean(axis=0) if self.deviations else np.diag(self.scatter) / self.count
 
     @property
-    def within_class_covariance(self) -> Array:
-        """Pooled over the classes, divided by n."""
-        offsets = (self.class_means - self.mean) * np.sqrt(self.class_counts)[:, None]
-        return (self.scatter - offsets.T @ offsets) / self.count
+    def _standardising(self) -> Array:
+        variances = self.variances
+        varies = variances > _CONSTANT * self.mean**2
+        return np.divide(1, np.sqrt(variances), out=np.zeros_like(variances), where=varies)
+
+    @property
+    def correlation(self) -> Array:
+        """A constant coordinate gets a row and a column of zeros."""
+        return self.covariance * np.outer(self._standardising, self._standardising)
+
+    @property
+    def correlation_axes(self) -> Axes:
+        if self.deviations:
+            return Axes.of_rows(self.deviations[0] * (self._standardising / np.sqrt(self.count)))
+        return Axes.of_matrix(self.correlation)
+
+    def axes_about(self, origin: Array) -> Axes:
+        """Of the mean of (h − origin)(h − origin)ᵀ."""
+        offset = self.mean - origin
+        if self.deviations:
+            return Axes.of_rows((self.deviations[0] + offset) / np.sqrt(self.count))
+        return Axes.of_matrix(self.covariance + np.outer(offset, offset))
+
+    @cached_property
+    def within_class_axes(self) -> Axes:
+        """Of the covariance pooled over the classes, divided by n."""
+        offsets = self.class_means - self.mean
+        if self.deviations:
+            axes = Axes.of_rows((self.deviations[0] - offsets[self.deviations[1]]) / np.sqrt(self.count))
+        else:
+            axes = Axes.of_matrix((self.scatter - offsets.T @ (offsets * self.class_counts[:, None])) / self.count)
+        # With one image a class nothing varies within classes, and with one image nothing varies at all.
+        noise = 1e-12 * self.variances.sum() + 1e-14 * (self.mean @ self.mean)
+        axes = axes if axes.values.sum() > noise else self.axes_about(self.mean)
+        return axes if axes.values.sum() > noise else Axes.isotropic(len(self.mean))
 
     @cached_property
     def whitening(self) -> Array:
-        """A with A·Aᵀ = Σ⁻¹, where Σ is the within-class covariance after OAS shrinkage (Chen et al., 2010)."""
-        d = len(self.mean)
-        noise = 1e-12 * np.trace(self.covariance) + 1e-14 * (self.mean @ self.mean)
-        # With one image a class nothing varies within classes, and with one image nothing varies at all.
-        covariance = next(
-            (c for c in (self.within_class_covariance, self.covariance) if np.trace(c) > noise), np.eye(d)
-        )
-        mean_square, mean_variance = np.mean(covariance**2), np.trace(covariance) / d
-        spread = (self.count + 1) * (mean_square - mean_variance**2 / d)
-        shrinkage = min((mean_square + mean_variance**2) / spread, 1.0) if spread > 0 else 1.0
-        values, vectors = principal_axes(covariance)
-        return vectors / np.sqrt((1 - shrinkage) * values + shrinkage * mean_variance)
+        """A with A·Aᵀ = Σ⁻¹, where Σ is the within-class covariance after OAS shrinkage."""
+        axes = self.within_class_axes
+        return axes.whitening(axes.oas_shrinkage(self.count)).matrix()
+
+    @property
+    def class_offsets(self) -> Array:
+        """A lone class lies at the mean exactly; its rounding error must not pass for a direction."""
+        return (self.class_means - self.mean) * (len(self.labels) > 1)
 
     @cached_property
     def whitened_class_means(self) -> Array:
-        """A lone class lies at the mean exactly; its rounding error must not pass for a direction."""
-        return (self.class_means - self.mean) @ self.whitening * (len(self.labels) > 1)
-
-
-def principal_axes(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues of a covariance-like matrix, largest first, and their eigenvectors as columns."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+        return self.class_offsets @ self.whitening

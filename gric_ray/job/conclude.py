@@ -10,14 +10,14 @@ from gric_ray.detector import Detector
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.evaluation.comparison import compare_sets
 from gric_ray.job.journal import Journal
-from gric_ray.job.replacing import flag_earlier_sets
+from gric_ray.job.judging import judge_sets
 from gric_ray.pipeline.reduce import Distributed
 from gric_ray.pipeline.tasks import call_for
 from gric_ray.reporting import write_report
 from gric_ray.settings import Settings
 from gric_ray.storage.history import describe_detector
 from gric_ray.storage.lease import Lease
-from gric_ray.storage.output import Output, Record, scored
+from gric_ray.storage.output import ID_TEST, Output, Record, scored
 from gric_ray.version import __version__
 
 _LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
@@ -30,6 +30,8 @@ def conclude(
     encoder: EncoderSpec | None,
     settings: Settings,
     journal: Journal,
+    *,
+    has_scored: bool,
 ) -> None:
     """Sets that earlier jobs scored here with the same fit stay part of the result."""
     lease.require()
@@ -46,16 +48,18 @@ def conclude(
     }
     if names := list(scored(run["sets"])):
         detector = Detector.load(output.detector)
-        flag_earlier_sets(output, detector.false_alarm_rate)
+        if has_scored:
+            rate = settings.false_discovery_rate
+        else:  # nothing was scored, so the rule stays
+            rate = next(filter(None, (record.get("false_discovery_rate") for record in run["sets"].values())), None)
+        with journal.clock("metrics"):
+            judge_sets(output, detector, rate)
         sets = run["sets"] = output.state()["sets"]
         run["detector"], run["encoder"] = describe_detector(detector), detector.encoder and detector.encoder.to_json()
         rows = sum(sets[name]["scored"] for name in names)
         with journal.clock("metrics"):
             counts = {name: sets[name]["scored"] for name in names}
-            compare = partial(compare_sets, output, counts, detector.calibration[detector.verdict])
-            drift, run["metrics"] = call_for(rows, compare)
-            for name, result in drift.items():
-                sets[name]["drift"] = result
+            run["metrics"] = call_for(rows, partial(compare_sets, output, counts)) if ID_TEST in counts else []
         with journal.clock("report"):
             call_for(rows, partial(write_report, output, run, detector, Distributed))
     run["timings"] = dict(journal.clock.seconds) | {"total": time.time() - journal.started_at}

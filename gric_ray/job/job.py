@@ -14,13 +14,14 @@ from gric_ray.errors import InputError
 from gric_ray.fitting.calibration import shortfall
 from gric_ray.job import provenance, sets
 from gric_ray.job.conclude import conclude
-from gric_ray.job.fitting import Keeps, check_labels, notes_on_labels, prepare_fit
+from gric_ray.job.fitting import Keeps, check_labels, notes_on_classes, notes_on_labels, prepare_fit
 from gric_ray.job.journal import Journal
 from gric_ray.job.replacing import adopt_detector
-from gric_ray.pipeline import cluster, odin
+from gric_ray.pipeline import cluster, pixels
 from gric_ray.pipeline.encode import encode_sets
 from gric_ray.pipeline.encoding import Encoding
 from gric_ray.pipeline.listing import discover_large
+from gric_ray.pipeline.patches import with_patch_banks
 from gric_ray.pipeline.reduce import Distributed
 from gric_ray.pipeline.score import score_sets
 from gric_ray.pipeline.session import session
@@ -28,11 +29,13 @@ from gric_ray.pipeline.targets import EmbeddedSet, Target, check_failures
 from gric_ray.pipeline.tasks import call_for
 from gric_ray.settings import Settings
 from gric_ray.sources.discovery import Found, Origin, glance
+from gric_ray.sources.groups import grouping_of
 from gric_ray.storage.finished import root_of
 from gric_ray.storage.history import holds_fit
 from gric_ray.storage.lease import Lease, leased
-from gric_ray.storage.output import CALIBRATION, ID, Output, scored
+from gric_ray.storage.output import CALIBRATION, ID, UNJUDGED, Output, scored
 from gric_ray.storage.twins import stored_twin
+from gric_ray.training import calibrated
 from gric_ray.vocabulary.classes import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -62,6 +65,8 @@ class Job:
         settings, vocabulary = self._settings, Vocabulary(self._settings)
         for name in set(settings.detectors) - {"all"}:
             method_of(name)
+        if settings.adapt and any(needs_pixels(name) for name in settings.detectors[:1] if name != "all"):
+            raise InputError(f"--adapt works from embeddings, and {settings.detectors[0]} gives the verdict")
         with self._opened(None, vocabulary) as opened:
             trusted = opened.found[ID]
             with self._clock("model"):
@@ -78,14 +83,15 @@ class Job:
                     raise InputError(f"--k must be below the {dimensions} dimensions of the embeddings")
                 prepare = partial(
                     prepare_fit,
+                    stored=trusted.embeddings.files if trusted.embeddings else None,
                     keep=keeps[ID],
                     vocabulary=vocabulary,
                     spec=spec,
                     choice=opened.choice,
                     settings=settings,
-                    encodes=bool(opened.encoding),
                     has_pixels=opened.has_pixels,
                 )
+                grouping = grouping_of(trusted, self._output.listings(ID), settings.group_by)
                 briefing = prepare(trusted.census) if trusted.is_listed else None
                 self._note(*vocabulary.notes)
             done = self._encode(opened, keeps)
@@ -98,11 +104,17 @@ class Job:
                 log.info("Fitting on %s images", f"{done[ID].usable:,}")
                 rows = {name: Distributed(done[name].embeddings) for name in done.keys() & {ID, CALIBRATION}}
                 count = sum(some.embeddings.rows for some in rows.values())
-                fit = call_for(count, partial(briefing.fit, rows[ID], settings, rows.get(CALIBRATION)))
+                fit = call_for(count, partial(briefing.fit, rows[ID], settings, rows.get(CALIBRATION), grouping))
             self._note(*fit.notes)
-            detector, given = fit.detector, self._score_pixels(opened, keeps, fit.detector)
+            detector = fit.detector
+            if opened.encoding and opened.has_pixels:
+                with self._clock("fitting"):
+                    target = self._targets(opened, keeps, opened.encoding)[0][0]
+                    detector = with_patch_banks(detector, fit.trusted, target, opened.encoding)
+            given = self._score_pixels(opened, keeps, detector)
             if held_out := given.get(CALIBRATION if CALIBRATION in done else ID):
-                detector = held_out.calibrate(detector, fit.calibration_ids)
+                detector = calibrated(detector, fit.held_out, held_out.of_held_out(fit.held_out))
+            self._note(*notes_on_classes(detector))
             detector = stored_twin(detector, self._output.detector) or detector  # so that its other scores stay
             self._score(opened, done, detector, given, fitted_with=asdict(settings))
 
@@ -110,6 +122,8 @@ class Job:
         """`origin` is the folder of the job that fitted the detector, where the report finds trusted images."""
         detector = replace(detector, false_alarm_rate=self._settings.false_alarm_rate or detector.false_alarm_rate)
         self._journal.facts["detector_from"] = origin
+        if self._settings.adapt:
+            detector.require_adaptable()
         with self._opened(detector, None) as opened:
             self._note(*provenance.check_sets(opened.found, opened.encoding, detector.encoder, detector.dimensions))
             if needs_pixels(detector.verdict) and not opened.has_pixels:
@@ -127,7 +141,7 @@ class Job:
                 if done[name].encoded or done[name].set_aside:
                     self._note(f"The set {name} has changed since it was scored. Its scores are kept as they were.")
                 records[name] = earlier[name] | {"encoded": done[name].encoded}
-            self._conclude(opened, records)
+            self._conclude(opened, records, has_scored=False)
 
     @contextmanager
     def _opened(self, detector: Detector | None, vocabulary: Vocabulary | None) -> Iterator[_Opened]:
@@ -201,19 +215,19 @@ class Job:
             self._note(*sets.notes_on(name, result))
         return done
 
-    def _score_pixels(self, opened: _Opened, keeps: Keeps, detector: Detector) -> dict[str, odin.PixelScores]:
+    def _score_pixels(self, opened: _Opened, keeps: Keeps, detector: Detector) -> dict[str, pixels.PixelScores]:
         if opened.encoding is None or not any(map(needs_pixels, detector.methods)):
             return {}
-        with self._clock("odin"):
+        with self._clock("scoring pixels"):
             targets = self._targets(opened, keeps, opened.encoding)
-            return odin.score_pixels(targets, detector, opened.encoding, self._output, opened.lease)
+            return pixels.score_pixels(targets, detector, opened.encoding, self._output, opened.lease)
 
     def _score(
         self,
         opened: _Opened,
         done: Mapping[str, EmbeddedSet],
         detector: Detector,
-        given: Mapping[str, odin.PixelScores],
+        given: Mapping[str, pixels.PixelScores],
         *,
         fitted_with: dict[str, Any] | None,
     ) -> None:
@@ -223,7 +237,8 @@ class Job:
             shrunk = [name for name, result in done.items() if result.set_aside]
             self._note(*adopt_detector(self._output, detector, self._sources, shrunk, fitted_with))
             embeddings, total = {n: r.embeddings for n, r in done.items()}, sum(r.usable for r in done.values())
-            counts = score_sets(embeddings, total, detector, self._output, given)
+            adapted = [name for name in done if self._settings.adapt and name not in UNJUDGED]
+            counts = score_sets(embeddings, total, detector, self._output, given, adapted)
         records = {}
         for name, result in done.items():
             failures = result.failures + counts[name].failures
@@ -231,9 +246,9 @@ class Job:
                 raise InputError(f"the files of the set {name} changed while the job ran; run it again")
             check_failures(name, failures, result.listed, self._settings.max_failed_share)
             records[name] = sets.record_of(opened.found[name], result, counts[name])
-            records[name]["false_alarm_rate"] = detector.false_alarm_rate
-        self._conclude(opened, records)
+            records[name] |= {"false_alarm_rate": detector.false_alarm_rate, "adapted": name in adapted}
+        self._conclude(opened, records, has_scored=True)
 
-    def _conclude(self, opened: _Opened, records: dict[str, dict[str, Any]]) -> None:
+    def _conclude(self, opened: _Opened, records: dict[str, dict[str, Any]], *, has_scored: bool) -> None:
         encoder = opened.encoding.spec if opened.encoding else None
-        conclude(self._output, opened.lease, records, encoder, self._settings, self._journal)
+        conclude(self._output, opened.lease, records, encoder, self._settings, self._journal, has_scored=has_scored)

@@ -1,15 +1,12 @@
 """Makes room in a result folder for a job's scores, and keeps those of earlier jobs."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from gric_ray.detector import Detector
-from gric_ray.files import tables
 from gric_ray.pipeline.tasks import spread_for
 from gric_ray.storage import history
 from gric_ray.storage.output import Output, scored
-from gric_ray.storage.scores import flag_again
 from gric_ray.storage.twins import fit_digest
 
 
@@ -40,17 +37,3 @@ def adopt_detector(
     output.drop_scores([*leaving, *sources])
     detector.save(output.detector)
     output.remember(detector=fit_digest(detector), fitted_with=fitted_with)
-
-
-def flag_earlier_sets(output: Output, rate: float) -> None:
-    """A set's record has the rate of its flags, or none while they change; so a job cut short is made good."""
-    sets = output.state().get("sets", {})
-    if stale := {name: record for name, record in scored(sets).items() if record.get("false_alarm_rate") != rate}:
-        for record in stale.values():
-            record["false_alarm_rate"] = None
-        output.remember(sets=sets)
-        for name, record in stale.items():
-            parts = tables.parts(output.folder("scores", name))
-            record["flagged"] = sum(spread_for(record["scored"])(partial(flag_again, rate), parts))
-            record["false_alarm_rate"] = rate
-        output.remember(sets=sets)

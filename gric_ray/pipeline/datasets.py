@@ -1,6 +1,5 @@
 """Ray Dataset in, Ray Dataset out: the stages as steps of the user's own pipeline, in the user's Ray session."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Callable
@@ -18,11 +17,19 @@ from gric_ray.decoding.decode import to_rgb
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.decoding.resize import resize
 from gric_ray.detector import Detector
-from gric_ray.embeddings.columns import embedding_array, label_column, label_strings, vectors_of
+from gric_ray.embeddings.columns import (
+    embedding_array,
+    id_strings,
+    label_column,
+    label_strings,
+    required_column,
+    vectors_of,
+)
 from gric_ray.embeddings.stored import among
 from gric_ray.encoders.briefing import Briefing
 from gric_ray.errors import BadImageError, InputError
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Batch, T
+from gric_ray.fitting.split import FOLDER, Grouping, by_folder
 from gric_ray.pipeline import cluster, model
 from gric_ray.pipeline.actor import EncodingActor, Outcome, actor_options, as_columns, persist
 from gric_ray.pipeline.clock import Clock
@@ -55,6 +62,8 @@ def score_dataset(
     A row that fails has null scores, and its reason in `error`.
     """
     settings = settings or Settings()
+    if settings.adapt or settings.false_discovery_rate:
+        raise InputError("adapt and false_discovery_rate need the whole set: use a job, or Detector.judge")
     detector = replace(detector, false_alarm_rate=settings.false_alarm_rate or detector.false_alarm_rate)
     if "embedding" not in dataset.columns():
         spec = detector.encoder
@@ -102,7 +111,13 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     briefing = Briefing()
     if known:
         briefing = model.brief_fit(known, vocabulary, labels, vocabulary.prompts(labels, {}), settings)
-    fit = replace(briefing, spec=spec).fit(replace(rows, keep=keep), settings)
+    grouping: Grouping | None = None
+    if (column := settings.group_by) and column.lower() == FOLDER:
+        grouping = by_folder
+    elif column:
+        ids_from = required_column(dataset.schema().base_schema, column, "the dataset")
+        rows, grouping = replace(rows, ids_from=ids_from), lambda pool: pool.ids
+    fit = replace(briefing, spec=spec).fit(replace(rows, keep=keep), settings, grouping=grouping)
     for note in (*vocabulary.notes, *fit.notes):
         log.warning(note)
     return fit.detector
@@ -162,6 +177,7 @@ class _Blocks:
     dimensions: int
     ignore_labels: bool
     keep: frozenset[str] | None = None
+    ids_from: str = "id"  # a fit has no other use for ids, so they may hold the groups
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
         task, reader = as_task(_Blocks._reduce), replace(self, blocks=[])
@@ -180,7 +196,6 @@ class _Blocks:
     def _batch(self, table: pa.Table) -> Batch:
         vectors, reasons = vectors_of(table["embedding"].combine_chunks(), self.dimensions)
         has_labels = label_column(table.schema) == "label" and not self.ignore_labels
-        # With no ids, a row's own contents draw its lot, which no split of the dataset can change.
-        ids = table["id"].to_pylist() if "id" in table.column_names else [hashlib.sha1(v).hexdigest() for v in vectors]
+        ids = id_strings(table[self.ids_from]) if self.ids_from in table.column_names else [None] * len(table)
         batch = Batch.of(vectors, label_strings(table["label"]).to_pylist() if has_labels else None, ids)
         return batch[among(batch.labels, self.keep) & ~reasons.astype(bool)]

@@ -34,7 +34,7 @@ class Encoding:
             self.spec.preprocessing,
             settings.max_pixels,
             settings.max_bytes,
-            leave_jpegs=bool(settings.gpu_decode and self.gpus),
+            leave_jpegs=bool(settings.gpu_decode and self.gpus and not self.spec.preprocessing.patch),
             fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
             timeout=settings.decode_timeout,
         )

@@ -1,7 +1,9 @@
 """What goes wrong under a job, on any machine, reaches the user as one line."""
 
+import _thread
 import os
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError, UserCodeException
 from gric_ray.errors import GricRayError, StorageError, first_line
 
 _FEWEST_FREE_BYTES = 4 << 20
+_LOOK_EVERY_SECONDS = 10
 
 
 def require_room_for_ray() -> None:
@@ -18,6 +21,31 @@ def require_room_for_ray() -> None:
     folder = get_default_system_temp_dir()
     if os.path.isdir(folder) and shutil.disk_usage(folder).free < _FEWEST_FREE_BYTES:
         raise StorageError(f"no space left in {folder}, where Ray keeps its files; free some, or set RAY_TMPDIR")
+
+
+@contextmanager
+def watching_the_disk() -> Iterator[None]:
+    """Where no new worker can open its log, Ray waits for one for ever. Only an interrupt ends that wait."""
+    ended, found = threading.Event(), list[StorageError]()
+
+    def watch() -> None:
+        while not (found or ended.wait(_LOOK_EVERY_SECONDS)):
+            try:
+                require_room_for_ray()
+            except StorageError as error:
+                found.append(error)
+                _thread.interrupt_main()
+
+    if threading.current_thread() is threading.main_thread():
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if found:
+            raise found[0] from None
+        raise
+    finally:
+        ended.set()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The scoring stage: tasks read stored embeddings and write scores, and return only counts."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,11 +13,12 @@ from gric_ray.embeddings.stored import EmbeddingFiles, Failure
 from gric_ray.files import tables
 from gric_ray.fitting.rows import UNLABELLED, Array
 from gric_ray.pipeline.progress import progress
-from gric_ray.pipeline.reduce import divide
-from gric_ray.pipeline.tasks import spread_for
+from gric_ray.pipeline.reduce import Distributed, divide
+from gric_ray.pipeline.tasks import call_for, spread_for
 from gric_ray.storage.failures import cause, write_failures
 from gric_ray.storage.output import Output
 from gric_ray.storage.scores import write_scores
+from gric_ray.verdicts.adapting import Adaptation
 
 _ROWS_A_FILE = 16_384
 
@@ -48,25 +49,38 @@ class _Share:
 
 
 def score_sets(
-    sets: Mapping[str, EmbeddingFiles], total: int, detector: Detector, output: Output, given: Mapping[str, Given]
+    sets: Mapping[str, EmbeddingFiles],
+    total: int,
+    detector: Detector,
+    output: Output,
+    given: Mapping[str, Given],
+    adapted: Collection[str],
 ) -> dict[str, Scored]:
     def shares(name: str) -> list[_Share]:
         some = enumerate(divide(sets[name], _ROWS_A_FILE))
         return [_Share(name, number, share, given[name](share) if name in given else None) for number, share in some]
 
     counts = dict.fromkeys(sets, Scored())
-    work = [share for name in sets for share in shares(name)]
+    turns = [[name for name in sets if name not in adapted], *([name] for name in adapted)]
     with progress("Scoring", total, lambda: sum(count.scored for count in counts.values())):
-        for share, scored in zip(work, spread_for(total)(partial(_score, detector, output), work), strict=True):
-            counts[share.set_name] += scored
+        for number, names in enumerate(turns):
+            adaptation = call_for(total, partial(detector.adaptation, Distributed(sets[names[0]]))) if number else None
+            work, score = (
+                [share for name in names for share in shares(name)],
+                partial(_score, detector, adaptation, output),
+            )
+            for share, scored in zip(work, spread_for(total)(score, work), strict=True):
+                counts[share.set_name] += scored
     return counts
 
 
-def _score(detector: Detector, output: Output, share: _Share) -> Scored:
+def _score(detector: Detector, adaptation: Adaptation | None, output: Output, share: _Share) -> Scored:
     scored, failures = [], list[Failure]()
     for batch, failed in share.embeddings.read():
         failures += failed
         table = detector.score(batch.features, pixel_scores=share.given(batch.ids) if share.given else None)
+        table = detector.adapted(table, batch.features, adaptation) if adaptation else table
+        table = table.append_column("q_value", pa.nulls(len(table), pa.float64()))  # once all p-values are known
         table = table.add_column(0, "label", pa.array(batch.labels, pa.string(), mask=batch.labels == UNLABELLED))
         scored.append(table.add_column(0, "id", pa.array(batch.ids, pa.string())))
     write_failures(output.folder("errors", share.set_name), failures, share.number)

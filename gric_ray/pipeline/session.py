@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from gric_ray.errors import InputError, first_line
-from gric_ray.pipeline.faults import in_one_line, require_room_for_ray
+from gric_ray.pipeline.faults import in_one_line, require_room_for_ray, watching_the_disk
 
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
 _QUIET = {
@@ -97,6 +97,8 @@ def session(address: str | None) -> Iterator[None]:
             stack.callback(ray.shutdown)
             with _no_stderr():
                 _connect(cluster_address(address))
+            if cluster_address(address) is None:
+                stack.enter_context(watching_the_disk())
         stack.enter_context(in_one_line())
         yield
 

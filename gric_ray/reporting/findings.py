@@ -16,15 +16,16 @@ from gric_ray.evaluation.comparison import read_column
 from gric_ray.files import tables
 from gric_ray.fitting.calibration import achieved_rate, threshold
 from gric_ray.fitting.rows import Array, Batch, Rows, draw
-from gric_ray.reporting import pictures, plots, similarity
+from gric_ray.reporting import heat, pictures, plots, similarity
 from gric_ray.storage.failures import cause
 from gric_ray.storage.finished import embeddings_of
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
+from gric_ray.verdicts.sets import LEVEL
 
-DRIFT_LEVEL = 0.01
 DETAILED_SETS = 8
 
 _OUTLYING, _BORDERLINE, _A_GROUP, _GROUPED, _CURVES, _FAILURES = 12, 6, 6, 2000, 6, 5
+_CLASSES = 12
 _PLOTTED_SCORES = 100_000
 _COLUMNS = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
 
@@ -72,9 +73,11 @@ def gather_findings(
             if len(grouped := found[np.isin(found.ids, flagged)]):
                 section.groups = similarity.groups(grouped, detector.lexicon)
         shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g.ids[:_A_GROUP]]
-        section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown)
+        paints = heat.painters(output, detector, section.name, shown)
+        section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown, paints)
         if section.name != ID:
-            section.histogram = plots.histogram(_sample(output, run, section.name, "ood_score"), calibration, cut)
+            scores = _sample(output, run, section.name, f"score_{detector.verdict}")
+            section.histogram = plots.histogram(scores, calibration, cut)
             section.roc = _roc(output, run, section.name)
     try:
         trusted_pictures = _add_neighbours(output, run, queries, reader)
@@ -89,7 +92,8 @@ def gather_findings(
         "overview": {name: records[name] for name in (*checked, *(n for n in (CALIBRATION, ID) if n in records))},
         "sections": sections,
         "chance": achieved_rate(len(calibration), detector.false_alarm_rate),
-        "drift_level": DRIFT_LEVEL,
+        "level": LEVEL,
+        "classes": _classes(detector),
         "trusted_pictures": trusted_pictures,
         "metrics": metrics,
         "failures": {name: _failures(output, name) for name, record in records.items() if record["failed"]},
@@ -109,11 +113,13 @@ def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
     for table in output.scores(section.name, _COLUMNS):
         flagged = table[:0] if section.name in TRUSTED else table.filter(table["is_ood"])
         keep_least("outlying", table, pc.negate(table["ood_score"]), _OUTLYING)
-        keep_least("borderline", table, pc.abs(pc.subtract(table["ood_score"], cut)), _BORDERLINE)
+        for name, flags, sign in (("last flagged", table["is_ood"], 1), ("first kept", pc.invert(table["is_ood"]), -1)):
+            some = table.filter(flags)
+            keep_least(name, some, pc.multiply(some["ood_score"], sign), _BORDERLINE // 2)
         keep_least("flagged", flagged, pa.array(draw(flagged["id"].to_pylist())), _GROUPED)
     section.outlying = best["outlying"].to_pylist()
     if np.isfinite(cut) and section.name != ID:
-        section.borderline = best["borderline"].sort_by([("ood_score", "descending")]).to_pylist()
+        section.borderline = best["last flagged"].to_pylist()[::-1] + best["first kept"].to_pylist()
     return list(best["flagged"]["id"].to_pylist())
 
 
@@ -137,6 +143,12 @@ def _add_neighbours(
         for card in section.cards:
             card["nearest"] = neighbours.get((section.name, card["id"]))
     return pictures.thumbnails(output, ID, record["kind"], set(filter(None, answers)))
+
+
+def _classes(detector: Detector) -> list[tuple[str, int, int]]:
+    """Label, images and false alarms of the classes with the most false alarms beyond their share."""
+    rows = [(label, *counts) for label, counts in detector.false_alarms_by_class().items()]
+    return sorted(rows, key=lambda row: detector.false_alarm_rate * row[1] - row[2])[:_CLASSES]
 
 
 def _sample(output: Output, run: dict[str, Any], name: str, column: str) -> Array:

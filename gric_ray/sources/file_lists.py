@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from gric_ray.sources.walk import describe
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
 
-_COLUMNS = {
+_COLUMNS: dict[str, tuple[str, ...]] = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "url", "uri", "imageurl"),
     "label": ("label", "class", "classname", "category"),
 }
@@ -57,9 +57,17 @@ def index_sheet(url: str, root: str, sheet: list[Entry]) -> Index:
     return replace(index_of(found, labels.values()), ignored=len(sheet) - len(labels))
 
 
-def _entries(url: str) -> Iterator[Entry]:
+def column(url: str, name: str) -> Iterator[Entry]:
+    """Each path with its cell of another column."""
+    rows = text.table(text.Text.at(url), _COLUMNS | {"label": (text.heading(name),)}, required="path")
+    if "label" not in next(rows or iter(()), {}):
+        raise InputError(f"{url} has no column {name!r}")
+    return _entries(url, _COLUMNS | {"label": (text.heading(name),)})
+
+
+def _entries(url: str, columns: Mapping[str, Sequence[str]] = _COLUMNS) -> Iterator[Entry]:
     contents = text.Text.at(url)
-    rows = text.table(contents, _COLUMNS, required="path")
+    rows = text.table(contents, columns, required="path")
     pairs = map(_split, text.lines(contents)) if rows is None else ((r["path"], r.get("label", "")) for r in rows)
     for written, given in pairs:
         path = written if "://" in written else written.replace("\\", "/").removeprefix("./")

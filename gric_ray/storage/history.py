@@ -24,6 +24,10 @@ def describe_detector(detector: Detector) -> Record:
         "k": detector.mask.k,
         "fit_images": detector.fit_count,
         "calibration_images": len(detector.calibration[detector.verdict]),
+        "false_alarms_by_class": {
+            label: {"images": images, "flagged": flagged}
+            for label, (images, flagged) in detector.false_alarms_by_class().items()
+        },
     }
 
 

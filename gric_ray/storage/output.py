@@ -22,6 +22,7 @@ from gric_ray.storage.store import SetStore
 FORMAT = 2  # of the folder. Format 1 named no part for its shard; `storage/rehoming.py` moves its rows.
 ID, ID_TEST, CALIBRATION = "id", "id_test", "calibration"
 TRUSTED = (ID, ID_TEST, CALIBRATION)
+UNJUDGED = (ID, CALIBRATION)  # the detector has seen them, so they get no verdict and no q-values
 HISTORY, SET_ASIDE, PIXEL_SCORES = "history", "set-aside", "pixel_scores"
 
 Record = dict[str, Any]

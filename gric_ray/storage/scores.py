@@ -5,16 +5,29 @@ import pyarrow.compute as pc
 
 from gric_ray.embeddings.columns import FORMAT, FORMAT_KEY
 from gric_ray.files import tables
+from gric_ray.fitting.calibration import p_values
+from gric_ray.fitting.rows import Array
+from gric_ray.verdicts.discoveries import Rule, Tally
 
 
 def write_scores(url: str, table: pa.Table) -> None:
     tables.write_table(url, table.replace_schema_metadata({FORMAT_KEY: str(FORMAT)}))
 
 
-def flag_again(rate: float, url: str) -> int:
-    """Derives `is_ood` from the stored p-values, and returns how many are flagged."""
+def tally_scores(verdict: str, calibration: Array, url: str) -> tuple[Tally, Tally]:
+    """Of the stored p-values, and of those that the images have each on their own, which --adapt leaves as they are."""
+    p, raw = (column.to_numpy() for column in tables.read_table(url, ["p_value", f"score_{verdict}"]).columns)
+    return Tally.of(p), Tally.of(p_values(raw, calibration))
+
+
+def flag_again(rule: Rule, tally: Tally | None, url: str) -> int:
+    """Derives `is_ood` from the stored p-values, and with a `tally` also `q_value`. Returns how many are flagged."""
     table = tables.read_table(url)
-    flags = pc.less_equal(table["p_value"], rate)
-    if not flags.equals(table["is_ood"]):
-        write_scores(url, table.set_column(table.schema.get_field_index("is_ood"), "is_ood", flags))
-    return int(pc.sum(flags, min_count=0).as_py())
+    if tally:
+        derived = rule.applied(table, tally)
+    else:
+        flags = pc.less_equal(table["p_value"], rule.false_alarm_rate)
+        derived = table.set_column(table.schema.get_field_index("is_ood"), "is_ood", flags)
+    if not derived.equals(table):
+        write_scores(url, derived)
+    return int(pc.sum(derived["is_ood"], min_count=0).as_py())

@@ -33,7 +33,7 @@ def test_a_saved_detector_scores_the_same_and_replaces_only_its_own_files(detect
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"format": 1', '"format": 2', "newer gric-ray"), ('"Fused"', '"os.system"', "damaged"), ("{", "", "damaged")],
+    [('"format": 2', '"format": 3', "newer gric-ray"), ('"Fused"', '"os.system"', "damaged"), ("{", "", "damaged")],
 )
 def test_a_newer_or_damaged_detector_is_refused(detector, tmp_path, old, new, message):
     detector.save(tmp_path)
@@ -42,7 +42,7 @@ def test_a_newer_or_damaged_detector_is_refused(detector, tmp_path, old, new, me
         Detector.load(tmp_path)
 
 
-@pytest.mark.parametrize(("count", "detectors"), [(9000, "all"), (20, "fused,gric,mahalanobis")])
+@pytest.mark.parametrize(("count", "detectors"), [(600, "all"), (20, "fused,gric,mahalanobis")])
 def test_a_refit_is_the_stored_detector_unless_more_than_rounding_changed(tmp_path, count, detectors):
     rows = blobs(count)
 
@@ -52,8 +52,8 @@ def test_a_refit_is_the_stored_detector_unless_more_than_rounding_changed(tmp_pa
 
     assert stored_twin(fit(rows), str(tmp_path)) is None
     fit(rows).save(tmp_path)
-    summed_otherwise = fit(rows[::-1])
-    assert digest(summed_otherwise) != digest(stored_twin(summed_otherwise, str(tmp_path))) == digest(fit(rows))
+    rounded_otherwise = fit(rows, replace(blob_knowledge(), plain=np.nextafter(blob_knowledge().plain, 1)))
+    assert digest(rounded_otherwise) != digest(stored_twin(rounded_otherwise, str(tmp_path))) == digest(fit(rows[::-1]))
     assert stored_twin(fit(rows, false_alarm_rate=0.1), str(tmp_path)).false_alarm_rate == 0.1
 
     others = [

@@ -42,8 +42,8 @@ def test_the_page_in_a_browser(browser, result, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     rows = {row.split()[0]: row.split()[1:] for row in page.locator("#overview tr").all_inner_texts()}
-    assert rows["odd"] == ["30", "100.0%", "1", "drifted", "p", "<", "0.001", "30", "1"]
-    assert "no drift found" in " ".join(rows["id_test"])
+    assert " ".join(rows["odd"]) == "30 100.0% 0 shifted as a whole p < 0.001 about 30 strays, at least 30 30 1"
+    assert "normal" in rows["id_test"]
 
     section, worst = page.locator("section", has_text="odd: 30 of 30 flagged"), result.scores("odd").to_pylist()[0]
     card = section.locator(".card").first

@@ -70,7 +70,9 @@ def nodes(tmp_path_factory):
         temporary = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={processes.free_port()}"]
         start("--head", "--num-gpus=0", f"--temp-dir={temporary}", *ports)
-        worker = start(f"--address=127.0.0.1:{port}", "--num-gpus=1", prefix=hide if can_hide else ())
+        # In a shared folder, each node would delete the job's code to unpack it again.
+        own = f"--temp-dir={stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))}"
+        worker = start(f"--address=127.0.0.1:{port}", "--num-gpus=1", own, prefix=hide if can_hide else ())
         yield types.SimpleNamespace(
             address=f"127.0.0.1:{port}",
             dashboard=f"http://127.0.0.1:{dashboard}",

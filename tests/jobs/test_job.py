@@ -33,7 +33,7 @@ def test_the_output_is_the_contract(reference):
     }
     scores = pd.read_parquet(f"{out}/scores/set=new")
     verdicts = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
-    assert list(scores) == [*verdicts, "score_fused", "score_gric", "score_mcm", "score_mahalanobis"]
+    assert list(scores) == [*verdicts, "score_fused", "score_gric", "score_mcm", "score_mahalanobis", "q_value"]
     assert sorted(scores.id) == sorted(data.strays(24))
     assert scores.is_ood.all()
     assert pq.read_table(f"{out}/embeddings/set=id").schema.field("embedding").type == pa.list_(pa.float32(), 24)
@@ -48,6 +48,11 @@ def test_the_output_is_the_contract(reference):
     assert (
         reference.run["sets"]["new"]["drift"]["p_value"] < 0.01 < reference.run["sets"]["id_test"]["drift"]["p_value"]
     )
+
+
+def test_each_checked_set_has_a_verdict(reference):
+    assert (reference.verdict("new").kind, reference.verdict("id_test").kind) == ("shift", "normal")
+    assert reference.verdict("new").strays_estimate == 24
 
 
 def test_folder_tar_parquet_and_list_forms_score_alike(reference, images, settings, tmp_path):

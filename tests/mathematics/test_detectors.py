@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from gric_ray import Detector, InputError, Settings
 from gric_ray.detectors import METHODS
+from gric_ray.fitting.coreset import coreset
 from gric_ray.fitting.features import Features
 from gric_ray.fitting.knowledge import Head, Knowledge
 from gric_ray.fitting.rows import Batch, unit
@@ -20,7 +21,7 @@ from tests.support.data import blob_knowledge, blobs
 ROWS, NEW, TEXT = blobs(400), blobs(40, 1, world=1), blob_knowledge()
 HEAD = Head(np.random.default_rng(3).normal(size=(4, 16)) / 3, np.random.default_rng(4).normal(size=4))
 CLASSIFIER = Knowledge(unit_length=False, head=HEAD, labels=TEXT.labels)
-FROM_EMBEDDINGS = [name for name in METHODS if name != "odin"]
+FROM_EMBEDDINGS = [name for name in METHODS if name not in ("odin", "patch_knn")]
 
 
 def fitted(names, knowledge, rows=ROWS, **settings):
@@ -98,10 +99,35 @@ def test_the_text_detectors_equal_their_formulas():
         "neglabel": softmax(h @ np.vstack([unlike, TEXT.plain]).T / 0.01, axis=1)[:, :30].sum(axis=1),
         "negative_words": logsumexp(h @ losers.T / 0.01, axis=1) - logsumexp(h @ prompts.T / 0.01, axis=1),
     }
+    candidates = np.sort(h @ TEXT.lexicon.T, axis=1)[:, -35:]
+    expected["zoc"] = softmax(np.hstack([candidates, h @ TEXT.plain.T]) / 0.01, axis=1)[:, :35].sum(axis=1)
     for name, values in expected.items():
         np.testing.assert_allclose(scores(name, TEXT, k=3, temperature=2.0), values, rtol=1e-9, err_msg=name)
+    new, trusted = (np.sqrt(softmax(rows @ TEXT.lexicon.T / 0.01, axis=1)) for rows in (h, x))
+    overlaps = np.sort(new @ trusted.T, axis=1)[:, -3:]
+    np.testing.assert_allclose(scores("word_knn", TEXT), -np.log(overlaps.mean(axis=1)), atol=1e-4)
     predicted = [TEXT.labels[row] for row in (h @ TEXT.informative.T).argmax(axis=1)]
     assert detector.score(NEW.features)["predicted_label"].to_pylist() == predicted
+
+
+@pytest.mark.parametrize("name", ["mos", "logitnorm"])
+def test_a_trained_head_learns_the_classes(name):
+    method, test = fitted([name], Knowledge()).methods[name], blobs(200, 5)
+    assert np.mean(np.unique(ROWS.labels)[method.head.logits(unit(test.features)).argmax(axis=1)] == test.labels) > 0.97
+    both = Batch.concatenate([test, NEW])
+    assert roc_auc_score(np.arange(240) >= 200, scores(name, Knowledge(), new=both)) > 0.85
+
+
+def test_mos_groups_classes_by_superclass():
+    knowledge = replace(TEXT, superclasses=("fruit", "tool", "tool", "fruit"))
+    assert fitted(["mos"], knowledge).methods["mos"].groups.tolist() == [0, 1, 1, 0]
+
+
+def test_the_coreset_keeps_rare_rows():
+    random = np.random.default_rng(0)
+    rows = np.vstack([random.normal(size=8) + random.normal(size=(5000, 8)) / 100, random.normal(size=(20, 8))])
+    chosen = coreset(rows, 300)
+    assert (len(set(chosen)), set(range(5000, 5020)) - set(chosen)) == (300, set())
 
 
 def test_the_closed_form_of_gradnorm_equals_autograd():
@@ -119,7 +145,8 @@ def test_masking_in_front_equals_fitting_on_masked_features(name, knowledge):
     visible = np.ones(16, np.float32)
     visible[fitted([name], knowledge, k=4).mask.coordinates] = 0
     by_hand = scores(name, knowledge, *(rows.with_features(rows.features * visible) for rows in (ROWS, NEW)))
-    np.testing.assert_allclose(scores(f"{name}+gm", knowledge, k=4), by_hand, rtol=1e-6, atol=1e-6)
+    slack = 3e-2 if name == "fused" else 1e-6  # it standardises over folds, which are drawn from the vectors
+    np.testing.assert_allclose(scores(f"{name}+gm", knowledge, k=4), by_hand, rtol=slack, atol=1e-6)
 
 
 def test_each_image_is_scored_on_its_own_whatever_its_length():
@@ -150,15 +177,13 @@ def test_no_score_depends_on_the_order_of_the_trusted_images(rows):
         np.testing.assert_allclose(backward[name], expected, rtol=1e-6, atol=1e-8, err_msg=name)
 
 
-def test_the_default_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
-    detector = fitted([], TEXT)
+def test_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
+    detector = fitted(["mahalanobis", "whitened_cosine"], TEXT)
     detector.save(tmp_path)
     for methods in (detector.methods, Detector.load(tmp_path).methods):
         features = Features(unit(NEW.features))
-        first, *others = (
-            m.whiten(features.on_sphere())[0] for m in (methods["mahalanobis"], *methods["fused"].parts[:2])
-        )
-        assert [other is first for other in others] == [True, True]
+        first, second = (method.whiten(features)[0] for method in methods.values())
+        assert first is second
 
 
 @pytest.mark.parametrize("knowledge", [TEXT, CLASSIFIER, Knowledge()], ids=["text", "classifier", "nothing"])

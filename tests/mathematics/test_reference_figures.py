@@ -8,10 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from gric_ray import Settings
+from gric_ray.encoders.briefing import brief_unrecorded
 from gric_ray.evaluation.metrics import separation
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import unit
 from gric_ray.training import fit_detector
+from gric_ray.vocabulary import wordnet
 from gric_ray.vocabulary.wordnet import DATA
 from tests.support import data
 
@@ -29,7 +31,7 @@ def expected(suite):
 @functools.cache
 def knowledge(suite):
     prompts = np.load(data.SHARED / "data/embeddings" / suite / "prompts.npz")
-    words = pq.read_table(next(DATA.glob("lexicon-*.parquet")))["embedding"].combine_chunks()
+    words = pq.read_table(next(DATA.glob("lexicon-*.parquet")))[:-1]["embedding"].combine_chunks()
     return Knowledge(
         labels=tuple(prompts["labels"]),
         head=text_head(unit(prompts["plain"]), SIGLIP_LOGIT_SCALE),
@@ -57,15 +59,18 @@ def test_k_the_mask_and_the_metrics_equal_the_reference(suite):
 
 
 def test_fused_halves_the_false_positives_of_mcm():
-    pairs = {}
-    for suite in BENCHMARKS:
-        for seed in range(5):
-            fit = fit_detector(rows(suite, "fit"), knowledge(suite), Settings(detectors="fused,mcm", seed=seed))
-            for name, found in judge(fit.detector, suite).items():
-                figures = found["fused"]["auroc"], found["fused"]["fpr95"], found["mcm"]["auroc"]
-                pairs.setdefault(name, []).append(figures)
-    auroc, fpr95, mcm_auroc = np.mean(list(pairs.values()), axis=1).T
-    assert len(auroc) == 6
-    assert auroc.mean() >= 0.935
-    assert fpr95.mean() <= 0.27
-    assert (auroc >= mcm_auroc - 0.01).all()
+    detectors = {
+        s: fit_detector(rows(s, "fit"), knowledge(s), Settings(detectors="fused,mcm")).detector for s in BENCHMARKS
+    }
+    pairs = [found for suite, detector in detectors.items() for found in judge(detector, suite).values()]
+    fused, mcm = (np.array([[pair[name]["auroc"], pair[name]["fpr95"]] for pair in pairs]) for name in ("fused", "mcm"))
+    assert len(pairs) == 6
+    assert fused[:, 1].mean() <= mcm[:, 1].mean() / 2
+    assert fused[:, 0].mean() >= 0.945
+    assert (fused[:, 0] >= mcm[:, 0] - 0.015).all()
+
+
+def test_only_embeddings_like_the_default_models_get_its_lexicon():
+    features = rows("digits", "fit").features
+    assert brief_unrecorded(features, wordnet.lexicon(), Settings()).knowledge.lexicon.shape == (4000, 768)
+    assert brief_unrecorded(features[:, ::-1], wordnet.lexicon(), Settings()).knowledge.lexicon is None

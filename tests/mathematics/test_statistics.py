@@ -7,7 +7,7 @@ from sklearn.covariance import OAS
 from gric_ray import InputError
 from gric_ray.fitting import split
 from gric_ray.fitting.mask import Mask
-from gric_ray.fitting.rows import Batch, draw
+from gric_ray.fitting.rows import Batch
 from gric_ray.fitting.statistics import Statistics
 from tests.support.data import blobs
 
@@ -88,21 +88,24 @@ def test_k_must_leave_a_coordinate():
         Mask.fit(statistics(blobs(50)), k=16)
 
 
-def test_the_slice_and_the_sample_are_bounded_and_ignore_row_order(monkeypatch):
-    monkeypatch.setattr(split, "SAMPLE_ROWS", 50)
-    monkeypatch.setattr(split, "MOST_CALIBRATION_ROWS", 30)
+def test_a_set_past_the_pool_is_fitted_whole_whatever_its_order_and_copies(monkeypatch):
+    monkeypatch.setattr(split, "POOL_ROWS", 50)
     rows = blobs(5000)
-    results = [
-        split.summarise(some, split.Split.plan(some, seed=0, hold_out=True), lambda h: h) for some in (rows, rows[::-1])
-    ]
-    (found, sample, held_out), (_, other_sample, other_held_out) = results
-    assert (found.count, len(sample), len(held_out)) == (4970, 50, 30)
-    assert (list(sample.ids), list(held_out.ids)) == (list(other_sample.ids), list(other_held_out.ids))
-    assert_equal_to_numpy(found, rows[~np.isin(rows.ids, held_out.ids)])
+    plans = [split.Split.plan(some, lambda h: h, seed=0, grouping=None, calibrates=True) for some in (rows, rows[::-1])]
+    assert len(plans[0][0].pool) == 50
+    assert list(plans[0][0].pool.ids) == list(plans[1][0].pool.ids)
+    assert_equal_to_numpy(plans[0][1], rows)
+    repeated = Batch.concatenate([rows, *[plans[0][0].pool] * 100])
+    assert_equal_to_numpy(split.Split.plan(repeated, lambda h: h, seed=0, grouping=None, calibrates=True)[1], rows)
 
 
-def test_an_image_draws_alike_in_a_folder_and_in_any_shard():
-    loose, first, second = draw(["a/1.jpg", "x/0.tar/a/1.jpg", "1.parquet/a/1.jpg"])
-    assert loose >> 24 == first >> 24 == second >> 24
-    assert first != second
-    assert draw(["a/1.jpg"], seed=1) != loose
+@pytest.mark.parametrize("seed", range(3))
+def test_the_thin_decomposition_equals_the_full_one(seed):
+    rows = blobs(30, seed, d=64)
+    thin, full = statistics(rows), statistics(rows[:11]).merge(statistics(rows[11:]))
+    assert (thin.within_class_axes.vectors.shape, full.within_class_axes.vectors.shape) == ((64, 26), (64, 64))
+    np.testing.assert_allclose(thin.whitening, full.whitening, atol=1e-9)
+    np.testing.assert_allclose(thin.correlation_axes.values, full.correlation_axes.values, atol=1e-9)
+    assert Mask.fit(thin, k=5).coordinates.tolist() == Mask.fit(full, k=5).coordinates.tolist()
+    rests = [some.axes_about(np.ones(64)).after(15) for some in (thin, full)]
+    np.testing.assert_allclose(*(rest @ rest.T for rest in rests), atol=1e-8)

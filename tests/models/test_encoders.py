@@ -16,12 +16,15 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gric_ray import InputError, StorageError
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.resize import resize
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders import bf16, checkpoints
 from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.model import describe
 from gric_ray.encoders.odin import OdinRuntime
+from gric_ray.encoders.patches import Patches
 from gric_ray.encoders.quantise import round_weights
 from gric_ray.encoders.text import encode_texts, text_embeddings
 from gric_ray.encoders.torch_runtime import TorchRuntime
@@ -103,7 +106,7 @@ def test_odin_equals_a_direct_computation(folders, masked):
 
     odin = Odin(description.head)
     method = Masked(Mask(np.array(masked), np.zeros(32)), False, odin) if masked else odin
-    found = OdinRuntime(Encoder(spec=description.spec), method)(images)[:, 0]
+    found = OdinRuntime.start(Encoder(spec=description.spec), method)(images)[:, 0]
     np.testing.assert_allclose(found, expected, atol=3e-8)
     assert (found < -logits.softmax(dim=1).max(dim=1).values.detach().numpy() - 6e-8).all()
 
@@ -239,3 +242,25 @@ def test_safetensors_are_taken_from_the_hubs_conversion_and_then_from_the_cache(
     assert checkpoints.fetch("old/clip").folder == checkpoints.fetch("old/clip").folder == Path(clip)
     with pytest.raises(InputError, match="unknown model no/such"):
         checkpoints.fetch("no/such")
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "naflex"])
+def test_images_of_any_shape_embed_as_in_transformers(tmp_path, kind):
+    folder = getattr(models, kind)(tmp_path)
+    spec, model = describe(folder).spec, hf.AutoModel.from_pretrained(folder)
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    sizes = [(64, 64), (200, 30), *np.random.default_rng(0).integers(20, 300, (20, 2)).tolist()]
+    images = [picture((100, 120, 140), seed, tuple(size)) for seed, size in enumerate(sizes)]
+    with torch.no_grad():
+        run = model.get_image_features if kind == "naflex" else model
+        expected = run(**processor(images, return_tensors="pt")).pooler_output
+    found = Encoder(spec=spec).start_torch()([resize(image, spec.preprocessing) for image in images])
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert EncoderSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip", "resnet", "vit", "dinov2"])
+def test_every_family_gives_a_grid_of_patches(tmp_path, kind):
+    spec = describe(getattr(models, kind)(tmp_path)).spec
+    patches = Patches(Encoder(spec=spec))([np.zeros((32, 32, 3), np.uint8)] * 2)
+    assert patches.shape == (2, 4, 4, 32)

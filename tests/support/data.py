@@ -110,6 +110,6 @@ def assert_same_scores(table, expected):
     table, expected = table.sort_by("id"), expected.sort_by("id")
     assert table.column_names == expected.column_names
     for name in table.column_names:
-        is_float = pa.types.is_floating(table[name].type)
+        is_float = pa.types.is_floating(table[name].type) and not table[name].null_count
         wanted = expected[name].to_pylist()
         assert table[name].to_pylist() == (pytest.approx(wanted, rel=1e-7, abs=1e-9) if is_float else wanted), name

@@ -57,3 +57,17 @@ def vit(folder):
     torch.manual_seed(0)
     model = hf.ViTForImageClassification(hf.ViTConfig(**_VISION, num_labels=5))
     return _save(folder, model, hf.ViTImageProcessorPil(size={"height": 32, "width": 32}))
+
+
+def dinov2(folder):
+    torch.manual_seed(0)
+    processor = hf.BitImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    return _save(folder, hf.Dinov2Model(hf.Dinov2Config(**_VISION)), processor)
+
+
+def naflex(folder):
+    torch.manual_seed(0)
+    model = hf.Siglip2Model(
+        hf.Siglip2Config(text_config=_TEXT, vision_config=_SMALL | {"patch_size": 8, "num_patches": 16})
+    )
+    return _save(folder, model, hf.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=24), _tokenizer())

@@ -8,9 +8,10 @@ from gric_ray.encoders.families.base import Family
 from gric_ray.encoders.families.classifier import Classifier
 from gric_ray.encoders.families.image_text import ImageText
 from gric_ray.encoders.families.open_clip import OpenClip
+from gric_ray.encoders.families.vision_only import VisionOnly
 from gric_ray.errors import InputError
 
-FAMILIES: tuple[type[Family], ...] = (OpenClip, Classifier, ImageText)
+FAMILIES: tuple[type[Family], ...] = (OpenClip, Classifier, ImageText, VisionOnly)
 
 
 def family_of(folder: Path) -> Family:
@@ -19,4 +20,4 @@ def family_of(folder: Path) -> Family:
     for family in FAMILIES:
         if family.reads(folder):
             return family(folder)
-    raise InputError(f"{folder} is not a CLIP, SigLIP, open_clip or image-classification checkpoint")
+    raise InputError(f"{folder} is not a CLIP, SigLIP, open_clip, image-encoder or image-classification checkpoint")

@@ -24,6 +24,7 @@ class Traits:
     logit_scale: float | None = None
     head: Head | None = None
     labels: tuple[str, ...] = ()
+    has_patches: bool = True
 
 
 class Family(ABC):
@@ -40,6 +41,10 @@ class Family(ABC):
     @abstractmethod
     def vision_tower(self) -> torch.nn.Module:
         """In fp32: normalised (n, 3, height, width) pixels to (n, d) embeddings."""
+
+    def patch_tower(self) -> torch.nn.Module:
+        """Like the vision tower, to (n, rows, columns, d) features."""
+        raise NotImplementedError(f"{type(self).__name__} gives no patch features")
 
     def text_tower(self, device: torch.device) -> TextTower:
         raise NotImplementedError(f"{type(self).__name__} has no text tower")

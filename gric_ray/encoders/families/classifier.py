@@ -31,6 +31,9 @@ class Classifier(Family):
         model.set_submodule(name, torch.nn.Identity())
         return _Features(model)
 
+    def patch_tower(self) -> torch.nn.Module:
+        return pretrained.PatchGrid(self._load()[0].base_model)
+
     def _load(self) -> tuple[Any, str, torch.nn.Linear]:
         model = pretrained.load(AutoModelForImageClassification, self.folder)
         name, layer = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)][-1]

@@ -34,7 +34,7 @@ class OpenClip(Family):
             std=tuple(255 * value for value in recipe["std"]),
         )
         dimensions = read_config(self.folder / "open_clip_config.json")["model_cfg"]["embed_dim"]
-        return Traits(preprocessing, dimensions, logit_scale=model.logit_scale.exp().item())
+        return Traits(preprocessing, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=False)
 
     def vision_tower(self) -> torch.nn.Module:
         return self._load().visual

@@ -1,4 +1,4 @@
-"""ODIN goes back to the pixels: a second encoding pass, whose one-number "embeddings" are its scores."""
+"""Methods that go back to the pixels: a second encoding pass, whose "embeddings" start with their scores."""
 
 import operator
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ from functools import cached_property, partial
 import numpy as np
 
 from gric_ray.detector import Detector
-from gric_ray.detectors import Method
+from gric_ray.detectors import Method, PatchKnn, pixel_method_of
 from gric_ray.embeddings.stored import EmbeddingFiles, Part
 from gric_ray.encoders.encoder import Encoder, Runtime
 from gric_ray.files import tables
+from gric_ray.fitting.held_out import HeldOut
 from gric_ray.fitting.rows import Array, Batch, Rows
+from gric_ray.fitting.split import FOLDS
 from gric_ray.pipeline.encode import encode_sets
 from gric_ray.pipeline.encoding import Encoding
 from gric_ray.pipeline.reduce import Distributed
@@ -20,6 +22,8 @@ from gric_ray.pipeline.targets import Target
 from gric_ray.sources.discovery import Found
 from gric_ray.storage.lease import Lease
 from gric_ray.storage.output import Output, pixel_score_folders
+
+_SCORES = 1 + FOLDS  # of an image's numbers, at most so many are scores
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,15 @@ class PixelScores:
     def __call__(self, share: EmbeddingFiles) -> "_Lookup":
         shards = {tables.shard_of(part.url) for part in share.parts}
         some = {name: [part for key in shards for part in by.get(key, [])] for name, by in self.parts.items()}
-        return _Lookup({name: EmbeddingFiles(parts, 1) for name, parts in some.items()})
+        return _Lookup({name: EmbeddingFiles(parts, pixel_method_of(name).width) for name, parts in some.items()})
 
-    def calibrate(self, detector: Detector, ids: Array) -> Detector:
-        every = {name: [part for parts in by.values() for part in parts] for name, by in self.parts.items()}
-        rows = {name: Distributed(EmbeddingFiles(parts, 1, only_ids=frozenset(ids))) for name, parts in every.items()}
-        scores = {name: np.sort(values) for name, values in _Lookup(dict(rows))(ids).items()}
-        return replace(detector, calibration=detector.calibration | scores)
+    def of_held_out(self, held_out: HeldOut) -> dict[str, Array]:
+        scores, ids = {}, frozenset(held_out.ids)
+        for name, by_shard in self.parts.items():
+            method, parts = pixel_method_of(name), [part for some in by_shard.values() for part in some]
+            rows = Distributed(EmbeddingFiles(parts, method.width, only_ids=ids))
+            scores[name] = method.out_of_fold(_Lookup({name: rows}).numbers(name, held_out.ids), held_out.folds)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,17 @@ class _Lookup:
     rows: dict[str, Rows]
 
     def __call__(self, ids: Array) -> dict[str, Array]:
-        """An image that failed on the way back to its pixels gets the score of no confidence at all."""
-        return {name: np.array([scores.get(id_, 0.0) for id_ in ids]) for name, scores in self._scores.items()}
+        return {name: self.numbers(name, ids)[:, 0] for name in self.rows}
+
+    def numbers(self, name: str, ids: Array) -> Array:
+        method, width = pixel_method_of(name), min(pixel_method_of(name).width, _SCORES)
+        failed = np.full(width, method.worst)
+        return np.array([self._stored[name].get(id_, failed) for id_ in ids], np.float64).reshape(-1, width)
 
     @cached_property
-    def _scores(self) -> dict[str, dict[str, float]]:
-        def pairs(batch: Batch) -> list[tuple[str, float]]:
-            return list(zip(batch.ids, batch.features[:, 0].tolist(), strict=True))
+    def _stored(self) -> dict[str, dict[str, Array]]:
+        def pairs(batch: Batch) -> list[tuple[str, Array]]:
+            return list(zip(batch.ids, batch.features[:, :_SCORES].copy(), strict=True))
 
         return {name: dict(rows.reduce(pairs, operator.add)) for name, rows in self.rows.items()}
 
@@ -78,6 +88,7 @@ def _listed(found: Found) -> Found:
 
 
 def _start(method: Method, encoder: Encoder) -> Runtime:
-    from gric_ray.encoders.odin import OdinRuntime  # imports torch
+    from gric_ray.encoders.odin import OdinRuntime  # these import torch
+    from gric_ray.encoders.patches import PatchRuntime
 
-    return OdinRuntime(encoder, method)
+    return PatchRuntime(encoder, method) if isinstance(method, PatchKnn) else OdinRuntime.start(encoder, method)

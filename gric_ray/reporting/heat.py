@@ -1,0 +1,48 @@
+"""Where `patch_knn` found an image strange: painted red on its thumbnail."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.detector import Detector
+from gric_ray.detectors import PatchKnn
+from gric_ray.files import tables
+from gric_ray.fitting.rows import Array
+from gric_ray.reporting.pictures import Painter
+from gric_ray.sources.parquet_embeddings import stored_embeddings
+from gric_ray.storage.output import Output, pixel_score_folders
+
+_RED, _MOST_OPAQUE = (255, 30, 0), 170
+
+
+def painters(output: Output, detector: Detector, name: str, ids: Collection[str]) -> dict[str, Painter]:
+    """By id. The heat goes from 0 at the usual score of a trusted image to 1 a little past the highest twentieth."""
+    folder = pixel_score_folders(detector).get("patch_knn")
+    if (
+        folder is None
+        or detector.encoder is None
+        or not tables.parts(folder := output.within(folder).folder("embeddings", name))
+    ):
+        return {}
+    usual, high = np.quantile(detector.calibration["patch_knn"], [0.5, 0.95])
+    span = max(1.5 * (high - usual), 1e-9)
+    return {
+        id_: partial(_painted, (PatchKnn.heat_map(numbers) - usual) / span, detector.encoder.preprocessing)
+        for batch, _ in replace(stored_embeddings(folder), only_ids=frozenset(ids)).read()
+        for id_, numbers in zip(batch.ids, batch.features, strict=True)
+    }
+
+
+def _painted(heat: Array, preprocessing: Preprocessing, thumbnail: Image.Image) -> Image.Image:
+    """The map covers the part of the image that the model saw."""
+    height, width = preprocessing.resized(thumbnail.height, thumbnail.width)
+    (top, left), scale = preprocessing.crop_corner(height, width), np.divide(thumbnail.size, (width, height))
+    corner, size = (np.rint(scale * pair).astype(int).tolist() for pair in ((left, top), preprocessing.crop[::-1]))
+    opacity = Image.fromarray((_MOST_OPAQUE * heat.clip(0, 1)).astype(np.uint8)).resize(size, Image.Resampling.BILINEAR)
+    result = thumbnail.copy()
+    result.paste(_RED, tuple(corner), opacity)
+    return result
