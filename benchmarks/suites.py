@@ -30,11 +30,11 @@ class Suite:
     normal: dict[str, Batch]
     strays: dict[str, Batch]
 
-    def fit(self, rows=None, inputs="names", **settings):
+    def fit(self, rows=None, inputs="names", lessons=None, **settings):
         rows = self.trusted if rows is None else rows
         knowledge = self.knowledge if inputs == "names" else Knowledge(lexicon=self.knowledge.lexicon)
         rows = Batch.of(rows.features, ids=rows.ids) if inputs == "neither" else rows
-        return fit_detector(rows, knowledge, Settings(**{"detectors": "fused"} | settings)).detector
+        return fit_detector(rows, knowledge, Settings(**{"detectors": "fused"} | settings), lessons=lessons).detector
 
 
 def read(path):

@@ -1,4 +1,4 @@
-"""Whether rates, verdicts and --adapt keep their promises on the benchmarks of `suites.py`. Figures are percent."""
+"""Whether rates, verdicts, --adapt and --decisions keep their promises, on `suites.py`. Figures are percent."""
 
 import argparse
 from pathlib import Path
@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.suites import read, suites
 from gric_ray.evaluation.metrics import separation
+from gric_ray.fitting.lessons import Lessons
 from gric_ray.fitting.rows import Batch
 
 DAY = 150
@@ -79,6 +80,21 @@ def adapt(suite, _):
         yield row
 
 
+def teach(suite, _):
+    """True decisions on the top 20 of a set with a fifth of strays; the figures are of the rest."""
+    before, normal = suite.fit(), suite.normal["id_test"].features
+    for name, strays in suite.strays.items():
+        found = []
+        for seed in range(10):
+            mixed = np.vstack([normal, np.random.default_rng(seed).permutation(strays.features)[: len(normal) // 4]])
+            top, rest = np.split(np.argsort(-before.method_scores(mixed)["fused"]), [20])
+            after = suite.fit(lessons=Lessons.of(mixed[top[top >= len(normal)]], mixed[top[top < len(normal)]]))
+            inliers, outliers = mixed[rest[rest < len(normal)]], mixed[rest[rest >= len(normal)]]
+            scores = [[d.method_scores(x)["fused"] for x in (inliers, outliers)] for d in (before, after)]
+            found.append([*(100 * separation(*s)["fpr95"] for s in scores), flagged(after, Batch.of(inliers))])
+        yield {"pair": name} | dict(zip(("FPR95", "taught", "normal flagged"), np.mean(found, axis=0), strict=True))
+
+
 def days(suite, _):
     """Each of five fits judges 20 clean days and 20 with a tenth of strays, at a false-discovery rate of 20%."""
     found = {name: [] for name in suite.strays}
@@ -115,7 +131,7 @@ def days(suite, _):
 
 
 def main():
-    checks = {check.__name__: check for check in (rate, copies, classes, adapt, days)}
+    checks = {check.__name__: check for check in (rate, copies, classes, adapt, teach, days)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--checks", nargs="+", choices=checks, default=list(checks))

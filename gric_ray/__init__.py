@@ -3,21 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gric_ray.errors import GricRayError, InputError, StorageError, TooManyFailuresError
+from gric_ray.errors import AbnormalError, GricRayError, InputError, StorageError, TooManyFailuresError
 from gric_ray.settings import Settings
 from gric_ray.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gric_ray.api import Result, embed, fit, run, score
+    from gric_ray.api import Result, audit, embed, fit, run, score
     from gric_ray.cleaning import clean
     from gric_ray.detector import Detector
     from gric_ray.estimator import OutlierDetector
     from gric_ray.exporting import export, export_pieces
+    from gric_ray.monitoring import history
     from gric_ray.pipeline.datasets import embed_dataset, fit_dataset, score_dataset
     from gric_ray.reporting import report
+    from gric_ray.reviewing import review
     from gric_ray.verdicts.sets import Verdict
 
 __all__ = [
+    "AbnormalError",
     "Detector",
     "GricRayError",
     "InputError",
@@ -27,6 +30,7 @@ __all__ = [
     "StorageError",
     "TooManyFailuresError",
     "Verdict",
+    "audit",
     "clean",
     "embed",
     "embed_dataset",
@@ -34,7 +38,9 @@ __all__ = [
     "export_pieces",
     "fit",
     "fit_dataset",
+    "history",
     "report",
+    "review",
     "run",
     "score",
     "score_dataset",
@@ -42,11 +48,13 @@ __all__ = [
 
 # Imported on first use: `--help` and every Ray worker import this package, and few need Ray Data or scikit-learn.
 _HOMES = {
-    "api": ("Result", "embed", "fit", "run", "score"),
+    "api": ("Result", "audit", "embed", "fit", "run", "score"),
     "cleaning": ("clean",),
     "detector": ("Detector",),
     "estimator": ("OutlierDetector",),
     "exporting": ("export", "export_pieces"),
+    "monitoring": ("history",),
+    "reviewing": ("review",),
     "pipeline.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
     "reporting": ("report",),
     "verdicts.sets": ("Verdict",),

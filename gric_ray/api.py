@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from gric_ray import files
 from gric_ray.detector import Detector
-from gric_ray.errors import InputError
+from gric_ray.errors import AbnormalError, InputError
 from gric_ray.settings import Settings
+from gric_ray.storage.audits import read_findings
 from gric_ray.storage.failures import read_failures
 from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
 from gric_ray.verdicts.sets import Verdict
@@ -43,7 +44,9 @@ class Result:
         """All scores of one set, in memory, most outlying first."""
         if "scored" not in self.run["sets"].get(name, {}):
             raise InputError(f"{self.folder} has no scored set {name!r}; its sets are {', '.join(self.run['sets'])}")
-        return pa.concat_tables(self._output.scores(name)).sort_by([("ood_score", "descending"), ("id", "ascending")])
+        return pa.concat_tables(self._output.scores(name), promote_options="permissive").sort_by(
+            [("ood_score", "descending"), ("id", "ascending")]
+        )
 
     def verdict(self, name: str) -> Verdict:
         """Whether a checked set is normal as a whole, and how many strays it has."""
@@ -52,8 +55,23 @@ class Result:
             raise InputError(f"{self.folder} has no verdict on a set {name!r}; it has verdicts on {judged or 'none'}")
         return Verdict(**self.run["sets"][name]["verdict"])
 
+    def findings(self, name: str = "data") -> pa.Table:
+        """What an audit found of each image of one set, in memory, by id."""
+        if name not in (audits := self.run.get("audits", {})):
+            raise InputError(
+                f"{self.folder} has no audit of a set {name!r}; it has audits of {', '.join(audits) or 'none'}"
+            )
+        return pa.concat_tables(read_findings(self._output, name), promote_options="permissive").sort_by("id")
+
     def errors(self, name: str) -> pa.Table:
         return read_failures(self._output.folder("errors", name)).select(["id", "reason"])
+
+
+def audit(sources: Path | Mapping[str, Path], *, out: Path, settings: Settings | None = None) -> Result:
+    """Find strays, wrong labels, duplicates, leaks and bad pictures. A lone source is the set `data`."""
+    with _job(sources if isinstance(sources, Mapping) else {"data": sources}, out, settings) as job:
+        job.audit()
+        return Result(out)
 
 
 def run(
@@ -71,7 +89,7 @@ def run(
     sources = {ID: id, CALIBRATION: calibration, ID_TEST: id_test, **(score or {})}
     with _job({name: source for name, source in sources.items() if source is not None}, out, settings) as job:
         job.run()
-        return Result(out)
+        return _unless_abnormal(Result(out), settings)
 
 
 def fit(id: Path, *, out: Path, calibration: Path | None = None, settings: Settings | None = None) -> Detector:
@@ -91,7 +109,7 @@ def score(
         else:
             origin = files.locate(detector).removesuffix("/detector.json").removesuffix("/detector")
             job.score(Detector.load(detector), origin=origin)
-        return Result(out)
+        return _unless_abnormal(Result(out), settings)
 
 
 def embed(sets: Mapping[str, Path], *, out: Path, settings: Settings | None = None) -> Result:
@@ -99,6 +117,13 @@ def embed(sets: Mapping[str, Path], *, out: Path, settings: Settings | None = No
     with _job(sets, out, settings) as job:
         job.embed()
         return Result(out)
+
+
+def _unless_abnormal(result: Result, settings: Settings | None) -> Result:
+    checked = [name for name in result.run["latest"] if name not in TRUSTED]
+    if settings and settings.fail_if_abnormal and (names := [n for n in checked if result.verdict(n).abnormal]):
+        raise AbnormalError(f"abnormal: {', '.join(names)}")
+    return result
 
 
 @contextmanager

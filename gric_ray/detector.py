@@ -14,6 +14,7 @@ from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.detectors import METHODS, Method, needs_pixels
 from gric_ray.detectors.mahalanobis import MahalanobisLog
 from gric_ray.detectors.masked import Masked
+from gric_ray.detectors.taught import Taught
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.errors import InputError, first_line
 from gric_ray.files import records
@@ -22,6 +23,7 @@ from gric_ray.fitting.calibration import p_values
 from gric_ray.fitting.features import Features, Operand
 from gric_ray.fitting.held_out import ClassScores
 from gric_ray.fitting.knowledge import Head, prepare
+from gric_ray.fitting.lessons import Lessons, Pull
 from gric_ray.fitting.mask import Mask
 from gric_ray.fitting.pool import Lottery
 from gric_ray.fitting.rows import Array, Batch, Rows
@@ -211,4 +213,7 @@ _PARTS = (
     Whitening,
     ClassScores,
     Reference,
+    Taught,
+    Lessons,
+    Pull,
 )

@@ -20,6 +20,10 @@ class TooManyFailuresError(GricRayError):
     """More of a set failed than the job tolerates."""
 
 
+class AbnormalError(GricRayError):
+    """With `fail_if_abnormal`: the job is finished and written, and a checked set is abnormal."""
+
+
 class BadImageError(GricRayError):
     """One image that cannot be used. It becomes an error row and the job goes on."""
 

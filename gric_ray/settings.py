@@ -2,6 +2,7 @@
 
 import string
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any
 
 from gric_ray.errors import InputError
@@ -12,7 +13,8 @@ DEFAULT_DECODE_TIMEOUT = 60.0
 NONE = "none"
 
 # A command takes the flags of the stages it runs.
-FIT, VERDICT, SCORE, MODEL, ENCODE = "fitting", "verdict", "scoring", "model", "reading and encoding"
+CLASSES, FIT, VERDICT, SCORE = "what the images should be", "fitting", "verdict", "scoring"
+MODEL, ENCODE = "model", "reading and encoding"
 
 
 def _option(default: Any, stage: str, help_: str, **parser: Any) -> Any:
@@ -24,10 +26,13 @@ class Settings:
     """Each field is also a flag: `false_alarm_rate` is `--false-alarm-rate`."""
 
     classes: str | None = _option(
-        None, FIT, "CSV of label,name,superclass; or one name a line; or a preset such as imagenet-1k", metavar="FILE"
+        None,
+        CLASSES,
+        "CSV of label,name,superclass; or one name a line; or a preset such as imagenet-1k",
+        metavar="FILE",
     )
     keep_classes: str | None = _option(
-        None, FIT, "use only the trusted images with these labels: a list, or a preset", metavar="FILE"
+        None, CLASSES, "use only the trusted images with these labels: a list, or a preset", metavar="FILE"
     )
     detectors: tuple[str, ...] = _option(
         (),
@@ -36,12 +41,15 @@ class Settings:
         "(default: fused,gric,mcm,mahalanobis)",
         metavar="A,B,...",
     )
-    template: str = _option("a photo of a {name}", FIT, "the plain prompt", metavar="TEXT")
+    template: str = _option("a photo of a {name}", CLASSES, "the plain prompt", metavar="TEXT")
     informative_template: str = _option(
-        "a photo of a {name}, a type of {superclass}", FIT, "the prompt of a class with a superclass", metavar="TEXT"
+        "a photo of a {name}, a type of {superclass}",
+        CLASSES,
+        "the prompt of a class with a superclass",
+        metavar="TEXT",
     )
     lexicon: str | None = _option(
-        None, FIT, "negative words, one a line, or none (default: 4,000 WordNet nouns)", metavar="FILE"
+        None, CLASSES, "negative words, one a line, or none (default: 4,000 WordNet nouns)", metavar="FILE"
     )
     k: int | None = _option(None, FIT, "how many coordinates GRIC masks (default: from the spectrum)", type=int)
     k_threshold: float = _option(1e-4, FIT, "the gap between eigenvalue shares that sets k", type=float, metavar="GAP")
@@ -50,14 +58,17 @@ class Settings:
     neighbours: int | None = _option(
         None, FIT, "k of knn (default: one for every 200 sampled images)", type=int, metavar="K"
     )
-    seed: int = _option(0, FIT, "draws other folds and samples", type=int, metavar="N")
+    seed: int = _option(0, CLASSES, "draws other folds and samples", type=int, metavar="N")
     group_by: str | None = _option(
         None,
-        FIT,
+        CLASSES,
         "a column, or folder: trusted images that share it, such as a video's frames, count once",
         metavar="COLUMN",
     )
 
+    decisions: str | None = _option(
+        None, CLASSES, "learn from a review: its result folder, or a table with id and decision", metavar="FILE|DIR"
+    )
     false_alarm_rate: float | None = _option(
         None,
         VERDICT,
@@ -74,6 +85,8 @@ class Settings:
     )
     adapt: bool = _option(False, SCORE, "raise the scores of suspects that resemble one another within a set")
 
+    date: str | None = _option(None, SCORE, "the day of the checked sets, such as 2026-03-31", metavar="DAY")
+    fail_if_abnormal: bool = _option(False, SCORE, "exit with status 3, after writing everything, if a set is abnormal")
     model: str | None = _option(
         None, MODEL, f"hub name, folder or URL; none for embeddings of an unknown model (default: {DEFAULT_MODEL})"
     )
@@ -87,6 +100,9 @@ class Settings:
         choices=("auto", "exact", "fast"),
     )
     ignore_labels: bool = _option(False, ENCODE, "treat every image as unlabelled, as when folders are dates")
+    keep_columns: tuple[str, ...] = _option(
+        (), ENCODE, "columns of the source to carry into scores, findings and exports", metavar="A,B,..."
+    )
     list_root: str | None = _option(
         None, ENCODE, "folder that the paths in file lists start from (default: the list's own)", metavar="DIR"
     )
@@ -113,7 +129,12 @@ class Settings:
     def __post_init__(self) -> None:
         names = self.detectors.split(",") if isinstance(self.detectors, str) else self.detectors
         object.__setattr__(self, "detectors", tuple(n.strip().lower() for n in names if n.strip()))
-        for name in ("classes", "keep_classes", "lexicon", "model", "list_root", "actors"):
+        columns = self.keep_columns.split(",") if isinstance(self.keep_columns, str) else self.keep_columns
+        object.__setattr__(
+            self, "keep_columns", tuple({c.strip().lower(): c.strip() for c in columns if c.strip()}.values())
+        )
+        object.__setattr__(self, "date", None if self.date is None else _day(str(self.date)))
+        for name in ("classes", "keep_classes", "lexicon", "model", "list_root", "actors", "decisions"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
         for option in fields(self):
@@ -150,6 +171,23 @@ class Settings:
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {getattr(self, name)!r}")
+
+
+def _day(text: str) -> str:
+    """As YYYY-MM-DD. Whatever depends on a guess, such as a missing year or the order of day and month, is refused."""
+    from dateutil.parser import parse
+
+    is_year_first = text.strip()[:4].isdecimal()
+    try:
+        days = {
+            parse(text, default=datetime(2001 + n, 1 + 2 * n, 1 + n), dayfirst=bool(n) and not is_year_first).date()
+            for n in (0, 1)
+        }
+    except (ValueError, OverflowError):
+        raise InputError(f"--date must be a day such as 2026-03-31, not {text!r}") from None
+    if len(days) > 1:
+        raise InputError(f"--date {text} could be {' or '.join(sorted(map(str, days)))}; write it as YYYY-MM-DD")
+    return days.pop().isoformat()
 
 
 def _fields(template: str) -> set[str]:

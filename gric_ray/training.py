@@ -8,11 +8,13 @@ import numpy as np
 from gric_ray.detector import Detector, Labeller
 from gric_ray.detectors import choose, fit_method, needs_pixels
 from gric_ray.detectors.class_cosine import MOST_AXES, SHRINKAGE
+from gric_ray.detectors.taught import Taught
 from gric_ray.errors import InputError
 from gric_ray.fitting.calibration import one_a_unit
 from gric_ray.fitting.evidence import Evidence
 from gric_ray.fitting.held_out import ClassScores, HeldOut
 from gric_ray.fitting.knowledge import Head, Knowledge
+from gric_ray.fitting.lessons import Lessons
 from gric_ray.fitting.rows import UNLABELLED, Array, Batch, Rows, draw_vectors, unit
 from gric_ray.fitting.split import SAMPLE_ROWS, Grouping
 from gric_ray.settings import Settings
@@ -39,12 +41,20 @@ def fit_detector(
     settings: Settings,
     calibration: Rows | None = None,
     grouping: Grouping | None = None,
+    lessons: Lessons | None = None,
+    reviewed: frozenset[str] = frozenset(),
 ) -> Fit:
-    """Without `calibration`, each trusted image is scored by a fit on the other folds."""
+    """Without `calibration`, each trusted image is scored by a fit on the other folds.
+
+    `reviewed` are ids among `rows`. They were not drawn at random, so they take no part in calibration.
+    """
     evidence = Evidence.gather(rows, knowledge, settings, calibrates=calibration is None, grouping=grouping)
     names, notes = choose(settings.detectors, evidence.met_needs)
+    methods = {name: fit_method(name, evidence) for name in names}
+    if lessons:
+        methods[names[0]] = Taught.around(methods[names[0]], evidence, lessons)
     detector = Detector(
-        methods={name: fit_method(name, evidence) for name in names},
+        methods=methods,
         calibration={},
         false_alarm_rate=settings.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE,
         mask=evidence.mask,
@@ -58,6 +68,14 @@ def fit_detector(
         notes.append(f"{split.copies:,} trusted images are copies of others, and count once.")
     if calibration is None:
         held_out, scores, vectors = trusted, _out_of_fold(detector, evidence), split.pool.features
+        if reviewed:
+            fair = np.array([id_ not in reviewed for id_ in trusted.ids])
+            if not fair.any():
+                raise InputError(
+                    "every trusted image was reviewed, which leaves none to calibrate on; give --calibration"
+                )
+            held_out, vectors = HeldOut(*(column[fair] for column in vars(trusted).values())), vectors[fair]
+            scores = {name: some[fair[: len(some)]] for name, some in scores.items()}
     else:
         held_out, scores, vectors, repeats = _separate(detector, calibration, split.pool)
         notes += [f"{repeats:,} calibration images are copies of others or of trusted ones, and are left out."] * bool(

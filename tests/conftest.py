@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import subprocess
@@ -142,3 +143,29 @@ def s3(tmp_path_factory):
 
         processes.wait_until(has_bucket, minio)
         yield types.SimpleNamespace(fs=fs, relay=relay, upload=upload)
+
+
+@pytest.fixture(scope="session")
+def audited(local_ray, settings, tmp_path_factory):
+    """An audit of two sets with planted faults. Do not change its folder."""
+    from PIL import Image, ImageOps
+
+    import gric_ray
+
+    root, train = tmp_path_factory.mktemp("audit"), data.scenes(30)
+
+    def opened(name):
+        return Image.open(io.BytesIO(train[name]))
+
+    train |= {
+        "red/twin.png": train["red/000.png"],
+        "red/small.jpg": data.encoded(ImageOps.mirror(opened("red/000.png")).resize((100, 75)), "JPEG"),
+        "blue/conflict.png": data.encoded(opened("green/001.png").crop((8, 5, 160, 120))),
+        "green/misfiled.png": train.pop("blue/002.png"),
+        "blue/blank.png": data.encoded(Image.new("RGB", (160, 120), "blue")),
+        "blue/broken.png": b"?",
+    }
+    train |= {f"red/{data.MARKUP}{n}.png": data.encoded(data.scene(n, (230, 230, 30))) for n in range(3)}
+    test = data.scenes(5, 100) | {"green/leak.jpg": data.encoded(opened("green/005.png"), "JPEG")}
+    sets = {name: data.write_folder(root / name, files) for name, files in {"train": train, "test": test}.items()}
+    return gric_ray.audit(sets, out=root / "out[1]", settings=settings)

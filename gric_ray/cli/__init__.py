@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from gric_ray.cli.parser import build_parser
-from gric_ray.errors import GricRayError
+from gric_ray.errors import AbnormalError, GricRayError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (GricRayError, OSError) as error:
         print(f"gric-ray: {error}", file=sys.stderr)
-        return 1
+        return 3 if isinstance(error, AbnormalError) else 1
     except KeyboardInterrupt:
         print("gric-ray: interrupted; the same command goes on from here", file=sys.stderr)
         return 130

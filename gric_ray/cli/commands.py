@@ -1,17 +1,19 @@
 """One function a command."""
 
+import contextlib
 import dataclasses
 import shutil
 import sys
 import tempfile
+import webbrowser
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gric_ray
 from gric_ray.cli import summary
 from gric_ray.cli.parser import IMAGENET_OOD_SETS
-from gric_ray.errors import InputError
+from gric_ray.errors import AbnormalError, InputError
 from gric_ray.settings import Settings
 
 
@@ -26,10 +28,29 @@ def _sets(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
     return dict(pairs)
 
 
+@contextlib.contextmanager
+def _summarised(out: str) -> Iterator[None]:
+    try:
+        yield
+    except AbnormalError:
+        print(summary.of_job(gric_ray.Result(out)), flush=True)
+        raise
+    print(summary.of_job(gric_ray.Result(out)))
+
+
+def audit(arguments: Namespace) -> None:
+    settings, pairs = _settings(arguments), arguments.sets
+    if len(pairs) > 1 and (bare := [source for name, source in pairs if not name]):
+        raise InputError(f"with several sources, name each, as train={bare[0]}; put a glob in quotes")
+    sets = _sets(pairs) if pairs[0][0] else pairs[0][1]
+    print(summary.of_job(gric_ray.audit(sets, out=arguments.out, settings=settings)))
+
+
 def run(arguments: Namespace) -> None:
     settings, sets = _settings(arguments), _sets(arguments.score)
     trusted = {"id_test": arguments.id_test, "calibration": arguments.calibration}
-    print(summary.of_job(gric_ray.run(arguments.id, out=arguments.out, score=sets, settings=settings, **trusted)))
+    with _summarised(arguments.out):
+        gric_ray.run(arguments.id, out=arguments.out, score=sets, settings=settings, **trusted)
 
 
 def fit(arguments: Namespace) -> None:
@@ -38,7 +59,8 @@ def fit(arguments: Namespace) -> None:
 
 def score(arguments: Namespace) -> None:
     settings, sets = _settings(arguments), _sets(arguments.sets)
-    print(summary.of_job(gric_ray.score(arguments.detector, sets, out=arguments.out, settings=settings)))
+    with _summarised(arguments.out):
+        gric_ray.score(arguments.detector, sets, out=arguments.out, settings=settings)
 
 
 def embed(arguments: Namespace) -> None:
@@ -50,7 +72,8 @@ def demo(arguments: Namespace) -> None:
     settings = _settings(arguments)
     from gric_ray.demo import run_demo
 
-    print(summary.of_job(run_demo(arguments.out, settings)))
+    with _summarised(arguments.out):
+        run_demo(arguments.out, settings)
 
 
 def report(arguments: Namespace) -> None:
@@ -59,25 +82,44 @@ def report(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     settings = _settings(arguments)
-    from gric_ray.exporting import export_pieces, write_lines, write_list
+    from gric_ray.exporting import Selection, copy_images, pieces_of
+    from gric_ray.files.lists import write_lines, write_list
 
-    pieces = export_pieces(
+    selection = Selection.of(
         arguments.folder,
-        sets=arguments.sets,
-        kept=arguments.kept,
-        false_alarm_rate=settings.false_alarm_rate,
-        false_discovery_rate=settings.false_discovery_rate,
+        arguments.sets,
+        arguments.kept or bool(arguments.copy_to),
+        arguments.kinds,
+        settings.false_alarm_rate,
+        settings.false_discovery_rate,
+        settings.decisions,
     )
+    if arguments.copy_to:
+        print(f"{copy_images(selection, arguments.copy_to):,} images copied to {arguments.copy_to}")
     if arguments.to:
-        print(f"{write_list(pieces, arguments.to):,} images listed in {arguments.to}")
+        print(f"{write_list(pieces_of(selection), arguments.to):,} images listed in {arguments.to}")
+    if arguments.to or arguments.copy_to:
         return
     # Through a file, so that a list which is refused halfway is not half acted on.
     with tempfile.TemporaryFile() as file:
-        for table in pieces:
+        for table in pieces_of(selection):
             write_lines(file, table)
         file.seek(0)
         shutil.copyfileobj(file, sys.stdout.buffer)
     sys.stdout.flush()
+
+
+def review(arguments: Namespace) -> None:
+    with gric_ray.review(arguments.folder, port=arguments.port) as server:
+        print(f"Review at {server.url}\nEach decision is saved at once. Ctrl-C ends it.", flush=True)
+        if sys.stdout.isatty() and not arguments.no_browser:
+            webbrowser.open(server.url)
+        with contextlib.suppress(KeyboardInterrupt):
+            server.wait()
+
+
+def history(arguments: Namespace) -> None:
+    print(summary.of_history(gric_ray.history(arguments.folder, to=arguments.to).to_pylist()))
 
 
 def clean(arguments: Namespace) -> None:

@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import os
 from typing import Any, NoReturn
 
-from gric_ray.settings import ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
+from gric_ray.settings import CLASSES, ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
 from gric_ray.version import __version__
 
 _SOURCES = (
@@ -12,6 +13,7 @@ _SOURCES = (
     "SRC and DIR are local paths or URLs such as s3://bucket/folder."
 )
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
+KINDS = "stray wrong_label duplicate leak label_conflict quality blank dark overexposed blurred tiny odd_shape".split()
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 
@@ -29,6 +31,12 @@ def _named_source(text: str) -> tuple[str, str]:
     if not name or not source or "/" in name:
         raise argparse.ArgumentTypeError(f"write NAME=SRC, such as new={text.strip('=')}")
     return name, source
+
+
+def _source(text: str) -> tuple[str, str]:
+    """A folder may have = in its name, as day=3 has."""
+    name, equals, _ = text.partition("=")
+    return ("", text) if not equals or "/" in name or os.path.exists(text) else _named_source(text)
 
 
 def _numbers(text: str) -> list[float]:
@@ -56,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     def job(name: str, text: str, *stages: str, out: str | None = None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text, epilog=_SOURCES)
         command.add_argument("--out", required=out is None, default=out, metavar="DIR", help="the output folder")
-        _add_settings(command, *stages, MODEL, ENCODE)
+        _add_settings(command, *[CLASSES] * (FIT in stages), *stages, MODEL, ENCODE)
         return command
 
     def reader(name: str, text: str) -> argparse.ArgumentParser:
@@ -64,10 +72,14 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("folder", metavar="DIR", help="the output folder of a finished job")
         return command
 
+    audit = job("audit", "find strays, wrong labels, duplicates, leaks and bad pictures in a collection", CLASSES)
+    audit.add_argument("sets", nargs="+", type=_source, metavar="[NAME=]SRC", help="a lone SRC is the set data")
     run = job("run", "fit on trusted images, and score other sets", FIT, VERDICT, SCORE)
     fit = job("fit", "fit a detector, to score with later", FIT, VERDICT)
     for command in (run, fit):
-        command.add_argument("--id", required=True, metavar="SRC", help="the images you trust")
+        command.add_argument(
+            "--id", required=True, metavar="SRC", help="the images you trust, or the folder of an audit"
+        )
         command.add_argument("--calibration", metavar="SRC", help="trusted images that set the threshold")
     run.add_argument("--id-test", metavar="SRC", help="more trusted images, for metrics")
     run.add_argument(
@@ -79,14 +91,31 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (score, job("embed", "only encode images")):
         command.add_argument("sets", nargs="+", type=_named_source, metavar="NAME=SRC")
 
-    job("demo", "run on handwritten digits that need no download", FIT, VERDICT, SCORE, out="gric-ray-demo")
+    job(
+        "demo",
+        "audit, fit and score handwritten digits that need no download",
+        FIT,
+        VERDICT,
+        SCORE,
+        out="gric-ray-demo",
+    )
     reader("report", "write DIR/report.html again")
 
     export = reader("export", "list the flagged or the kept images")
     export.add_argument("--set", action="append", dest="sets", metavar="NAME", help="default: all but the trusted sets")
     export.add_argument("--kept", action="store_true", help="list the images that are not flagged")
+    export.add_argument(
+        "--kind", action="append", dest="kinds", choices=KINDS, metavar="KIND", help=f"of an audit: {', '.join(KINDS)}"
+    )
     export.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
+    export.add_argument("--copy-to", metavar="DIR2", help="copy the kept images into class folders in a new folder")
+    export.add_argument("--decisions", metavar="FILE", help="a table with id and decision, on top of the folder's own")
     _add_settings(export, VERDICT)
+    review = reader("review", "go through the findings in a browser, and keep, remove or relabel images")
+    review.add_argument("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any free one)")
+    review.add_argument("--no-browser", action="store_true", help="only print the address")
+    history = reader("history", "list the verdict on each checked set, day by day")
+    history.add_argument("--to", metavar="FILE", help="also write it as .csv or .parquet")
 
     clean = reader("clean", "delete the history, and the embeddings of images that are gone")
     clean.add_argument("--dry-run", action="store_true", help="only say what would be deleted")

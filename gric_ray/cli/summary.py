@@ -1,10 +1,13 @@
 """What a command prints when it is done."""
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
+from gric_ray.auditing.findings import KINDS
+from gric_ray.auditing.quality import FLAGS
 from gric_ray.verdicts.sets import Verdict
 
 if TYPE_CHECKING:
@@ -32,10 +35,24 @@ def of_rows(rows: Sequence[dict[str, Any]]) -> str:
 
 def of_job(result: "Result") -> str:
     run = result.run
-    sections = [_sets(run), _metrics(run), _time(run)]
-    if "detector" in run:
-        sections.append(f"Report: {result.folder}/report.html")
+    # Earlier days are for `gric-ray history`.
+    run = run | {"sets": {n: r for n, r in run["sets"].items() if n in run["latest"] or not r.get("date")}}
+    sections = [_sets(run), _findings(run), _metrics(run), _time(run)]
+    if "detector" in run or "audits" in run:
+        sections.append(f"Report: {result.folder}/report.html\nReview: gric-ray review {shlex.quote(result.folder)}")
     return "\n" + "\n\n".join(filter(None, sections))
+
+
+def of_history(days: Sequence[dict[str, Any]]) -> str:
+    def cells(day: dict[str, Any]) -> list[str]:
+        verdict = {"normal": "normal", "strays": "ABNORMAL", "shift": "ABNORMAL, shifted"}.get(day["kind"], "")
+        keys = ("strays_estimate", "strays_at_least", "expected_false_flags")
+        numbers = [f"{day['p_value']:.2g}", *(f"{day[key]:,.0f}" for key in keys)] if verdict else [""] * 4
+        counts = f"{day['scored']:,}", f"{day['flagged']:,}"
+        return [day["set"], day["date"] or "", *counts, verdict, *numbers, day["new_kinds"] or ""]
+
+    headings = ["set", "date", "scored", "flagged", "verdict", "p", "strays", "at least", "false flags", "new kinds"]
+    return _table([cells(day) for day in days], headings) if days else "No set has been checked here."
 
 
 def of_cleaning(rows: Sequence[dict[str, Any]], *, dry_run: bool) -> str:
@@ -66,14 +83,28 @@ def _sets(run: dict[str, Any]) -> str:
             verdict = Verdict(**record["verdict"])
             false = f" About {verdict.expected_false_flags:,.0f} of its {record['flagged']:,} flags are false alarms."
             lines.append(f"{name}: {verdict}." + false * bool(record["flagged"]))
+            lines += [f"  New: {g['flagged']:,} like {g['name']}" for g in record.get("groups", []) if g.get("is_new")]
     for name, record in run["sets"].items():
         lines += [f"{count:,} failed in {name}: {cause}" for cause, count in list(record["failures"].items())[:3]]
     return "\n".join(lines)
 
 
+def _findings(run: dict[str, Any]) -> str:
+    audits = {name: record for name, record in run.get("audits", {}).items() if name in run["sets"]}
+
+    def cells(kind: str) -> list[str]:
+        return [f"{r['findings'][kind]:,}" if r["has_pixels"] or kind != "quality" else "" for r in audits.values()]
+
+    usual = ("stray", "wrong_label", "duplicate", "quality", *["leak"] * (len(audits) > 1))
+    shown = [kind for kind in KINDS if kind in usual or any(record["findings"][kind] for record in audits.values())]
+    rows = [["- " * (kind in FLAGS) + KINDS[kind].title.lower(), *cells(kind)] for kind in shown]
+    rows.append(["clean", *(f"{record['clean']:,}" for record in audits.values())])
+    return _table(rows, ["found", *audits]) if audits else ""
+
+
 def _metrics(run: dict[str, Any]) -> str:
     cells: dict[str, dict[str, str]] = {}
-    for row in run.get("metrics", []):
+    for row in (row for row in run.get("metrics", []) if row["set"] in run["sets"]):
         cells.setdefault(row["detector"], {})[row["set"]] = f"{100 * row['auroc']:.1f} / {100 * row['fpr95']:5.1f}"
     sets = list(dict.fromkeys(name for row in cells.values() for name in row))
     rows = [[detector, *(row.get(name, "") for name in sets)] for detector, row in cells.items()]

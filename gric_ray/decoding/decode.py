@@ -36,6 +36,11 @@ def decode(data: bytes, *, side: int | None, max_pixels: int) -> Image.Image:
         return to_rgb(image if turn is None else image.transpose(turn))
 
 
+def stored_size(data: bytes, *, max_pixels: int) -> tuple[int, int]:
+    with _opened(data, max_pixels) as image:
+        return image.size
+
+
 def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
     """Whole, upright, in colour and of modest size: one that a GPU decodes as Pillow would."""
     with _opened(data, max_pixels) as image:

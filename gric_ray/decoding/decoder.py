@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from gric_ray.decoding.decode import decode, is_plain_jpeg
+from gric_ray.decoding.decode import decode, is_plain_jpeg, stored_size
 from gric_ray.decoding.formats import decodable_formats, has_heif_support
+from gric_ray.decoding.looks import measure
 from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.decoding.resize import resize
 from gric_ray.errors import BadImageError
@@ -23,6 +24,7 @@ class Decoder:
     leave_jpegs: bool = False
     fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
     timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
+    measures: bool = False  # whether a job also stores each image's looks
 
     @property
     def signature(self) -> int:
@@ -49,5 +51,12 @@ class Decoder:
         return self.on_cpu(data)
 
     def on_cpu(self, data: bytes) -> Array:
-        image = decode(data, side=self.preprocessing.side if self.fast else None, max_pixels=self.max_pixels)
-        return resize(image, self.preprocessing, fast=self.fast)
+        return resize(self._image(data), self.preprocessing, fast=self.fast)
+
+    def with_looks(self, data: bytes) -> tuple[Array, bytes]:
+        image = self._image(data)
+        looks = measure(image, stored_size(data, max_pixels=self.max_pixels), data)
+        return resize(image, self.preprocessing, fast=self.fast), looks
+
+    def _image(self, data: bytes) -> Image.Image:
+        return decode(data, side=self.preprocessing.side if self.fast else None, max_pixels=self.max_pixels)

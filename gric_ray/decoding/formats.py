@@ -45,6 +45,14 @@ def is_heif(head: bytes) -> bool:
     return head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS
 
 
+def suffix_of(data: bytes) -> str:
+    """For a file that has no name."""
+    kind = next(
+        (name for name in decodable_formats() if (accepts := Image.OPEN[name][1]) and accepts(data[:32])), "bin"
+    )
+    return {"JPEG": ".jpg", "JPEG2000": ".jp2"}.get(kind, f".{kind.lower()}")
+
+
 def has_image_signature(head: bytes) -> bool:
     checks = (Image.OPEN[name][1] for name in decodable_formats())
     return len(head) >= 16 and (is_heif(head) or any(accepts and accepts(head) for accepts in checks))

@@ -41,4 +41,7 @@ class ClassCosine(Method):
         return cls(statistics.mean, whitening, centres / true_lengths[:, None])
 
     def score(self, h: Array) -> Array:
-        return -(unit(self.whitening(h - self.mean)) @ self.directions.T).max(axis=1)
+        return -self.cosines(h).max(axis=1)
+
+    def cosines(self, h: Array) -> Array:
+        return unit(self.whitening(h - self.mean)) @ self.directions.T

@@ -70,10 +70,15 @@ class Fused(SharingMethod):
         return np.logaddexp(0, (scores - self.centres) / self.spreads) @ self.weights
 
 
-def _recipe(evidence: Evidence) -> dict[type[Method], float]:
+def has_classes(evidence: Evidence) -> bool:
+    """Whether most images are of a class large enough to have a centre."""
     counts = evidence.statistics.class_counts
-    has_classes = ClassCosine.needs <= evidence.met_needs and 2 * counts[counts >= FEWEST_A_CLASS].sum() >= counts.sum()
-    weights: dict[type[Method], float] = {ClassCosine: 2.0} if has_classes else {LocalCosine: 2.0, MahalanobisLog: 0.25}
+    return ClassCosine.needs <= evidence.met_needs and bool(2 * counts[counts >= FEWEST_A_CLASS].sum() >= counts.sum())
+
+
+def _recipe(evidence: Evidence) -> dict[type[Method], float]:
+    weights: dict[type[Method], float] = {LocalCosine: 2.0, MahalanobisLog: 0.25}
+    weights = {ClassCosine: 2.0} if has_classes(evidence) else weights
     has_names = NegativeWords.needs <= evidence.met_needs  # then the lexicon has a say already
     weights |= {WordKnn: 0.25 if has_names else 0.5, NegativeWords: 1.0, McmInformative: 1.0}
     return {method: weight for method, weight in weights.items() if method.needs <= evidence.met_needs}

@@ -19,9 +19,11 @@ class NegativeWords(NegLabel):
         prompts = np.concatenate([evidence.plain, evidence.informative])
         cosines = evidence.word_cosines
         images = evidence.sample.features[: len(cosines)]
-        wins = (cosines > (images @ prompts.T).max(axis=1, keepdims=True)).mean(axis=0)
+        wins = (cosines > (images @ prompts.T).max(axis=1, keepdims=True)).sum(axis=0)
+        # A fold may win as often as the whole, or rounding would give it fewer words, and lower scores.
+        most = MOST_WINS * len((evidence.whole or evidence).word_cosines)
         # Where the names describe the images badly most words win often; the least likely tenth then stays.
-        return cls(prompts, evidence.lexicon[wins <= max(MOST_WINS, np.quantile(wins, 0.1))])
+        return cls(prompts, evidence.lexicon[wins <= max(most, np.quantile(wins, 0.1))])
 
     def score(self, h: Array) -> Array:
         return self.log_odds(h)

@@ -1,16 +1,19 @@
 """Embeddings in Parquet, ours or a user's, read a batch at a time."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.embeddings.columns import id_strings, label_column, label_strings, required_column, vectors_of
+from gric_ray.embeddings.columns import id_strings, label_column, label_strings, vectors_of
 from gric_ray.errors import first_line
 from gric_ray.files import tables
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
+
+_SHARE_ROWS = 16_384
 
 Failure = tuple[str, str]  # id, reason
 
@@ -23,6 +26,7 @@ class Part:
     size: int
     name: str
     groups: tuple[tuple[int, int, int], ...]  # (row group, first row, rows)
+    findings: str | None = None  # an audit's file; only the rows that it found clean are then read
 
     @property
     def rows(self) -> int:
@@ -38,11 +42,16 @@ class EmbeddingFiles:
     keep: frozenset[str] | None = None
     ignore_labels: bool = False
     only_ids: frozenset[str] | None = None
-    labels_from: str | None = None  # another column, to be read in place of the labels
+    columns: tuple[str, ...] = ()  # to come along; null where a file lacks one
+    edits: Mapping[str, str | None] = field(default_factory=dict)  # by id: a new label, "" to keep, None to leave out
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    @property
+    def is_sifted(self) -> bool:
+        return any(part.findings for part in self.parts)
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
         batches = (batch for batch, _ in self.read(features=features))
@@ -65,12 +74,14 @@ class EmbeddingFiles:
 
     def _read_part(self, part: Part, features: bool) -> Iterator[tuple[Batch, list[Failure]]]:
         """Ids and labels come first: a row group with no wanted row is skipped, and damaged vectors fail by name."""
+        clean = _clean_ids(part.findings) if part.findings else None
         for group, first, rows in part.groups:
-            named, wanted, done = None, np.ones(rows, dtype=bool), 0
+            named, wanted, done = None, np.full(rows, clean is None), 0
             try:
                 with tables.open_parquet(part.url, part.size) as file:
                     named = self._names(file, group, part.name, range(first, first + rows))
-                    wanted = among(named.labels, self.keep) & among(named.ids, self.only_ids)
+                    wanted = self._edited(named, among(named.ids, clean))
+                    wanted &= among(named.labels, self.keep) & among(named.ids, self.only_ids)
                     if not (features and wanted.any()):
                         yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
                         continue
@@ -88,24 +99,51 @@ class EmbeddingFiles:
                 nothing = Batch.of(self._no_vectors(0, features))
                 yield nothing, [(id_, f"damaged Parquet file: {problem}") for id_ in ids]
 
+    def _edited(self, named: Batch, wanted: Array) -> Array:
+        """Changes the labels in place."""
+        for row in np.flatnonzero(among(named.ids, self.edits)) if self.edits else ():
+            edit = self.edits[named.ids[row]]
+            wanted[row] = edit is not None
+            named.labels[row] = edit if edit and not self.ignore_labels else named.labels[row]
+        return wanted
+
     def _no_vectors(self, rows: int, features: bool) -> Array:
         return np.zeros((rows, self.dimensions * features), np.float32)
 
     def _names(self, file: pq.ParquetFile, group: int, name: str, numbers: range) -> Batch:
         id_ = tables.column_named(file.schema_arrow, "id")
         label = None if self.ignore_labels else label_column(file.schema_arrow)
-        if self.labels_from:
-            label = required_column(file.schema_arrow, self.labels_from, name)
-        table = tables.read_group(file, group, [id_, label])
+        others = {name: tables.column_named(file.schema_arrow, name) for name in self.columns}
+        table = tables.read_group(file, group, {id_, label, *others.values()})
+        columns = {name: table[own] if own else pa.nulls(len(numbers)) for name, own in others.items()}
         given = id_strings(table[id_]) if id_ else [None] * len(numbers)
         ids = np.array([value or f"{name}/{row}" for row, value in zip(numbers, given, strict=True)], dtype=object)
         labels = np.full(len(ids), UNLABELLED, dtype=object)
         if label:
             labels = label_strings(table[label]).fill_null(UNLABELLED).to_numpy()
-        return Batch(ids, labels, self._no_vectors(len(ids), features=False))
+        return Batch(ids, labels, self._no_vectors(len(ids), features=False), pa.table(columns) if columns else None)
 
 
-def among(values: Array, allowed: frozenset[str] | None) -> Array:
+def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
+    shares: dict[int, list[Part]] = {}
+    rows = 0
+    for part in embeddings.parts:
+        shares.setdefault(rows // rows_each, []).append(part)
+        rows += part.rows
+    return [replace(embeddings, parts=parts) for parts in shares.values()] or [embeddings]
+
+
+def in_shares(embeddings: EmbeddingFiles) -> list[EmbeddingFiles]:
+    """The cut by which each file of scores or findings is made. It can be found again from the embeddings alone."""
+    return divide(replace(embeddings, parts=sorted(embeddings.parts, key=lambda p: (p.name, p.groups))), _SHARE_ROWS)
+
+
+def _clean_ids(url: str) -> frozenset[str]:
+    table = tables.read_table(url, ["id", "is_clean"])
+    return frozenset(table["id"].filter(table["is_clean"]).to_pylist())
+
+
+def among(values: Array, allowed: Container[str] | None) -> Array:
     return np.ones(len(values), bool) if allowed is None else np.array([v in allowed for v in values], dtype=bool)
 
 

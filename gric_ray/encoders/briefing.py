@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from gric_ray.encoders.model import Model
 from gric_ray.encoders.text import IMAGE_DIRECTION, shipped_defaults, text_embeddings
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import Array, Rows, unit
-from gric_ray.fitting.split import Grouping
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS, Settings
 from gric_ray.training import Fit, fit_detector
 from gric_ray.vocabulary.class_lists import preset
@@ -29,10 +29,9 @@ class Briefing:
     prompts: tuple[Prompt, ...] = ()
     lexicon: Lexicon | None = None
 
-    def fit(
-        self, rows: Rows, settings: Settings, calibration: Rows | None = None, grouping: Grouping | None = None
-    ) -> Fit:
-        fit = fit_detector(rows, self.knowledge, settings, calibration, grouping)
+    def fit(self, rows: Rows, settings: Settings, **options: Any) -> Fit:
+        """The `options` are those of `fit_detector`."""
+        fit = fit_detector(rows, self.knowledge, settings, **options)
         detector = replace(fit.detector, encoder=self.spec, prompts=self.prompts, lexicon=self.lexicon)
         return replace(fit, detector=detector)
 

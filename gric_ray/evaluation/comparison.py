@@ -18,10 +18,11 @@ def read_column(output: Output, name: str, column: str) -> Iterator[Array]:
     return (table[column].to_numpy() for table in output.scores(name, [column]))
 
 
-def compare_sets(output: Output, counts: Mapping[str, int]) -> list[dict[str, Any]]:
-    """Writes metrics.parquet, and returns its rows."""
-    columns = {name: next(output.scores(name)).column_names for name in counts if name not in UNJUDGED}
-    rows: list[dict[str, Any]] = []
+def compare_sets(output: Output, counts: Mapping[str, int], earlier: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Writes metrics.parquet, and returns its rows. Sets that have `earlier` rows are not compared again."""
+    skipped = {*UNJUDGED, *(row["set"] for row in earlier)}
+    columns = {name: next(output.scores(name)).column_names for name in counts if name not in skipped}
+    rows = list(earlier)
     for column, name in itertools.product(columns[ID_TEST], columns):
         if column.startswith("score_") and name != ID_TEST and column in columns[name]:
             inliers, outliers = (read_column(output, which, column) for which in (ID_TEST, name))

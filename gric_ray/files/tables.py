@@ -114,4 +114,4 @@ def from_bytes(buffer: pa.Buffer) -> pa.Table:
 def column_named(schema: pa.Schema, *names: str) -> str | None:
     """The first of `names` that the schema has, in any letter case."""
     spelled = {name.strip().lower(): name for name in reversed(schema.names)}
-    return next((spelled[name] for name in names if name in spelled), None)
+    return next((spelled[name] for name in (name.strip().lower() for name in names) if name in spelled), None)

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,10 +62,13 @@ def lines(text: Text) -> Iterator[str]:
     return (entry for entry in unquoted if entry and not entry.startswith(("# ", "sep=")))
 
 
-def table(text: Text, columns: Mapping[str, Sequence[str]], required: str) -> Iterator[dict[str, str]] | None:
+def table(
+    text: Text, columns: Mapping[str, Sequence[str]], required: str, rest: str | None = None
+) -> Iterator[dict[str, str]] | None:
     """The rows under the first header with the `required` column, or None if there is no such header.
 
-    `columns` maps each key of the rows to the headings that mean it, in order of preference.
+    `columns` maps each key of the rows to the headings that mean it, in order of preference. Under the key `rest`
+    come all cells but the required one, as JSON.
     """
     for line in itertools.islice((line for line in text if line.strip(",;\t \n")), _HEADER_WITHIN):
         for separator in sorted(",;\t|", key=line.count, reverse=True):
@@ -75,7 +79,12 @@ def table(text: Text, columns: Mapping[str, Sequence[str]], required: str) -> It
                 if twice := [names[0] for names in known.values() if names and headings.count(names[0]) > 1]:
                     raise InputError(f"{text.url} has two columns called {twice[0]}")
                 positions = {key: headings.index(names[0]) for key, names in known.items() if names}
-                return _rows(text, line, separator, header, positions)
+                others = {name.strip(): at for at, name in enumerate(header) if name and at != positions[required]}
+                return (
+                    {key: cells[at] for key, at in positions.items()}
+                    | ({rest: json.dumps({name: cells[at] for name, at in others.items()})} if rest else {})
+                    for cells in _rows(text, line, separator, header)
+                )
     return None
 
 
@@ -83,9 +92,7 @@ def heading(cell: str) -> str:
     return "".join(filter(str.isalnum, cell.lower()))
 
 
-def _rows(
-    text: Text, header_line: str, separator: str, header: list[str], positions: dict[str, int]
-) -> Iterator[dict[str, str]]:
+def _rows(text: Text, header_line: str, separator: str, header: list[str]) -> Iterator[list[str]]:
     stream = iter(text)
     skipped = next(number for number, line in enumerate(stream, 1) if line == header_line)
     # Without the spaces after a closing quote, which strict parsing refuses along with a quote left open.
@@ -96,6 +103,6 @@ def _rows(
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"more cells than headings; quote text that holds {separator!r}")
             if cells != header and any(cell.strip() for cell in cells):
-                yield {key: cells[at].strip() if at < len(cells) else "" for key, at in positions.items()}
+                yield [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
     except csv.Error as error:
         raise InputError(f"{text.url}, line {skipped + reader.line_num}: {error}") from error

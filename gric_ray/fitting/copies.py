@@ -29,15 +29,10 @@ class Likeness:
     @classmethod
     def among(cls, vectors: Array, labels: Array) -> Self:
         distances, others = nearest_others(vectors, NEIGHBOURS)
-        classes = classes_of(labels)[1]
-        comparable = np.isfinite(distances) & (classes[others] == classes[:, None])
-        # Within the label, or a small class that is far from all others would pass for one picture.
-        radii = np.where(comparable, distances, 0).max(axis=1)
-        reach = np.minimum(radii[:, None], radii[others])
-        # In few dimensions, distinct points come close by chance.
-        by_chance = (1e-3, 0.3) ** np.array(1 / max(vectors.shape[1] - 1, 1))
-        is_copy = (distances < min(COPY, by_chance[0]) * reach) | (distances < min(1e-3, by_chance[0] ** 2))
-        is_kin = (distances < min(KIN, by_chance[1]) * reach) & (np.arange(NEIGHBOURS) < _KIN_EACH)
+        radii = radii_of(distances, others, labels)
+        reach, d = np.minimum(radii[:, None], radii[others]), vectors.shape[1]
+        is_copy = are_copies(distances, reach, d)
+        is_kin = (distances < min(KIN, _by_chance(0.3, d)) * reach) & (np.arange(NEIGHBOURS) < _KIN_EACH)
         return cls(*(np.column_stack([np.nonzero(links)[0], others[links]]) for links in (is_copy, is_kin)))
 
     def firsts(self, order: Array) -> Array:
@@ -47,6 +42,24 @@ class Likeness:
         for earlier, later in pairs[np.argsort(order[pairs[:, 0]], kind="stable")].tolist():
             stays[later] &= not stays[earlier]
         return stays
+
+
+def radii_of(distances: Array, others: Array, labels: Array) -> Array:
+    """Within the label, or a small class that is far from all others would pass for one picture."""
+    classes = classes_of(labels)[1]
+    return np.asarray(
+        np.where(np.isfinite(distances) & (classes[others] == classes[:, None]), distances, 0).max(axis=1)
+    )
+
+
+def are_copies(distances: Array, reach: Array, dimensions: int, share: float = COPY) -> Array:
+    rare = _by_chance(1e-3, dimensions)
+    return np.asarray((distances < min(share, rare) * reach) | (distances < min(1e-3, rare**2)))
+
+
+def _by_chance(probability: float, dimensions: int) -> float:
+    """In few dimensions, distinct points come close: within this share of their usual distance, with this chance."""
+    return float(probability ** (1 / max(dimensions - 1, 1)))
 
 
 def components(pairs: Array, count: int) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -24,11 +25,15 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows in memory: `ids` and `labels` are (n,) arrays of str objects, `features` is (n, d)."""
+    """Rows in memory: `ids` and `labels` are (n,) arrays of str objects, `features` is (n, d).
+
+    `columns` are whatever else was asked of the rows' files. The mathematics passes them along unread.
+    """
 
     ids: Array
     labels: Array
     features: Array
+    columns: pa.Table | None = None
 
     @classmethod
     def of(cls, features: Array, labels: Iterable[object] | None = None, ids: Iterable[object] | None = None) -> Self:
@@ -40,16 +45,21 @@ class Batch:
 
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> Self:
-        return cls(*(np.concatenate([getattr(b, name) for b in batches]) for name in ("ids", "labels", "features")))
+        ids, labels, features = (
+            np.concatenate([getattr(b, n) for b in batches]) for n in ("ids", "labels", "features")
+        )
+        tables = [batch.columns for batch in batches if batch.columns is not None]
+        return cls(ids, labels, features, pa.concat_tables(tables, promote_options="permissive") if tables else None)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: Array | slice) -> "Batch":
-        return Batch(self.ids[rows], self.labels[rows], self.features[rows])
+        columns = None if self.columns is None else self.columns.take(np.arange(len(self))[rows])
+        return Batch(self.ids[rows], self.labels[rows], self.features[rows], columns)
 
     def with_features(self, features: Array) -> "Batch":
-        return Batch(self.ids, self.labels, features)
+        return Batch(self.ids, self.labels, features, self.columns)
 
     def reduce(self, summarise: Callable[["Batch"], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
         result = summarise(self[:BATCH_ROWS])

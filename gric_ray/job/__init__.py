@@ -1,1 +1,1 @@
-"""Puts the stages in order for `run`, `score` and `embed`. `job.py` is the place to start reading."""
+"""Puts the stages in order for `run`, `score`, `embed` and `audit`. `job.py` is the place to start reading."""

@@ -17,7 +17,7 @@ from gric_ray.reporting import write_report
 from gric_ray.settings import Settings
 from gric_ray.storage.history import describe_detector
 from gric_ray.storage.lease import Lease
-from gric_ray.storage.output import ID_TEST, Output, Record, scored
+from gric_ray.storage.output import ID_TEST, TRUSTED, Output, Record, scored
 from gric_ray.version import __version__
 
 _LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
@@ -42,11 +42,17 @@ def conclude(
         "settings": asdict(settings),
         "encoder": encoder and encoder.to_json(),
         "sets": output.state()["sets"],
+        "latest": list(records),
         "notes": journal.notes,
         "started_at": journal.started_at,
         **journal.facts,
     }
-    if names := list(scored(run["sets"])):
+    detector, last = None, output.state().get("run", {})
+    # What earlier days left costs nothing: only this job's rows decide where its last steps run.
+    rows = sum(record["listed"] for name, record in run["sets"].items() if name in records or name in TRUSTED)
+    if audits := output.state().get("audits"):
+        run["audits"], rows = audits, rows + sum(record["audited"] for record in audits.values())
+    if scored(run["sets"]):
         detector = Detector.load(output.detector)
         if has_scored:
             rate = settings.false_discovery_rate
@@ -54,12 +60,15 @@ def conclude(
             rate = next(filter(None, (record.get("false_discovery_rate") for record in run["sets"].values())), None)
         with journal.clock("metrics"):
             judge_sets(output, detector, rate)
-        sets = run["sets"] = output.state()["sets"]
+            sets = run["sets"] = output.state()["sets"]
+            counts = {name: record["scored"] for name, record in scored(sets).items()}
+            new = {name for name in counts if "compared" not in sets[name] or "compared" not in sets.get(ID_TEST, {})}
+            earlier = [row for row in last.get("metrics", []) if row["set"] in counts.keys() - new]
+            run["metrics"] = call_for(rows, partial(compare_sets, output, counts, earlier)) if ID_TEST in counts else []
+            for name in counts:
+                sets[name]["compared"] = True
         run["detector"], run["encoder"] = describe_detector(detector), detector.encoder and detector.encoder.to_json()
-        rows = sum(sets[name]["scored"] for name in names)
-        with journal.clock("metrics"):
-            counts = {name: sets[name]["scored"] for name in names}
-            run["metrics"] = call_for(rows, partial(compare_sets, output, counts)) if ID_TEST in counts else []
+    if detector or audits:
         with journal.clock("report"):
             call_for(rows, partial(write_report, output, run, detector, Distributed))
     run["timings"] = dict(journal.clock.seconds) | {"total": time.time() - journal.started_at}

@@ -17,17 +17,16 @@ from gric_ray.job.sets import labels_of
 from gric_ray.pipeline.model import brief_fit, describe_model
 from gric_ray.settings import NONE, Settings
 from gric_ray.sources.base import Census
-from gric_ray.storage.output import ID, ID_TEST, TRUSTED
+from gric_ray.storage.output import ID, ID_TEST
 from gric_ray.vocabulary.classes import Vocabulary
 
 Keeps = Mapping[str, frozenset[str] | None]
 
 
 def check_labels(censuses: Mapping[str, Census], vocabulary: Vocabulary, settings: Settings) -> Keeps:
-    """The labels that each trusted set keeps. Refuses one that the class list lacks."""
+    """The labels that each of these sets keeps. Refuses one that the class list lacks."""
     keeps = {}
-    for name in filter(censuses.__contains__, TRUSTED):
-        census = censuses[name]
+    for name, census in censuses.items():
         labels = labels_of(census, None, ignore_labels=settings.ignore_labels)
         keep = keeps[name] = vocabulary.kept(name, labels, census.names)
         vocabulary.check(name, labels if keep is None else keep, census.names)

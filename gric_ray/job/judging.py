@@ -1,17 +1,22 @@
-"""Gives each set its q-values, flags and verdict. A set that has them for this rule costs nothing."""
+"""Gives each set its q-values, flags, verdict and groups. A set that has them for this rule costs nothing."""
 
 import functools
 from dataclasses import asdict
 from functools import partial
 
-from gric_ray.detector import Detector
+from gric_ray.detector import Detector, Lexicon
+from gric_ray.embeddings.stored import in_shares
+from gric_ray.errors import GricRayError
 from gric_ray.evaluation.comparison import read_column
 from gric_ray.evaluation.metrics import drift
 from gric_ray.files import tables
 from gric_ray.fitting.rows import Array
+from gric_ray.job.grouping import group_strays
 from gric_ray.pipeline.tasks import call_for, spread_for
-from gric_ray.storage.output import UNJUDGED, Output, Record, scored
-from gric_ray.storage.scores import flag_again, tally_scores
+from gric_ray.storage.finished import embeddings_of
+from gric_ray.storage.output import TRUSTED, UNJUDGED, Output, Record, scored
+from gric_ray.storage.scores import flag_again, scores_url, tally_scores
+from gric_ray.storage.stray_kinds import remember_kinds
 from gric_ray.verdicts.discoveries import Rule
 from gric_ray.verdicts.sets import Verdict
 
@@ -30,7 +35,31 @@ def judge_sets(output: Output, detector: Detector, false_discovery_rate: float |
             count, calibration = sets[name]["scored"], detector.calibration[detector.verdict]
             judge = partial(_judge, output, name, count, rule, detector.verdict, calibration)
             sets[name] |= call_for(count, judge) | asdict(rule)
+            if name not in TRUSTED:
+                mean = detector.reference.mean if detector.reference else None
+                sets[name]["groups"] = call_for(
+                    count, partial(_group, output, name, sets[name], detector.lexicon, mean)
+                )
         output.remember(sets=sets)
+
+
+_FEWEST_OF_A_KIND = 3
+
+
+def _group(output: Output, name: str, record: Record, lexicon: Lexicon | None, mean: Array | None) -> list[Record]:
+    try:
+        shares = in_shares(embeddings_of(output, name, record))
+    except GricRayError:  # an earlier day's embeddings were given by the user, and are gone
+        return []
+    urls = tables.parts(output.folder("scores", name))
+    pieces = [(url, share) for number, share in enumerate(shares) if (url := scores_url(output, name, number)) in urls]
+    groups, centres = group_strays(pieces, "is_ood", record["flagged"], lexicon, spread_for(record["scored"]))
+    if record.get("date") and mean is not None:
+        verdict = record["verdict"]
+        for group, is_new in zip(groups, remember_kinds(output, name, record["date"], centres, mean), strict=True):
+            by_chance = max(verdict["expected_false_flags"] / 2, _FEWEST_OF_A_KIND - 1)
+            group["is_new"] = bool(is_new and verdict["abnormal"] and group["flagged"] > by_chance)
+    return groups
 
 
 def _judge(output: Output, name: str, count: int, rule: Rule, method: str, calibration: Array) -> Record:

@@ -1,12 +1,13 @@
-"""Makes room in a result folder for a job's scores, and keeps those of earlier jobs."""
+"""Makes room in a result folder for a job's scores or findings, and keeps those of earlier jobs."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from gric_ray.detector import Detector
+from gric_ray.files import tables
 from gric_ray.pipeline.tasks import spread_for
 from gric_ray.storage import history
-from gric_ray.storage.output import Output, scored
+from gric_ray.storage.output import Output, Record, scored
 from gric_ray.storage.twins import fit_digest
 
 
@@ -14,13 +15,13 @@ def adopt_detector(
     output: Output,
     detector: Detector,
     sources: Mapping[str, str],
-    shrunk: Collection[str],
+    changed: Collection[str],
     fitted_with: dict[str, Any] | None,
 ) -> Iterator[str]:
     """Scores of different fits never share a folder. Yields notes.
 
     The sets of `sources` are about to be scored. Their old scores go to history/ too where the new ones will not
-    cover the same images. `fitted_with` are the settings of the fit, or None for one that was made elsewhere.
+    cover the same images on the same day. `fitted_with` are the fit's settings, or None if it was made elsewhere.
     """
     state = output.state()
     earlier, same_fit = scored(state.get("sets", {})), history.holds_fit(output, detector)
@@ -28,7 +29,7 @@ def adopt_detector(
     leaving = [
         name
         for name, record in earlier.items()
-        if not same_fit or name in shrunk or sources.get(name, record["source"]) != record["source"]
+        if not same_fit or name in changed or sources.get(name, record["source"]) != record["source"]
     ]
     if leaving:
         entry = history.archive(output, leaving, spread)
@@ -37,3 +38,15 @@ def adopt_detector(
     output.drop_scores([*leaving, *sources])
     detector.save(output.detector)
     output.remember(detector=fit_digest(detector), fitted_with=fitted_with)
+
+
+def drop_audits(output: Output, basis: Record, shrunk: Collection[str]) -> Iterator[str]:
+    """Makes room for an audit of `basis["sources"]`. Findings that it will not make again go to history/."""
+    earlier, sources = output.state().get("audits", {}), basis["sources"]
+    replaced = {name: record for name, record in earlier.items() if name in sources}
+    if any(record["basis"] != basis or name in shrunk for name, record in replaced.items()):
+        entry = history.archive_audits(output, replaced, spread_for(sum(r["audited"] for r in replaced.values())))
+        yield f"The earlier findings of {', '.join(replaced)} are now in {entry}."
+    output.remember(audits={name: record for name, record in earlier.items() if name not in sources})
+    for name in sources:
+        tables.remove_parts(output.folder("audit", name))

@@ -19,7 +19,7 @@ from gric_ray.sources.discovery import Found
 from gric_ray.sources.listings import container_key
 from gric_ray.sources.walk import File
 from gric_ray.storage.failures import cause, write_failures
-from gric_ray.storage.output import SET_ASIDE, TRUSTED, Output, Record
+from gric_ray.storage.output import SET_ASIDE, Output, Record
 from gric_ray.vocabulary.classes import Vocabulary, some_of
 
 _LABEL_SAMPLE_BYTES = 256 << 20
@@ -41,9 +41,13 @@ def open_set(name: str, found: Found, output: Output, vocabulary: Vocabulary | N
     """Learns what can be known of a set before anything is encoded."""
     if not (stored := found.embeddings):
         return open_shards(found, output.listings(name), _reads_ahead(name, found, output, vocabulary))
-    stored = replace(stored, files=replace(stored.files, ignore_labels=ignore_labels))
+    stored = replace(stored, files=replace(stored.files, ignore_labels=ignore_labels or stored.files.ignore_labels))
     labels, repeats = count_embeddings(stored.files)
     notes = [f"The set {name} repeats {repeats:,} ids. Every row is scored."] * bool(repeats)
+    if stored.files.is_sifted:
+        left_out = stored.files.rows - labels.total()
+        notes.append(f"The set {name} leaves out {left_out:,} images that were flagged in {found.url}.")
+        found = replace(found, ignored=left_out)
     census = Census(labels, incomplete=tuple(id_ for id_, _ in stored.damaged), names=stored.names)
     return replace(found, embeddings=stored, census=census, notes=(*found.notes, *notes))
 
@@ -58,7 +62,7 @@ def _reads_ahead(name: str, found: Found, output: Output, vocabulary: Vocabulary
         return lambda _: False
     stored, aside = (set(map(tables.shard_of, tables.parts(output.folder(k, name)))) for k in ("embeddings", SET_ASIDE))
     sample: float = 0
-    if vocabulary and name in TRUSTED:
+    if vocabulary:
         sample = math.inf if vocabulary.drops_classes else _LABEL_SAMPLE_BYTES * vocabulary.names_classes
     starts = itertools.accumulate((file.size for file in found.containers), initial=0)
     sampled = {file.name for file, start in zip(found.containers, starts, strict=False) if start < sample}
@@ -77,8 +81,8 @@ def as_given(name: str, found: Found, keep: frozenset[str] | None, output: Outpu
     tables.remove_parts(errors)
     write_failures(errors, damaged, part=-1)
     kept = sum(count for label, count in found.census.labels.items() if keep is None or label in keep)
-    dropped, embeddings = found.census.images - kept, replace(found.embeddings.files, keep=keep)
-    listed = embeddings.rows + len(damaged) - dropped
+    embeddings = found.embeddings.files if keep is None else replace(found.embeddings.files, keep=keep)
+    listed = kept if embeddings.is_sifted else embeddings.rows + len(damaged) - (found.census.images - kept)
     return EmbeddedSet(embeddings, found.census, listed, Counter(cause(reason) for _, reason in damaged))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.looks import LOOKS_COLUMN
 from gric_ray.embeddings.columns import embedding_array
 from gric_ray.errors import BadImageError
 from gric_ray.files import tables
@@ -58,8 +59,9 @@ def decode_chunk(row: pa.Table, decoder: Decoder, ledger: Any) -> pa.Table:
     """The task that feeds GPU actors: the chunk again, with uint8 pixels or a problem beside each image."""
     (chunk,) = Chunk.from_rows(row)
     clock, attempt = Clock(chunk.seconds.items()), Attempt(ledger, f"decode {chunk.name}")
+    looks: dict[int, bytes] = {}
     try:
-        outcomes = list(_decoded(chunk.items, decoder, attempt, clock))
+        outcomes = list(_decoded(chunk.items, decoder, attempt, clock, looks))
     except MachineFaultError as fault:
         attempt.restart(fault)
     columns = {
@@ -70,17 +72,18 @@ def decode_chunk(row: pa.Table, decoder: Decoder, ledger: Any) -> pa.Table:
         "is_jpeg": [isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes],
     }
     attempt.end()
-    return replace(chunk, items=_named(chunk, columns), seconds=dict(clock.seconds)).to_row()
+    return replace(chunk, items=_named(chunk, columns, looks), seconds=dict(clock.seconds)).to_row()
 
 
 def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
     """The `Feed` of whole jobs."""
     (chunk,) = Chunk.from_rows(row)
     items, clock, attempt = chunk.items, Clock(chunk.seconds.items()), Attempt(ledger, f"encode {chunk.name}")
+    looks: dict[int, bytes] = {}
     if "pixels" in items.column_names:
         images = _unpacked(items, actor, on_cpu=attempt.is_retry)
     else:
-        images = _decoded(items, actor.decoder, attempt, clock)
+        images = _decoded(items, actor.decoder, attempt, clock, looks)
     try:
         needs_model = items["problem"].null_count > 0
         if needs_model:
@@ -91,15 +94,22 @@ def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
         attempt.restart(fault)
     vectors, reasons = as_columns(outcomes, next((len(o) for o in outcomes if isinstance(o, np.ndarray)), 1))
     attempt.end()
-    done = _named(chunk, {"embedding": embedding_array(vectors), "reason": reasons})
+    done = _named(chunk, {"embedding": embedding_array(vectors), "reason": reasons}, looks)
     return replace(chunk, items=done, seconds=dict(clock.seconds), span=(started, time.time())).to_row()
 
 
-def _named(chunk: Chunk, columns: dict[str, Any]) -> pa.Table:
-    return pa.table({name: chunk.items[name] for name in ("id", "label", "stamp")} | columns)
+def _named(chunk: Chunk, columns: dict[str, Any], looks: dict[int, bytes]) -> pa.Table:
+    items = chunk.items
+    if looks:
+        columns = columns | {LOOKS_COLUMN: pa.array(map(looks.get, items["stamp"].to_pylist()), pa.binary())}
+    kept = (name for name in ("id", "label", "stamp", LOOKS_COLUMN) if name in items.column_names)
+    return pa.table({name: items[name] for name in kept} | columns)
 
 
-def _decoded(items: pa.Table, decoder: Decoder, attempt: Attempt, clock: Clock) -> Iterator[Outcome]:
+def _decoded(
+    items: pa.Table, decoder: Decoder, attempt: Attempt, clock: Clock, looks: dict[int, bytes]
+) -> Iterator[Outcome]:
+    """Where the decoder measures, it fills `looks`, by stamp."""
     listed, stamps = to_items(items), items["stamp"].to_pylist()
     refusals = [
         BadImageError(attempt.given_up[stamp]) if stamp in attempt.given_up else i.failure or decoder.refusal(i.size)
@@ -126,7 +136,11 @@ def _decoded(items: pa.Table, decoder: Decoder, attempt: Attempt, clock: Clock) 
         watchdog.time(partial(attempt.abandon, stamp, f"the image hangs its decoder: {limit}"))
         try:
             with clock("decoding"):
-                return persist(partial(decoder, data), f"decoding {item.id}, which a lower --max-pixels would skip,")
+                what = f"decoding {item.id}, which a lower --max-pixels would skip,"
+                if not decoder.measures:
+                    return persist(partial(decoder, data), what)
+                pixels, looks[stamp] = persist(partial(decoder.with_looks, data), what)
+                return pixels
         except BadImageError as error:
             return error
 

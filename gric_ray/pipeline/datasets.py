@@ -87,6 +87,8 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     `settings.model` says which model made them.
     """
     settings = settings or Settings()
+    if settings.decisions:
+        raise InputError("decisions need a job: use gric_ray.fit")
     vocabulary, known, spec = Vocabulary(settings), None, None
     has_images = "embedding" not in dataset.columns()
     if has_images or settings.model not in (None, NONE):

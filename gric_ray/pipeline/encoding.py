@@ -25,6 +25,7 @@ class Encoding:
     gpus: float
     settings: Settings
     start: Callable[[Encoder], Runtime] = Encoder.start
+    measures: bool = False
 
     @property
     def decoder(self) -> Decoder:
@@ -37,6 +38,7 @@ class Encoding:
             leave_jpegs=bool(settings.gpu_decode and self.gpus and not self.spec.preprocessing.patch),
             fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
             timeout=settings.decode_timeout,
+            measures=self.measures,
         )
 
     def pool(self) -> Pool:

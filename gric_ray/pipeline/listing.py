@@ -9,12 +9,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from gric_ray.embeddings.stored import EmbeddingFiles
+from gric_ray.embeddings.stored import EmbeddingFiles, divide
 from gric_ray.errors import InputError
 from gric_ray.files.sorting import in_order
 from gric_ray.files.spread import serially
 from gric_ray.fitting.rows import Array, draw
-from gric_ray.pipeline.reduce import divide
 from gric_ray.pipeline.tasks import on_a_worker, on_workers, spread_for
 from gric_ray.sources.base import Census, Container, Shard
 from gric_ray.sources.discovery import Found, Origin, discover

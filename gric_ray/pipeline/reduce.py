@@ -3,26 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from gric_ray.embeddings.stored import EmbeddingFiles, Part
+from gric_ray.embeddings.stored import EmbeddingFiles, divide
 from gric_ray.fitting.rows import Batch, T
 from gric_ray.pipeline.cluster import cpu_count
 from gric_ray.pipeline.tasks import FEW_ROWS, as_task
 
 FAN_IN = 8
-
-
-def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
-    shares: dict[int, list[Part]] = {}
-    rows = 0
-    for part in embeddings.parts:
-        shares.setdefault(rows // rows_each, []).append(part)
-        rows += part.rows
-    return [replace(embeddings, parts=parts) for parts in shares.values()] or [embeddings]
 
 
 @dataclass(frozen=True)

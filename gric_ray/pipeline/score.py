@@ -9,18 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.detector import Detector
-from gric_ray.embeddings.stored import EmbeddingFiles, Failure
-from gric_ray.files import tables
-from gric_ray.fitting.rows import UNLABELLED, Array
+from gric_ray.embeddings.stored import EmbeddingFiles, Failure, in_shares
+from gric_ray.fitting.rows import UNLABELLED, Array, Batch
 from gric_ray.pipeline.progress import progress
-from gric_ray.pipeline.reduce import Distributed, divide
+from gric_ray.pipeline.reduce import Distributed
 from gric_ray.pipeline.tasks import call_for, spread_for
+from gric_ray.sources.columns import Columns
 from gric_ray.storage.failures import cause, write_failures
 from gric_ray.storage.output import Output
-from gric_ray.storage.scores import write_scores
+from gric_ray.storage.scores import GROUP, scores_url, write_scores
 from gric_ray.verdicts.adapting import Adaptation
-
-_ROWS_A_FILE = 16_384
 
 # For scores that no embedding gives: from a share of a set to what finds them, by detector, for some of its ids.
 Given = Callable[[EmbeddingFiles], Callable[[Array], Mapping[str, Array]]]
@@ -45,6 +43,7 @@ class _Share:
     set_name: str
     number: int
     embeddings: EmbeddingFiles
+    columns: Columns
     given: Callable[[Array], Mapping[str, Array]] | None
 
 
@@ -55,10 +54,14 @@ def score_sets(
     output: Output,
     given: Mapping[str, Given],
     adapted: Collection[str],
+    columns: Mapping[str, Columns],
 ) -> dict[str, Scored]:
     def shares(name: str) -> list[_Share]:
-        some = enumerate(divide(sets[name], _ROWS_A_FILE))
-        return [_Share(name, number, share, given[name](share) if name in given else None) for number, share in some]
+        some = enumerate(in_shares(columns[name].beside(sets[name])))
+        return [
+            _Share(name, number, share, columns[name], given[name](share) if name in given else None)
+            for number, share in some
+        ]
 
     counts = dict.fromkeys(sets, Scored())
     turns = [[name for name in sets if name not in adapted], *([name] for name in adapted)]
@@ -75,9 +78,10 @@ def score_sets(
 
 
 def _score(detector: Detector, adaptation: Adaptation | None, output: Output, share: _Share) -> Scored:
-    scored, failures = [], list[Failure]()
+    scored, named, failures = [], [], list[Failure]()
     for batch, failed in share.embeddings.read():
         failures += failed
+        named.append(batch.with_features(batch.features[:, :0].copy()))
         table = detector.score(batch.features, pixel_scores=share.given(batch.ids) if share.given else None)
         table = detector.adapted(table, batch.features, adaptation) if adaptation else table
         table = table.append_column("q_value", pa.nulls(len(table), pa.float64()))  # once all p-values are known
@@ -88,7 +92,10 @@ def _score(detector: Detector, adaptation: Adaptation | None, output: Output, sh
     if not sum(map(len, scored)):
         return Scored(failures=causes)
     table = pa.concat_tables(scored)
-    write_scores(tables.part_url(output.folder("scores", share.set_name), [share.number]), table)
+    table = table.append_column(GROUP, pa.nulls(len(table), pa.string()))
+    for name, column in share.columns.of(Batch.concatenate(named), share.embeddings).items():
+        table = table.append_column(name, column)
+    write_scores(scores_url(output, share.set_name, share.number), table)
     classes = pa.array(detector.labeller.labels if detector.labeller else [], pa.string())
     return Scored(
         scored=len(table),

@@ -14,7 +14,7 @@ from ray.data.block import BlockMetadata
 from gric_ray.pipeline.chunks import Chunk
 from gric_ray.pipeline.ledger import Attempt
 from gric_ray.pipeline.targets import Assignment
-from gric_ray.sources.base import Container, Contents, Item, Sequential, to_items, to_table
+from gric_ray.sources.base import LISTING, Container, Contents, Item, Sequential, to_items, to_table
 from gric_ray.sources.kinds import CONTAINERS
 from gric_ray.storage.claims import Claims
 from gric_ray.storage.store import read_rows
@@ -92,7 +92,7 @@ def _pieces(assignment: Assignment, sizes: Iterator[int], most_bytes: int) -> It
 
 def _pending(assignment: Assignment) -> pa.Table:
     target = assignment.target
-    items = target.listings.load(assignment.shard.key).items
+    items = target.listings.load(assignment.shard.key).items.select(LISTING.names)
     return items.filter(Claims.of(items, assignment.holding, target.store.attempt, target.keep).pending)
 
 

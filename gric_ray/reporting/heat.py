@@ -32,7 +32,7 @@ def painters(output: Output, detector: Detector, name: str, ids: Collection[str]
     span = max(1.5 * (high - usual), 1e-9)
     return {
         id_: partial(_painted, (PatchKnn.heat_map(numbers) - usual) / span, detector.encoder.preprocessing)
-        for batch, _ in replace(stored_embeddings(folder), only_ids=frozenset(ids)).read()
+        for batch, _ in replace(stored_embeddings(folder).files, only_ids=frozenset(ids)).read()
         for id_, numbers in zip(batch.ids, batch.features, strict=True)
     }
 

@@ -5,41 +5,53 @@ import contextlib
 import io
 from collections.abc import Callable, Collection, Mapping
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 from gric_ray.decoding.decode import decode
 from gric_ray.errors import BadImageError, GricRayError
+from gric_ray.files import tables
 from gric_ray.settings import Settings
-from gric_ray.sources.base import to_items
-from gric_ray.sources.kinds import SOURCES
-from gric_ray.storage.output import Output
+from gric_ray.sources.columns import PATH
+from gric_ray.sources.kinds import EMBEDDINGS
+from gric_ray.storage.images import Images
+from gric_ray.storage.output import Record
 
 SIDE = 144
 
 Painter = Callable[[Image.Image], Image.Image]
 
 
+def paths_of(folder: str, record: Record, ids: Collection[str]) -> dict[str, str | None]:
+    """Each id with the `path` of its row in a folder of scores or findings, where the embeddings came with one."""
+    paths: dict[str, str | None] = dict.fromkeys(ids)
+    for table in tables.read_parts(folder, ["id", PATH]) if record["kind"] == EMBEDDINGS else ():
+        if PATH not in table.column_names:
+            break
+        table = table.filter(pc.is_in(table["id"], pa.array(paths, pa.string())))
+        paths |= zip(table["id"].to_pylist(), table[PATH].to_pylist(), strict=True)
+    return paths
+
+
 def thumbnails(
-    output: Output, name: str, kind: str, ids: Collection[str], painters: Mapping[str, Painter] | None = None
+    images: Images, paths: Mapping[str, str | None], painters: Mapping[str, Painter] | None = None
 ) -> dict[str, str]:
-    """JPEG data URLs by id. A set of embeddings has none, and an image that has gone is left out."""
+    """JPEG data URLs by id. An image that has gone is left out."""
     found: dict[str, str] = {}
-    if kind not in SOURCES or not ids:
-        return found
     with contextlib.suppress(GricRayError, OSError):
-        for listing in output.listings(name).search(ids):
-            items = to_items(listing)
-            for item, data in zip(items, SOURCES[kind].read(items), strict=True):
-                with contextlib.suppress(BadImageError):
-                    if isinstance(data, bytes):
-                        found[item.id] = _thumbnail(data, (painters or {}).get(item.id))
+        for item, data in images.read(images.locate(paths).values()):
+            with contextlib.suppress(BadImageError):
+                if isinstance(data, bytes):
+                    jpeg = thumbnail(data, SIDE, (painters or {}).get(item.id))
+                    found[item.id] = "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
     return found
 
 
-def _thumbnail(data: bytes, paint: Painter | None) -> str:
-    image = decode(data, side=SIDE, max_pixels=Settings.max_pixels)
-    image.thumbnail((SIDE, SIDE))
+def thumbnail(data: bytes, side: int, paint: Painter | None = None) -> bytes:
+    image = decode(data, side=side, max_pixels=Settings.max_pixels)
+    image.thumbnail((side, side))
     image = paint(image) if paint else image
     jpeg = io.BytesIO()
-    image.save(jpeg, "JPEG", quality=70, optimize=True, comment=b"")
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    image.save(jpeg, "JPEG", quality=70 if side == SIDE else 85, optimize=True, comment=b"")
+    return jpeg.getvalue()

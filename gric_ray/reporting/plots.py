@@ -2,7 +2,7 @@
 
 import base64
 import io
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -56,6 +56,23 @@ def roc(curves: dict[str, tuple[Array, Array]]) -> str:
         shares = [1 - np.searchsorted(np.sort(scores), cuts) / len(scores) for scores in (inliers, outliers)]
         axes.plot(*shares, linewidth=1.5, label=name)
     axes.plot([0, 1], [0, 1], color="#b9bec6", linewidth=1, linestyle=":")
+    return _data_url(axes)
+
+
+def trend(days: list[dict[str, Any]]) -> str:
+    """`days` are rows of the history, in order."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    axes = _axes("", "% of the day's images")
+    dates, abnormal = np.array([day["date"] for day in days], "datetime64[D]"), [bool(day["abnormal"]) for day in days]
+    flagged, strays = (
+        np.array([100 * (d[key] or 0) / d["scored"] for d in days]) for key in ("flagged", "strays_estimate")
+    )
+    axes.plot(dates, flagged, color=_TRUSTED, marker=".", linewidth=1, label="flagged")
+    axes.plot(dates[abnormal], strays[abnormal], "o", color=_CHECKED, label="strays, on abnormal days")
+    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=1, maxticks=7))
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    axes.set_ylim(bottom=0)
     return _data_url(axes)
 
 

@@ -1,5 +1,6 @@
 """What the report learns from embeddings: the nearest trusted image, and groups of flagged images."""
 
+import itertools
 import operator
 import warnings
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from gric_ray.fitting.rows import Array, Batch, Rows, unit
 MOST_GROUPS = 6
 _IMAGES_A_GROUP = 10
 _WORDS_A_NAME = 3
+_LEAST_APART = 0.45
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Group:
     words: tuple[str, ...]
     share: float
     ids: list[str]  # most typical first
+    centre: Array  # the mean of its unit-length embeddings
 
 
 def fetch(rows: Rows, ids: Collection[str]) -> Batch:
@@ -50,14 +53,25 @@ def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
     return trusted.reduce(best, better)[1]
 
 
+def _apart(a: Array, b: Array) -> float:
+    """The squared distance between two clusters' centres, over that of their members to their own."""
+    within = (len(a) * a.var(axis=0).sum() + len(b) * b.var(axis=0).sum()) / (len(a) + len(b))
+    return float(((a.mean(axis=0) - b.mean(axis=0)) ** 2).sum() / max(within, 1e-12))
+
+
 def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
-    """k-means clusters, largest first. Clusters with the same nearest word, or set of words, are one group."""
+    """k-means clusters, largest first. Those that lie close, or have the same nearest words, are one group."""
     from sklearn.cluster import KMeans  # slow to import, and workers import this module
 
     directions = unit(flagged.features)
     with warnings.catch_warnings(action="ignore"):  # fewer distinct images than clusters is fine
         count = int(np.clip(len(flagged) // _IMAGES_A_GROUP, 1, MOST_GROUPS))
         clusters = KMeans(count, n_init=3, random_state=0).fit_predict(directions)
+
+    for first, second in itertools.combinations(np.unique(clusters), 2):
+        a, b = directions[clusters == first], directions[clusters == second]
+        if len(a) and len(b) and _apart(a, b) < _LEAST_APART:
+            clusters[clusters == second] = first
 
     def words(members: Array) -> tuple[str, ...]:
         if lexicon is None:
@@ -73,5 +87,12 @@ def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
     found = []
     for members in (np.isin(clusters, some) for some in joined.values()):
         typical = np.argsort(-(directions[members] @ directions[members].mean(axis=0)))
-        found.append(Group(words(members), float(members.mean()), flagged.ids[members][typical].tolist()))
+        found.append(
+            Group(
+                words(members),
+                float(members.mean()),
+                flagged.ids[members][typical].tolist(),
+                directions[members].mean(axis=0),
+            )
+        )
     return sorted(found, key=lambda group: -group.share)

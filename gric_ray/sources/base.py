@@ -18,6 +18,7 @@ from gric_ray.fitting.rows import UNLABELLED
 from gric_ray.sources.walk import File
 
 UNREADABLE = "cannot read"
+CELLS = "cells"  # a listing may have this column too: what else the source says of each image, as JSON
 
 _ROWS_AT_ONCE = 16_384
 

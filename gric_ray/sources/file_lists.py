@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 import pyarrow as pa
 
@@ -12,7 +11,7 @@ from gric_ray.decoding.formats import is_image_by_name
 from gric_ray.errors import InputError
 from gric_ray.files import text
 from gric_ray.files.sorting import in_order
-from gric_ray.sources.base import Index
+from gric_ray.sources.base import CELLS, Index
 from gric_ray.sources.loose_files import index_of, path_of
 from gric_ray.sources.stretches import MOST_FILES, cut
 from gric_ray.sources.walk import describe
@@ -23,12 +22,12 @@ _COLUMNS: dict[str, tuple[str, ...]] = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "url", "uri", "imageurl"),
     "label": ("label", "class", "classname", "category"),
 }
-_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string()})
+_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string(), CELLS: pa.string()})
 _NAME_THEN_TEXT = re.compile(r'"?(.+\.[A-Za-z]\w{1,3})"?\s*[,;\s]\s*"?([^/\\]+?)"?')
 _PATH_THEN_NUMBER = re.compile(r"(.+?)\s+(-?\d+)")
 
 
-Entry = tuple[str, str | None]  # path, label
+Entry = tuple[str, str | None, str | None]  # path, label, cells
 
 
 def sheets(url: str) -> Iterator[list[Entry]]:
@@ -39,7 +38,7 @@ def sheets(url: str) -> Iterator[list[Entry]]:
     ordered = (
         entry
         for table in in_order(unsorted, [("path", "ascending")])
-        for entry in zip(table["path"].to_pylist(), table["label"].to_pylist(), strict=True)
+        for entry in zip(*(column.to_pylist() for column in table.columns), strict=True)
     )
     repeats = (list(same) for _, same in itertools.groupby(ordered, lambda entry: entry[0]))
     return ([entry for same in some for entry in same] for some in cut(repeats, lambda same: same[0][0]))
@@ -48,32 +47,26 @@ def sheets(url: str) -> Iterator[list[Entry]]:
 def index_sheet(url: str, root: str, sheet: list[Entry]) -> Index:
     """An image's id is its path as the list spells it. A path that is listed twice counts once."""
     labels: dict[str, str | None] = {}
-    for path, label in sheet:
+    for path, label, _ in sheet:
         if labels.setdefault(path, label) != label:
             raise InputError(f"{url} lists {path} twice, labelled {labels[path]} and {label}")
     urls = {path: path_of(root, path, listed=True) for path in labels}
     each = map if all(map(files.is_local, urls.values())) else files.in_flight
     found = list(each(lambda path: describe(urls[path], path), labels))
-    return replace(index_of(found, labels.values()), ignored=len(sheet) - len(labels))
+    cells = {path: some for path, _, some in reversed(sheet)}
+    items = index_of(found, labels.values()).items.append_column(CELLS, pa.array(map(cells.get, labels), pa.string()))
+    return Index(items, ignored=len(sheet) - len(labels))
 
 
-def column(url: str, name: str) -> Iterator[Entry]:
-    """Each path with its cell of another column."""
-    rows = text.table(text.Text.at(url), _COLUMNS | {"label": (text.heading(name),)}, required="path")
-    if "label" not in next(rows or iter(()), {}):
-        raise InputError(f"{url} has no column {name!r}")
-    return _entries(url, _COLUMNS | {"label": (text.heading(name),)})
-
-
-def _entries(url: str, columns: Mapping[str, Sequence[str]] = _COLUMNS) -> Iterator[Entry]:
+def _entries(url: str) -> Iterator[Entry]:
     contents = text.Text.at(url)
-    rows = text.table(contents, columns, required="path")
-    pairs = map(_split, text.lines(contents)) if rows is None else ((r["path"], r.get("label", "")) for r in rows)
-    for written, given in pairs:
+    rows = text.table(contents, _COLUMNS, required="path", rest=CELLS)
+    plain = ((*_split(line), None) for line in text.lines(contents))
+    for written, given, cells in plain if rows is None else ((r["path"], r.get("label", ""), r[CELLS]) for r in rows):
         path = written if "://" in written else written.replace("\\", "/").removeprefix("./")
         if not path:
             raise InputError(f"{url} has a row with the label {given!r} and no path")
-        yield path, None if given in ("", "-1") else given
+        yield path, None if given in ("", "-1") else given, cells
 
 
 def _split(line: str) -> tuple[str, str]:

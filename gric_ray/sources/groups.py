@@ -1,65 +1,40 @@
-"""--group-by: finds the group of some images in their source, so that no stage has to carry it along."""
+"""--group-by: the group of each of some images."""
 
-import itertools
-import operator
-import os
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from gric_ray.embeddings.columns import label_strings, required_column
+from gric_ray.embeddings.columns import label_strings
 from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import InputError
-from gric_ray.files import tables
 from gric_ray.fitting.rows import UNLABELLED, Array, Batch
 from gric_ray.fitting.split import FOLDER, Grouping, by_folder
-from gric_ray.sources import file_lists
-from gric_ray.sources.base import Item, to_items
+from gric_ray.sources.columns import Columns, Home
 from gric_ray.sources.discovery import Found
-from gric_ray.sources.listings import Listings
-from gric_ray.sources.parquet_images import ParquetImages
-
-_Pairs = Iterator[tuple[str, str | None]]  # id, group
 
 
-def grouping_of(found: Found, listings: Listings, column: str | None) -> Grouping | None:
+def grouping_of(found: Found, home: Home | None, column: str | None) -> Grouping | None:
     """Refuses at once a column that the source lacks."""
     if column is None or column.lower() == FOLDER:
         return by_folder if column else None
-    if found.embeddings:
-        rows = replace(found.embeddings.files, labels_from=column)
-        replace(rows, parts=rows.parts[:1]).reduce(len, operator.add, features=False)
-        return partial(_looked_up, partial(_of_embeddings, rows))
-    if found.kind == ParquetImages.name:
-        first = to_items(listings.load(found.shards[0].key).items[:1])
-        list(_cells(first, column))
-        return partial(_looked_up, partial(_of_parquet, listings, column))
-    if found.url.lower().endswith(file_lists.SUFFIXES):
-        file_lists.column(found.url, column)
-        return partial(_looked_up, lambda _: file_lists.column(found.url, column))
-    raise InputError(f"{found.url} has no columns; use --group-by folder, or a list with path and {column} columns")
+    columns, stored = Columns((column,), home), found.embeddings.files if found.embeddings else None
+    if found.is_listed and not columns.among(stored):
+        raise InputError(f"{found.url} has no column {column!r}; --group-by takes a column of a table, or folder")
+    return partial(_groups, columns, stored)
 
 
-def _looked_up(search: Callable[[frozenset[str]], _Pairs], rows: Batch) -> Array:
-    ids = frozenset(rows.ids)
-    groups = {id_: group for id_, group in search(ids) if id_ in ids}
+def _groups(columns: Columns, stored: EmbeddingFiles | None, rows: Batch) -> Array:
+    batches = [rows]
+    if stored and not columns.home:
+        batches = [
+            batch for batch, _ in replace(columns.beside(stored), only_ids=frozenset(rows.ids)).read(features=False)
+        ]
+    groups = {
+        id_: group
+        for batch in filter(len, batches)
+        for id_, group in zip(batch.ids, label_strings(columns.of(batch)[columns.names[0]]).to_pylist(), strict=True)
+    }
+    if not any(groups.values()):
+        raise InputError(f"no image has a value in the column {columns.names[0]!r}")
     return np.array([groups.get(id_) or UNLABELLED for id_ in rows.ids], dtype=object)
-
-
-def _of_embeddings(rows: EmbeddingFiles, ids: frozenset[str]) -> _Pairs:
-    for batch, _ in replace(rows, only_ids=ids).read(features=False):
-        yield from zip(batch.ids, batch.labels, strict=True)
-
-
-def _of_parquet(listings: Listings, column: str, ids: frozenset[str]) -> _Pairs:
-    return _cells((item for rows in listings.search(ids) for item in to_items(rows)), column)
-
-
-def _cells(listed: Iterable[Item], column: str) -> _Pairs:
-    items = sorted((item for item in listed if not item.problem), key=lambda item: item.url)
-    for (url, size), some in itertools.groupby(items, lambda item: (os.fsdecode(item.url), item.file_size)):
-        with tables.open_parquet(url, size) as file:
-            cells = label_strings(file.read([required_column(file.schema_arrow, column, url)]).column(0))
-        yield from ((item.id, cells[item.position].as_py()) for item in some)

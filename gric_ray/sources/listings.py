@@ -1,5 +1,6 @@
 """A set's saved indexes, one file a shard. Tasks read their own, and the report finds pictures through them."""
 
+import bisect
 import itertools
 import json
 import os
@@ -41,9 +42,26 @@ class Listings:
             return [Shard(container_key(file), unlisted=file)], Census()
         return self._count(file, source.indexes(file), saving=True) or ([], Census())
 
-    def search(self, ids: Collection[str]) -> Iterator[pa.Table]:
-        wanted = pa.array(list(ids), pa.string())
-        return (listing.filter(pc.is_in(listing["id"], wanted)) for listing in tables.read_parts(self.folder))
+    def search(self, ids: Collection[str], shards: Collection[str] | None = None) -> Iterator[pa.Table]:
+        """The rows with these ids, from some shards or from all. A file is read only if its range of ids has any."""
+        ordered = sorted(ids)
+        wanted = pa.array(ordered, pa.string())
+
+        def rows(url: str, size: int) -> pa.Table:
+            with tables.open_parquet(url, size) as file:
+                ranges = [file.metadata.row_group(group).column(0).statistics for group in range(file.num_row_groups)]
+                groups = [
+                    group
+                    for group, span in enumerate(ranges)
+                    if not (span and span.has_min_max)
+                    or bisect.bisect_left(ordered, span.min) < bisect.bisect_right(ordered, span.max)
+                ]
+                listing = file.read_row_groups(groups, use_threads=False)
+            return listing.filter(pc.is_in(listing["id"], wanted))
+
+        if shards is not None:
+            return (items.filter(pc.is_in(items["id"], wanted)) for items in (self.load(key).items for key in shards))
+        return filter(len, files.map_at(self.folder, lambda part: rows(*part), tables.parts(self.folder).items()))
 
     def keys(self) -> set[str]:
         return {url.removesuffix(".parquet").rpartition("-")[2] for url in tables.parts(self.folder)}
@@ -61,7 +79,7 @@ class Listings:
             table = tables.read_table(self._url(key))
         except tables.DAMAGE:
             return None
-        return Index(table.cast(LISTING), **json.loads(table.schema.metadata[b"index"]))
+        return Index(table.replace_schema_metadata(), **json.loads(table.schema.metadata[b"index"]))
 
     def _standing(self, source: Container, file: File) -> Iterator[Index]:
         url = os.fsencode(file.url)

@@ -58,10 +58,10 @@ def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
     )
 
 
-def stored_embeddings(folder: str) -> EmbeddingFiles:
+def stored_embeddings(folder: str) -> FoundEmbeddings:
     """The parts that a job wrote into `folder`."""
     parts = [File(url, url.rpartition("/")[2], size, "") for url, size in tables.parts(folder).items()]
-    return open_embeddings(folder, parts).files
+    return open_embeddings(folder, parts)
 
 
 def _read_footer(file: File) -> _Footer:

@@ -19,7 +19,7 @@ from gric_ray.sources.walk import File, info_of, is_litter
 MARKER = "gric-ray.json"  # what makes a folder a result folder
 
 _PART_OF_A_RESULT = re.compile(
-    rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
+    rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
 )
 
 
@@ -82,6 +82,8 @@ class Surveyor:
         folder, _, name = file.url.rpartition("/")
         if name == "metrics.parquet":
             return info_of(f"{folder}/{MARKER}") is not None
+        if folder.endswith(("/work", "/decisions", "/kinds")) and tables.PART.fullmatch(name):
+            return True
         return not self.takes_results and _PART_OF_A_RESULT.fullmatch(file.name) is not None
 
     def _of_images(self, index: Index) -> Survey:

@@ -22,6 +22,16 @@ def read_failures(folder: str) -> pa.Table:
     return pa.concat_tables([ERRORS.empty_table(), *tables.read_parts(folder)])
 
 
+def examples_of(folder: str) -> dict[str, list[dict[str, str]]]:
+    """A few rows of each cause."""
+    examples: dict[str, list[dict[str, str]]] = {}
+    for table in tables.read_parts(folder):
+        for row in table.to_pylist():
+            examples.setdefault(cause(row["reason"]), []).append(row)
+        examples = {why: sorted(rows, key=lambda row: row["id"])[:5] for why, rows in examples.items()}
+    return examples
+
+
 def cause(reason: str) -> str:
     """A reason is `cause: detail`."""
     return reason.partition(": ")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
+from dataclasses import fields
 from datetime import UTC, datetime
 from functools import partial
 
@@ -11,8 +12,9 @@ from gric_ray.errors import InputError
 from gric_ray.files import tables
 from gric_ray.files.records import ARRAYS_FILE, digest
 from gric_ray.files.spread import Spread
-from gric_ray.storage.output import HISTORY, Output, Record, scored
+from gric_ray.storage.output import HISTORY, TRUSTED, Output, Record, scored
 from gric_ray.storage.twins import fit_digest
+from gric_ray.verdicts.sets import Verdict
 
 
 def describe_detector(detector: Detector) -> Record:
@@ -44,20 +46,56 @@ def holds_fit(output: Output, detector: Detector) -> bool:
 
 def archive(output: Output, names: Collection[str], spread: Spread) -> str:
     """Copies the folder's detector and these sets' scores, and returns the entry. Run twice, it makes one entry."""
-    state = output.state()
+    state, run = output.state(), _last_run(output)
     sets = {name: record for name, record in scored(state.get("sets", {})).items() if name in names}
-    run = {"versions": {"gric-ray": "0.1.0"}, "notes": [], "metrics": [], "started_at": 0} | state.get("run", {})
     run |= {"sets": sets, "metrics": [row for row in run["metrics"] if {row["set"], "id_test"} <= sets.keys()]}
     with contextlib.suppress(InputError):  # the scores of a damaged detector are worth keeping too
         run["detector"] = describe_detector(Detector.load(output.detector))
-    day = datetime.fromtimestamp(run["started_at"], UTC)
-    entry = output.within(f"{HISTORY}/{day:%Y-%m-%d_%H%M%S}_{tables.key_of([state.get('detector'), sets])[:6]}")
-
     own = [name for name in files.sizes(output.detector) if name == "detector.json" or ARRAYS_FILE.fullmatch(name)]
     urls = [f"{output.detector}/{name}" for name in own]
     urls += [url for name in sets for url in tables.parts(output.folder("scores", name))]
+    output.remember(days=verdicts_of(output, run))  # they outlive `clean`, and spare a reading of every entry
+    return _enter(output, run, urls, spread, detector=state.get("detector"), sets=sets)
+
+
+def archive_audits(output: Output, audits: dict[str, Record], spread: Spread) -> str:
+    run = _last_run(output) | {"sets": audits, "audits": audits, "metrics": []}
+    run.pop("detector", None)
+    urls = [url for name in audits for url in tables.parts(output.folder("audit", name))]
+    return _enter(output, run, urls, spread, sets=audits, audits=audits)
+
+
+def verdicts_of(output: Output, run: Record) -> list[Record]:
+    """A row for each checked set and date, in order of date. Days that an earlier detector scored are among them."""
+    days = {_day(row): row for row in [*output.state().get("days", []), *_verdict_rows(run)]}
+    return sorted(days.values(), key=lambda row: row["date"] or "")
+
+
+def _day(row: Record) -> tuple[str, str | None]:
+    return row["set"], row["date"]
+
+
+def _verdict_rows(run: Record) -> list[Record]:
+    return [
+        {"set": name, "date": record.get("date"), "scored": record["scored"], "flagged": record["flagged"]}
+        | {field.name: record.get("verdict", {}).get(field.name) for field in fields(Verdict)}
+        | {"new_kinds": "; ".join(g["name"] for g in record.get("groups", []) if g.get("is_new")) or None}
+        | {"detector": run.get("detector", {}).get("fit")}
+        for name, record in scored(run["sets"]).items()
+        if name not in TRUSTED
+    ]
+
+
+def _last_run(output: Output) -> Record:
+    run = {"versions": {"gric-ray": "0.1.0"}, "notes": [], "metrics": [], "started_at": 0}
+    return {key: value for key, value in (run | output.state().get("run", {})).items() if key != "audits"}
+
+
+def _enter(output: Output, run: Record, urls: list[str], spread: Spread, **state: object) -> str:
+    day = datetime.fromtimestamp(run["started_at"], UTC)
+    entry = output.within(f"{HISTORY}/{day:%Y-%m-%d_%H%M%S}_{tables.key_of(state.values())[:6]}")
     list(spread(partial(_copy, output.root, entry.root), urls))
-    entry.remember(sets=sets, detector=state.get("detector"))
+    entry.remember(**state)
     entry.finish(run)
     return entry.root
 

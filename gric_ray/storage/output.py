@@ -23,6 +23,7 @@ FORMAT = 2  # of the folder. Format 1 named no part for its shard; `storage/reho
 ID, ID_TEST, CALIBRATION = "id", "id_test", "calibration"
 TRUSTED = (ID, ID_TEST, CALIBRATION)
 UNJUDGED = (ID, CALIBRATION)  # the detector has seen them, so they get no verdict and no q-values
+SCORES, AUDIT = "scores", "audit"
 HISTORY, SET_ASIDE, PIXEL_SCORES = "history", "set-aside", "pixel_scores"
 
 Record = dict[str, Any]
@@ -61,11 +62,24 @@ class Output:
         return f"{self.root}/report.html"
 
     @property
+    def decisions(self) -> str:
+        return f"{self.root}/decisions"
+
+    @property
+    def work(self) -> str:
+        """For the files that a stage passes between its tasks."""
+        return f"{self.root}/work"
+
+    @property
+    def run_file(self) -> str:
+        return f"{self.root}/{_RUN}"
+
+    @property
     def state_file(self) -> str:
         return f"{self.root}/{_STATE}"
 
     def folder(self, kind: str, name: str) -> str:
-        """The parts of one set: `kind` is embeddings, scores, errors or listing."""
+        """The parts of one set: `kind` is embeddings, scores, audit, errors or listing."""
         return f"{self.root}/{kind}/set={name}"
 
     def within(self, folder: str) -> "Output":
@@ -83,7 +97,7 @@ class Output:
         return tables.read_parts(self.folder("scores", name), columns)
 
     def state(self) -> Record:
-        """What earlier jobs left here: their `encoder`, their `detector`'s digest, their `sets`, and the last `run`."""
+        """What earlier jobs left here: their `encoder`, their `detector`'s digest, `sets`, `audits` and last `run`."""
         state = read_json(self.state_file, FORMAT)
         if state is None and (foreign := [name for name in files.sizes(self.root) if name in _OVERWRITTEN]):
             raise InputError(f"{self.root} holds a {foreign[0]} that gric-ray did not write; choose another --out")
@@ -102,7 +116,7 @@ class Output:
         """Mark the folder as unfinished. Its scores stay until others are about to take their place."""
         last = None
         with contextlib.suppress(InputError):  # a damaged run.json must not keep the job from writing a new one
-            last = read_json(f"{self.root}/{_RUN}", FORMAT)
+            last = read_json(self.run_file, FORMAT)
         self.remember(**{"run": last | {"sets": {}}} if last else {})
         for name in _OVERWRITTEN:
             files.remove(f"{self.root}/{name}")
@@ -117,10 +131,10 @@ class Output:
                 tables.remove_parts(f"{self.root}/scores/{entry}")
 
     def finish(self, run: Record) -> None:
-        write_json(f"{self.root}/{_RUN}", run, FORMAT)
+        write_json(self.run_file, run, FORMAT)
 
     def run(self) -> dict[str, Any]:
-        run = read_json(f"{self.root}/{_RUN}", FORMAT)
+        run = read_json(self.run_file, FORMAT)
         if run is None:
             raise InputError(f"{self.root} holds no finished job (no {_RUN}); run the job's command, which resumes")
         return run

@@ -7,7 +7,14 @@ from gric_ray.embeddings.columns import FORMAT, FORMAT_KEY
 from gric_ray.files import tables
 from gric_ray.fitting.calibration import p_values
 from gric_ray.fitting.rows import Array
+from gric_ray.storage.output import Output
 from gric_ray.verdicts.discoveries import Rule, Tally
+
+GROUP = "stray_group"
+
+
+def scores_url(output: Output, name: str, share: int) -> str:
+    return tables.part_url(output.folder("scores", name), [share])
 
 
 def write_scores(url: str, table: pa.Table) -> None:

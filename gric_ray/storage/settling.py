@@ -102,7 +102,7 @@ def _settle_embeddings(
             kept.append(table.filter(positions >= 0))
             places.append(positions[positions >= 0])
         if sum(map(len, kept)):
-            joined = _as_listed(pa.concat_tables(kept), np.concatenate(places), claims.items)
+            joined = _as_listed(pa.concat_tables(kept, promote_options="default"), np.concatenate(places), claims.items)
             new = store.write_embeddings(key, joined)
             written.add(new.url)
             yield new, len(joined)
@@ -114,7 +114,8 @@ def _as_listed(rows: pa.Table, positions: Array, items: pa.Table) -> pa.Table:
     order = np.argsort(positions)
     rows, listed = rows.take(order), items.take(positions[order])
     stamps = pc.if_else(unreadable_among(listed), rows["stamp"], listed["stamp"])
-    return pa.table({"id": listed["id"], "label": listed["label"], "embedding": rows["embedding"], "stamp": stamps})
+    stored = dict(zip(rows.column_names, rows.columns, strict=True))
+    return pa.table(stored | {"id": listed["id"], "label": listed["label"], "stamp": stamps})
 
 
 def _settle_errors(

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gric_ray.decoding.looks import LOOKS_COLUMN
 from gric_ray.embeddings.columns import ENCODER_KEY, FORMAT, FORMAT_KEY
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.files import tables
 from gric_ray.sources.base import may_pass
 from gric_ray.storage.failures import ERRORS
 
-EMBEDDING_COLUMNS = ["id", "label", "embedding", "stamp"]
+EMBEDDING_COLUMNS = ["id", "label", "embedding", "stamp", LOOKS_COLUMN]  # only an audit adds the last
 
 
 class StoredFile(NamedTuple):
@@ -57,7 +58,7 @@ class SetStore:
 
     def write_embeddings(self, shard: str | None, rows: pa.Table, *, aside: bool = False) -> StoredFile:
         metadata = {ENCODER_KEY: json.dumps(self.encoder.to_json()), FORMAT_KEY: str(FORMAT)}
-        table = rows.select(EMBEDDING_COLUMNS).replace_schema_metadata(metadata)
+        table = rows.select([c for c in EMBEDDING_COLUMNS if c in rows.column_names]).replace_schema_metadata(metadata)
         return _write(self.aside if aside else self.embeddings, shard, table)
 
     def write_errors(self, shard: str, rows: pa.Table) -> StoredFile:

@@ -47,10 +47,8 @@ class Rule:
     def applied(self, scores: pa.Table, tally: Tally) -> pa.Table:
         """Some scores of the set of this `tally`, with `q_value` and `is_ood` derived from `p_value`."""
         p = scores["p_value"].to_numpy()
-        rest = scores.drop_columns([name for name in ("q_value", "is_ood") if name in scores.column_names])
-        at = rest.column_names.index("p_value") + 1
-        flagged = rest.add_column(at, "is_ood", pa.array(p <= self.cut(tally)))
-        return flagged.append_column("q_value", pa.array(tally.q_values(p)))
+        columns = dict(zip(scores.column_names, scores.columns, strict=True))
+        return pa.table(columns | {"is_ood": p <= self.cut(tally), "q_value": tally.q_values(p)})
 
     def cut(self, tally: Tally) -> float:
         """The p-value up to which a set's images are flagged."""

@@ -2,29 +2,18 @@ import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import gric_ray
 from gric_ray.detector import Lexicon
 from gric_ray.fitting.rows import Batch
 from gric_ray.reporting import similarity
-from tests.conftest import require_program
 from tests.support import data
-
-MARKUP = "<img src=x onerror=alert(1)> {{7*7}} \"'&.png"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = require_program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture(scope="module")
 def result(reference, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    strays = {f"{'long' * 30}/{name}{MARKUP}": png for name, png in data.strays(30).items()}
+    strays = {f"{'long' * 30}/{name}{data.MARKUP}.png": png for name, png in data.strays(30).items()}
     odd = data.write_folder(folder / "odd", strays | {"<script>broken.png": b"<b>no"})
     out = shutil.copytree(reference.folder, folder / "out")
     return gric_ray.score(out, {"odd": odd}, out=out)
@@ -66,7 +55,7 @@ def test_the_report_is_bounded_and_survives_the_loss_of_its_sources(local_ray, t
     assert "nearest trusted: 0-" in page.read_text()
     new.unlink()
     gric_ray.report(page.parent)
-    assert "The set new has no groups or neighbours" in page.read_text()
+    assert "The set new has no neighbours" in page.read_text()
 
 
 def test_groups_are_named_by_their_nearest_words():

@@ -64,7 +64,7 @@ def test_groups_come_from_a_column_of_any_source_or_from_folders(reference, imag
         with pytest.raises(InputError, match="no column 'site'"):
             gric_ray.fit(source, out=tmp_path / "refused", settings=replace(settings, group_by="site"))
         assert len(gric_ray.fit(source, out=tmp_path / source.stem, settings=settings).calibration["fused"]) == 45
-    with pytest.raises(InputError, match="has no columns"):
+    with pytest.raises(InputError, match="a column of a table, or folder"):
         gric_ray.fit(images / "id", out=tmp_path / "refused", settings=settings)
     by_folder = gric_ray.fit(listed, out=tmp_path / "list", settings=replace(settings, group_by="folder"))
     assert len(by_folder.calibration["fused"]) == 3

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the benchmark data in ../shared is absent")
 
+MARKUP = "<img src=x onerror=alert(1)> {{7*7}} \"'&"
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
@@ -113,3 +114,20 @@ def assert_same_scores(table, expected):
         is_float = pa.types.is_floating(table[name].type) and not table[name].null_count
         wanted = expected[name].to_pylist()
         assert table[name].to_pylist() == (pytest.approx(wanted, rel=1e-7, abs=1e-9) if is_float else wanted), name
+
+
+def scene(seed, colour=(120, 120, 120), size=(160, 120)):
+    """A picture with detail at several scales, as a photo has."""
+    random = np.random.default_rng(seed)
+    layers = (Image.fromarray(random.normal(0, 22, (n, n)).astype(np.float32)) for n in (4, 12, 30, 90))
+    grey = sum(np.asarray(layer.resize(size, Image.Resampling.BICUBIC)) for layer in layers)
+    return Image.fromarray(np.clip(grey[..., None] * 0.7 + colour, 0, 255).astype(np.uint8))
+
+
+def scenes(each, first=0):
+    """{relative path: PNG bytes} of class folders of scenes."""
+    return {
+        f"{name}/{n:03}.png": encoded(scene([n, *colour], colour))
+        for name, colour in COLOURS.items()
+        for n in range(first, first + each)
+    }

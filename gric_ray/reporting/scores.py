@@ -1,7 +1,7 @@
-"""Picks what the report shows. Everything it keeps is bounded, whatever the size of the run."""
+"""Picks what the report shows of scores. Everything it keeps is bounded, whatever the size of the run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,19 +13,19 @@ from gric_ray.detector import Detector
 from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import GricRayError
 from gric_ray.evaluation.comparison import read_column
-from gric_ray.files import tables
 from gric_ray.fitting.calibration import achieved_rate, threshold
-from gric_ray.fitting.rows import Array, Batch, Rows, draw
+from gric_ray.fitting.rows import Array, Batch, Rows
 from gric_ray.reporting import heat, pictures, plots, similarity
-from gric_ray.storage.failures import cause
-from gric_ray.storage.finished import embeddings_of
-from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
+from gric_ray.storage.finished import embeddings_of, trusted_set
+from gric_ray.storage.history import verdicts_of
+from gric_ray.storage.images import Images
+from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, Output, Record
 from gric_ray.verdicts.sets import LEVEL
 
 DETAILED_SETS = 8
 
-_OUTLYING, _BORDERLINE, _A_GROUP, _GROUPED, _CURVES, _FAILURES = 12, 6, 6, 2000, 6, 5
-_CLASSES = 12
+_OUTLYING, _BORDERLINE, _CURVES = 12, 6, 6
+_CLASSES, _DAYS = 12, 14
 _PLOTTED_SCORES = 100_000
 _COLUMNS = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
 
@@ -38,7 +38,7 @@ class Section:
     record: dict[str, Any]
     outlying: list[Card] = field(default_factory=list)
     borderline: list[Card] = field(default_factory=list)
-    groups: list[similarity.Group] = field(default_factory=list)
+    groups: list[dict[str, Any]] = field(default_factory=list)
     pictures: dict[str, str] = field(default_factory=dict)
     histogram: str | None = None
     roc: str | None = None
@@ -48,33 +48,39 @@ class Section:
         return self.outlying + self.borderline
 
 
-def gather_findings(
+def gather_scores(
     output: Output, run: dict[str, Any], detector: Detector, reader: Callable[[EmbeddingFiles], Rows]
 ) -> dict[str, Any]:
-    """The template's variables. The sets with the largest flagged share get a section each, and so does `id`."""
+    """The template's variables. The sets with the largest flagged share get a section each, and so does `id`.
+
+    Of dated sets only the latest do, so that a report costs the same on any day.
+    """
     records = {name: record for name, record in run["sets"].items() if "scored" in record}
     calibration = detector.calibration[detector.verdict]
     cut = threshold(calibration, detector.false_alarm_rate)
     checked = [name for name in records if name not in (ID, CALIBRATION)]
     checked.sort(key=lambda name: (name == ID_TEST, -records[name]["flagged"] / records[name]["scored"]))
-    sections = [Section(name, records[name]) for name in (*checked[:DETAILED_SETS], *records.keys() & {ID})]
+    dated = sorted((name for name in checked if records[name].get("date")), key=lambda n: records[n]["date"])[::-1]
+    latest = [name for name in dated if name in run["latest"]] or dated[:1]
+    undated = [name for name in checked if not records[name].get("date")]
+    checked = [*dict.fromkeys([*latest, *dated[:_DAYS]]), *undated]
+    detailed = (*[*latest, *undated][:DETAILED_SETS], *records.keys() & {ID})
+    sections = [Section(name, records[name], groups=records[name].get("groups", [])) for name in detailed]
 
     missing, queries = [], []
     for section in sections:
-        flagged = _choose_images(output, section, cut)
+        _choose_images(output, section, cut)
         try:
-            ids = frozenset([*flagged, *(card["id"] for card in section.cards)])
+            ids = frozenset(card["id"] for card in section.cards)
             rows = reader(replace(embeddings_of(output, section.name, section.record), only_ids=ids))
             found = similarity.fetch(rows, ids)
         except GricRayError as error:
-            missing.append(f"The set {section.name} has no groups or neighbours: {error}.")
+            missing.append(f"The set {section.name} has no neighbours: {error}.")
         else:
-            queries.append((section, found[np.isin(found.ids, [card["id"] for card in section.cards])]))
-            if len(grouped := found[np.isin(found.ids, flagged)]):
-                section.groups = similarity.groups(grouped, detector.lexicon)
-        shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g.ids[:_A_GROUP]]
+            queries.append((section, found))
+        shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g["examples"]]
         paints = heat.painters(output, detector, section.name, shown)
-        section.pictures = pictures.thumbnails(output, section.name, section.record["kind"], shown, paints)
+        section.pictures = _pictures(output, section.name, section.record, shown, paints)
         if section.name != ID:
             scores = _sample(output, run, section.name, f"score_{detector.verdict}")
             section.histogram = plots.histogram(scores, calibration, cut)
@@ -87,7 +93,9 @@ def gather_findings(
 
     metrics: dict[str, dict[str, Any]] = {}
     for row in run["metrics"]:
-        metrics.setdefault(row["detector"], {})[row["set"]] = row
+        if row["set"] in checked:
+            metrics.setdefault(row["detector"], {})[row["set"]] = row
+    days = [day for day in verdicts_of(output, run) if day["date"]] if dated else []
     return {
         "overview": {name: records[name] for name in (*checked, *(n for n in (CALIBRATION, ID) if n in records))},
         "sections": sections,
@@ -96,14 +104,14 @@ def gather_findings(
         "classes": _classes(detector),
         "trusted_pictures": trusted_pictures,
         "metrics": metrics,
-        "failures": {name: _failures(output, name) for name, record in records.items() if record["failed"]},
+        "trend": plots.trend(days) if len(days) > 1 else None,
+        "new_kinds": [day for day in days if day["new_kinds"]][::-1][:_DAYS],
         "notes": [*run["notes"], *missing],
-        "pictures_a_group": _A_GROUP,
+        "spectrum": plots.spectrum(detector.mask),
     }
 
 
-def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
-    """Fills the section's galleries, and returns a fair sample of the flagged ids to group; none of a trusted set."""
+def _choose_images(output: Output, section: Section, cut: float) -> None:
     best: dict[str, pa.Table] = {}
 
     def keep_least(purpose: str, table: pa.Table, key: Any, count: int) -> None:
@@ -111,30 +119,22 @@ def _choose_images(output: Output, section: Section, cut: float) -> list[str]:
         best[purpose] = rows.sort_by([("key", "ascending"), ("id", "ascending")])[:count].combine_chunks()
 
     for table in output.scores(section.name, _COLUMNS):
-        flagged = table[:0] if section.name in TRUSTED else table.filter(table["is_ood"])
         keep_least("outlying", table, pc.negate(table["ood_score"]), _OUTLYING)
         for name, flags, sign in (("last flagged", table["is_ood"], 1), ("first kept", pc.invert(table["is_ood"]), -1)):
             some = table.filter(flags)
             keep_least(name, some, pc.multiply(some["ood_score"], sign), _BORDERLINE // 2)
-        keep_least("flagged", flagged, pa.array(draw(flagged["id"].to_pylist())), _GROUPED)
     section.outlying = best["outlying"].to_pylist()
     if np.isfinite(cut) and section.name != ID:
         section.borderline = best["last flagged"].to_pylist()[::-1] + best["first kept"].to_pylist()
-    return list(best["flagged"]["id"].to_pylist())
 
 
 def _add_neighbours(
     output: Output, run: dict[str, Any], queries: list[tuple[Section, Batch]], reader: Callable[[EmbeddingFiles], Rows]
 ) -> dict[str, str]:
     """Gives each card its nearest trusted image, and returns the pictures of those."""
-    if ID not in run["sets"] and run.get("detector_from"):
-        output, digest = Output(run["detector_from"]), run["detector"]["fit"]
-        run = output.run()
-        if run.get("detector", {}).get("fit") != digest:
-            raise GricRayError(f"{output.root} now holds another detector")
-    if ID not in run["sets"] or not queries:
-        raise GricRayError("the folder of the job that fitted the detector is not at hand")
-    record = run["sets"][ID]
+    output, record = trusted_set(output, run)
+    if not queries:
+        return {}
     asked = Batch.concatenate([batch for _, batch in queries])
     own_ids = np.concatenate([b.ids if s.name == ID else np.full(len(b), None) for s, b in queries])
     answers = similarity.nearest(reader(embeddings_of(output, ID, record)), asked.features, own_ids)
@@ -142,7 +142,7 @@ def _add_neighbours(
     for section, _ in queries:
         for card in section.cards:
             card["nearest"] = neighbours.get((section.name, card["id"]))
-    return pictures.thumbnails(output, ID, record["kind"], set(filter(None, answers)))
+    return _pictures(output, ID, record, set(filter(None, answers)), {})
 
 
 def _classes(detector: Detector) -> list[tuple[str, int, int]]:
@@ -165,11 +165,8 @@ def _roc(output: Output, run: dict[str, Any], name: str) -> str | None:
     return plots.roc(curves) if curves else None
 
 
-def _failures(output: Output, name: str) -> dict[str, list[dict[str, str]]]:
-    """A few examples of each cause."""
-    examples: dict[str, list[dict[str, str]]] = {}
-    for table in tables.read_parts(output.folder("errors", name)):
-        for row in table.to_pylist():
-            examples.setdefault(cause(row["reason"]), []).append(row)
-        examples = {why: sorted(rows, key=lambda row: row["id"])[:_FAILURES] for why, rows in examples.items()}
-    return examples
+def _pictures(
+    output: Output, name: str, record: Record, ids: Collection[str], painters: dict[str, pictures.Painter]
+) -> dict[str, str]:
+    paths = pictures.paths_of(output.folder("scores", name), record, ids)
+    return pictures.thumbnails(Images.of(output, name, record), paths, painters)

@@ -1,0 +1,136 @@
+"""One row for each image: every finding's score and flag, and the reasons in words."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.auditing import quality
+from gric_ray.auditing.jury import STRAY_FROM, Jury, Opinions
+from gric_ray.fitting.rows import UNLABELLED, Array, Batch
+
+_TEXT, _NUMBER, _FLAG = pa.string(), pa.float64(), pa.bool_()
+FINDINGS = pa.schema(
+    {
+        "id": _TEXT,
+        "label": _TEXT,
+        "is_clean": _FLAG,
+        "reason": _TEXT,
+        "stray_score": _NUMBER,
+        "is_stray": _FLAG,
+        "stray_group": _TEXT,
+        "label_score": _NUMBER,
+        "is_wrong_label": _FLAG,
+        "suggested_label": _TEXT,
+        "duplicate_group": _TEXT,
+        "duplicate_score": _NUMBER,
+        "is_duplicate": _FLAG,
+        "best_set": _TEXT,
+        "best_id": _TEXT,
+        "is_leak": _FLAG,
+        "is_label_conflict": _FLAG,
+        "quality": pa.list_(_TEXT),
+        "quality_score": _NUMBER,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    flag: str  # a column, or an entry of `quality`
+    score: str
+
+    def among(self, table: pa.Table) -> Array:
+        if self.flag not in (*quality.FLAGS, "quality"):
+            return np.asarray(table[self.flag])
+        entries = table["quality"].combine_chunks()
+        rows = np.asarray(pc.list_parent_indices(entries))
+        chosen = rows if self.flag == "quality" else rows[np.asarray(pc.equal(entries.flatten(), self.flag))]
+        return np.bincount(chosen, minlength=len(table)) > 0
+
+
+KINDS = {
+    "stray": Kind("Strays", "is_stray", "stray_score"),
+    "wrong_label": Kind("Wrong labels", "is_wrong_label", "label_score"),
+    "duplicate": Kind("Duplicates", "is_duplicate", "duplicate_score"),
+    "leak": Kind("Leaks between sets", "is_leak", "duplicate_score"),
+    "label_conflict": Kind("Copies whose labels disagree", "is_label_conflict", "duplicate_score"),
+    "quality": Kind("Bad pictures", "quality", "quality_score"),
+} | {flag: Kind(flag.replace("_", " ").capitalize(), flag, "quality_score") for flag in quality.FLAGS}
+
+_SPOILS = {
+    "blank": "blank",
+    "dark": "far darker than the rest",
+    "overexposed": "overexposed",
+    "blurred": "blurred",
+    "tiny": "only {width} × {height} pixels",
+    "odd_shape": "oddly shaped, {width} × {height}",
+}
+
+
+def own_findings(rows: Batch, opinions: Opinions, looks: Array, norms: quality.Norms) -> pa.Table:
+    """What can be said of each image without its copies, and what ranks it among them."""
+    badness = norms.badness(looks)
+    spoils, is_unreadable = badness > 1, norms.are_unreadable(looks)
+    is_wrong = (opinions.label_scores > 0) & (opinions.suggested != rows.labels) & ~is_unreadable
+    is_stray = (opinions.stray_scores > STRAY_FROM) & ~is_unreadable
+    # Most strays have a wrong label too. Such an image is a stray if it stands out under any label, and both in doubt.
+    stands_out = opinions.stray_scores - opinions.label_share > STRAY_FROM / 2
+    is_stray, is_wrong = np.where(is_wrong, stands_out, is_stray), is_wrong & ~(is_stray & stands_out)
+    entries = np.array(quality.FLAGS)[np.nonzero(spoils)[1]]
+    columns = {
+        "id": pa.array(rows.ids, _TEXT),
+        "label": pa.array(rows.labels, _TEXT, mask=rows.labels == UNLABELLED),
+        "stray_score": opinions.stray_scores,
+        "is_stray": is_stray,
+        "label_score": pa.array(opinions.label_scores, from_pandas=True),
+        "is_wrong_label": is_wrong,
+        "suggested_label": pa.array(opinions.suggested, _TEXT),
+        "quality": pa.ListArray.from_arrays(np.append(0, spoils.sum(axis=1).cumsum()), pa.array(entries, _TEXT)),
+        "quality_score": pa.array(badness.max(axis=1), mask=looks["width"] == 0),
+        "faults": spoils.any(axis=1) * 2 + is_wrong,
+    }
+    return pa.table(columns | {name: looks[name].astype(np.int64) for name in ("width", "height", "bytes")})
+
+
+def opinions_of(jury: Jury | None, rows: Batch) -> Opinions:
+    nothing = Opinions(np.zeros(len(rows)), np.full(len(rows), np.nan), np.full(len(rows), None), np.zeros(len(rows)))
+    return jury.judge(rows) if jury else nothing
+
+
+def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:
+    """The table of `FINDINGS`. `copies` has a row for each image, of nulls where it has no copy."""
+    columns = {name: table[name] for table in (own, copies) for name in table.column_names}
+    columns |= {name: copies[name].fill_null(False) for name in ("is_duplicate", "is_leak", "is_label_conflict")}
+    table = pa.table(columns)
+    is_flagged = np.any([KINDS[kind].among(table) for kind in ("stray", "wrong_label", "duplicate", "quality")], axis=0)
+    has_reason = is_flagged | np.asarray(table["is_leak"]) | np.asarray(table["is_label_conflict"])
+    reasons = np.full(len(table), None)
+    reasons[has_reason] = [_reason(row, set_name) for row in table.filter(has_reason).to_pylist()]
+    columns |= {"is_clean": ~is_flagged, "reason": pa.array(reasons, _TEXT), "stray_group": pa.nulls(len(table), _TEXT)}
+    return pa.table([columns[name] for name in FINDINGS.names], schema=FINDINGS)
+
+
+def _reason(row: dict[str, Any], set_name: str) -> str:
+    said = [_SPOILS[flag].format(**row) for flag in row["quality"]]
+    if row["is_stray"]:
+        said.append("unlike the rest of the collection")
+    if row["is_wrong_label"]:
+        said.append(f"looks like {row['suggested_label']}, not {row['label']}")
+    if row["is_duplicate"]:
+        kind = "an exact copy" if row["is_exact"] else "a copy" if row["width"] else "a likely copy"
+        said.append(f"{kind} of {row['best_id']}" + f" in {row['best_set']}" * (row["best_set"] != set_name))
+    if row["is_leak"] and row["best_set"] == set_name:
+        said.append("has a copy in another set")
+    if row["is_label_conflict"]:
+        said.append("a copy has another label")
+    return "; ".join(said)
+
+
+def count_findings(table: pa.Table) -> Counter[str]:
+    counts = Counter({name: int(kind.among(table).sum()) for name, kind in KINDS.items()})
+    return counts + Counter(audited=len(table), clean=int(np.asarray(table["is_clean"]).sum()))

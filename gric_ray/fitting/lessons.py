@@ -1,0 +1,62 @@
+"""What reviewed images teach: kernel ridge regression from them and from some trusted images."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gric_ray.fitting.axes import Whitening
+from gric_ray.fitting.rows import Array, draw_vectors, unit
+
+MOST_EXAMPLES, TRUSTED_ROWS = 500, 1000
+_SHARPNESS, _RIDGE = 3.0, 0.3
+_STRENGTH, _HALF_STRENGTH_AT = 0.45, 3  # removed images
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """Embeddings, as stored."""
+
+    removed: Array
+    kept: Array
+
+    @classmethod
+    def of(cls, removed: Array, kept: Array) -> Self:
+        """Copies count once, and of many a draw is taken."""
+        return cls(*(v[np.unique(draw_vectors(v), return_index=True)[1][:MOST_EXAMPLES]] for v in (removed, kept)))
+
+
+@dataclass(frozen=True)
+class Pull:
+    """How far to move a score, in standard deviations of the trusted scores."""
+
+    mean: Array
+    whitening: Whitening
+    points: Array
+    weights: Array  # (points, 2): towards the removed, and the relief of the kept
+    centre: float
+    spread: float
+    strength: float
+
+    @classmethod
+    def fit(cls, lessons: Lessons, kept_excess: Array, trusted: Array, mean: Array, whitening: Whitening) -> Self:
+        """`kept_excess` is by how many deviations each kept image had scored above the trusted mean."""
+        trusted, removed = trusted[:TRUSTED_ROWS], len(lessons.removed)
+        points = unit(whitening(unit(np.concatenate([trusted, lessons.kept, lessons.removed])) - mean))
+        targets = np.zeros((len(points), 2))
+        targets[len(trusted) : len(points) - removed, 1] = np.maximum(kept_excess, 0)
+        targets[len(points) - removed :, 0] = 1
+        inverse = np.linalg.inv(_kernel(points, points) + _RIDGE * np.eye(len(points)))
+        weights = inverse @ targets
+        left_out = (-weights[:, 0] / np.diag(inverse))[: len(trusted)]  # each trusted image's value without itself
+        strength = _STRENGTH * removed / (removed + _HALF_STRENGTH_AT)
+        return cls(mean, whitening, points, weights, left_out.mean(), max(left_out.std(), 1e-3), strength)
+
+    def __call__(self, h: Array) -> Array:
+        towards, relief = (_kernel(unit(self.whitening(unit(h) - self.mean)), self.points) @ self.weights).T
+        rise = np.logaddexp(0, (towards - self.centre) / self.spread) - np.log(2)
+        return np.asarray(np.minimum(self.strength * rise, 20) - np.maximum(relief, 0))
+
+
+def _kernel(a: Array, b: Array) -> Array:
+    return np.asarray(np.exp(_SHARPNESS * (a @ b.T - 1)))

@@ -1,0 +1,56 @@
+"""`gric-ray review`: a page on loopback in which to go through a result, and decide."""
+
+import logging
+import os
+import secrets
+import threading
+from typing import Self
+
+import waitress
+from waitress import wasyncore
+
+from gric_ray.errors import InputError
+from gric_ray.reviewing.desk import Desk
+from gric_ray.reviewing.routes import application
+from gric_ray.storage.output import Output
+
+
+class Review:
+    """A server that runs until it is closed. `url` opens the page, and holds the token that every request needs."""
+
+    def __init__(self, folder: str | os.PathLike[str], port: int) -> None:
+        if not 0 <= port < 2**16:
+            raise InputError(f"--port must be from 0 to 65535, not {port}")
+        self._desk, token = Desk(Output.at(folder)), secrets.token_urlsafe(24)
+        self._sockets: dict[int, wasyncore.dispatcher] = {}
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a screen of thumbnails always queues
+        try:
+            self._server = waitress.create_server(
+                application(self._desk, token), self._sockets, host="127.0.0.1", port=port, threads=6
+            )
+        except OSError as error:
+            self._desk.close()
+            raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from error
+        self.url = f"http://127.0.0.1:{self._server.effective_port}/?token={token}"  # type: ignore[union-attr]
+        self._thread = threading.Thread(target=self._server.run, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def close(self) -> None:
+        self._server.task_dispatcher.shutdown()
+        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))  # type: ignore[union-attr]
+        self._thread.join()
+        self._desk.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def review(folder: str | os.PathLike[str], *, port: int = 0) -> Review:
+    """Starts serving a finished result, in the background."""
+    return Review(folder, port)

@@ -1,0 +1,86 @@
+"""What the page asks to see, and the SQL for it. A user's text is only ever a parameter."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from gric_ray.auditing.findings import KINDS
+from gric_ray.auditing.quality import FLAGS
+from gric_ray.errors import InputError
+from gric_ray.storage.output import AUDIT, SCORES
+
+_CONDITIONS = {
+    SCORES: {"": "true", "flagged": "is_ood", "clean": "NOT is_ood"},
+    AUDIT: {"": "true", "flagged": "NOT is_clean", "clean": "is_clean"}
+    | {key: f"list_contains(quality, '{key}')" if key in FLAGS else kind.flag for key, kind in KINDS.items()}
+    | {"quality": "len(quality) > 0", "duplicate": "duplicate_group IS NOT NULL"},
+}
+_OWN_PREFIX = "column."
+
+
+def quoted(column: str) -> str:
+    return '"' + column.replace('"', '""') + '"'
+
+
+@dataclass(frozen=True)
+class Filter:
+    """An empty field asks for everything. `columns` are users' own, with the value that each must have."""
+
+    part: str
+    set: str = ""
+    kind: str = ""
+    label: str = ""
+    group: str = ""
+    decision: str = ""
+    name: str = ""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    either_side: bool = False  # the kind then only says which score counts
+
+    @classmethod
+    def of(cls, asked: Mapping[str, str]) -> Self:
+        columns = {key.removeprefix(_OWN_PREFIX): v for key, v in asked.items() if key.startswith(_OWN_PREFIX) and v}
+        fields = {key: asked.get(key, "") for key in ("part", "set", "kind", "label", "group", "decision", "name")}
+        if fields["kind"] not in _CONDITIONS.get(fields["part"], {}):
+            raise InputError(f"There are no findings of the kind {fields['kind']!r} in {fields['part']!r}.")
+        return cls(**fields, columns=columns, either_side="least" in asked)
+
+    @property
+    def flag(self) -> str:
+        if self.by_group:
+            return "is_duplicate"
+        return _CONDITIONS[self.part][self.kind if self.kind in KINDS else "flagged"]
+
+    @property
+    def score(self) -> str:
+        return "ood_score" if self.part == SCORES else KINDS.get(self.kind, KINDS["stray"]).score
+
+    @property
+    def by_group(self) -> bool:
+        return self.score == "duplicate_score"
+
+    def order(self) -> tuple[str, str]:
+        """A number to sort by, largest first, and text that breaks ties. Copies stand together, the best first."""
+        key = "set_name || '/' || id"
+        if self.by_group:
+            return "0", f"duplicate_group || is_duplicate::INT || {key}"
+        flagged_first = " + 1000 * (NOT is_clean)::INT" * (self.part == AUDIT and not self.kind)
+        return f"coalesce({self.score}, 0){flagged_first}", key
+
+    def where(self, own_columns: list[str]) -> tuple[str, list[Any]]:
+        """On the view of a part, with the table `decided` at hand."""
+        if unknown := self.columns.keys() - own_columns:
+            raise InputError(f"There is no column {min(unknown)!r}.")
+        of_image = "EXISTS (FROM decided d WHERE d.set = set_name AND d.id = images.id"
+        in_group = "? IN (stray_group, duplicate_group)" if self.part == AUDIT else "stray_group = ?"
+        asked = [
+            ("label = ?", self.label),
+            (in_group, self.group),
+            ("contains(lower(id), lower(?))", self.name),
+            (f"{of_image} AND d.decision = ?)", self.decision if self.decision != "none" else ""),
+            *((f"{quoted(column)}::VARCHAR = ?", value) for column, value in self.columns.items()),
+        ]
+        conditions = [
+            f"{self.score} IS NOT NULL" if self.either_side else _CONDITIONS[self.part][self.kind],
+            *[f"NOT {of_image})"] * (self.decision == "none"),
+        ]
+        return " AND ".join(conditions + [sql for sql, value in asked if value]), [value for _, value in asked if value]

@@ -1,0 +1,131 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import gric_ray
+from gric_ray import InputError
+from gric_ray.cli import main
+from gric_ray.fitting.rows import Batch
+from tests.support import data
+
+STRAYS = [f"red/{data.MARKUP}{n}.png" for n in range(3)]
+
+
+def rows_of(result, name):
+    return {row["id"]: row for row in result.findings(name).to_pylist()}
+
+
+def sources_of(result):
+    return {name: record["source"] for name, record in result.run["audits"].items()}
+
+
+def test_every_planted_fault_is_found_with_its_reason(audited):
+    train, test = rows_of(audited, "train"), rows_of(audited, "test")
+    assert [train[name]["is_stray"] for name in STRAYS] == [True] * 3
+    assert train["green/misfiled.png"]["reason"] == "looks like blue, not green"
+    assert (train["blue/blank.png"]["quality"][0], train["blue/blank.png"]["is_stray"]) == ("blank", False)
+    groups = {}
+    for row in (*train.values(), *test.values()):
+        groups.setdefault(row["duplicate_group"], {})[row["id"]] = row["is_duplicate"]
+    del groups[None]
+    assert sorted(groups.values(), key=min) == [
+        {"blue/conflict.png": True, "green/001.png": False},
+        {"green/005.png": False, "green/leak.jpg": True},
+        {"red/000.png": False, "red/small.jpg": True, "red/twin.png": True},
+    ]
+    assert train["red/twin.png"]["reason"] == "an exact copy of red/000.png"
+    assert test["green/leak.jpg"]["reason"] == "a copy of green/005.png in train"
+    assert [name for name, row in train.items() if row["is_leak"]] == ["green/005.png"]
+    assert [name for name, row in train.items() if row["is_label_conflict"]] == ["blue/conflict.png", "green/001.png"]
+    record = audited.run["audits"]["train"]
+    assert (record["listed"], record["audited"], record["failed"]) == (98, 97, 1)
+    assert record["clean"] == sum(row["is_clean"] for row in train.values()) >= 85
+    assert sorted(path.name for path in Path(audited.folder, "work").iterdir()) == []
+
+
+def test_export_selects_by_kind_and_the_rest_is_kept(audited):
+    def ids(**options):
+        return set(gric_ray.export(audited.folder, **options)["id"].to_pylist())
+
+    assert ids(kinds=["duplicate"]) == {"blue/conflict.png", "green/leak.jpg", "red/small.jpg", "red/twin.png"}
+    assert ids(kinds=["leak", "blank"], sets=["train"]) == {"green/005.png", "blue/blank.png"}
+    assert ids(kept=True) == {*rows_of(audited, "train"), *rows_of(audited, "test")} - ids()
+    assert all(Path(path).exists() for path in gric_ray.export(audited.folder)["path"].to_pylist())
+    with pytest.raises(InputError, match="takes no rate"):
+        ids(false_alarm_rate=0.1)
+
+
+def test_a_fit_trusts_what_the_audit_kept_and_encodes_nothing(audited, settings, tmp_path):
+    with pytest.raises(InputError, match="holds audits of train, test; name one"):
+        gric_ray.fit(audited.folder, out=tmp_path / "refused", settings=settings)
+    out = shutil.copytree(audited.folder, tmp_path / "out")
+    result = gric_ray.run(out / "audit/set=train", id_test=out / "audit/set=test", out=out, settings=settings)
+    kept = gric_ray.export(out, kinds=["stray", "wrong_label", "duplicate", "quality"], sets=["train"], kept=True)
+    assert set(result.scores("id")["id"].to_pylist()) == set(kept["id"].to_pylist())
+    assert "encoding" not in result.run
+    assert result.run["audits"] == audited.run["audits"]
+    assert 'alt="red/0' in (out / "report.html").read_text().partition("most suspicious")[2]
+
+
+def test_embeddings_of_another_command_get_their_looks_and_a_rerun_encodes_what_is_new(audited, settings, tmp_path):
+    sets = {name: shutil.copytree(source, tmp_path / name) for name, source in sources_of(audited).items()}
+    gric_ray.embed(sets, out=tmp_path / "out", settings=settings)
+    result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
+    assert result.run["encoding"] == {}
+    data.assert_same_scores(result.findings("train"), audited.findings("train"))
+
+    shutil.copy(sets["train"] / "blue/010.png", sets["test"] / "blue/again.png")
+    result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
+    assert (result.run["encoding"]["images"], result.run["audits"]["test"]["findings"]["leak"]) == (1, 2)
+    assert not (tmp_path / "out/history").exists()
+
+    gric_ray.audit(sets, out=tmp_path / "out", settings=replace(settings, ignore_labels=True))
+    (entry,) = (tmp_path / "out/history").iterdir()
+    assert gric_ray.Result(entry).run["audits"]["train"]["findings"]["wrong_label"] > 0
+
+
+def test_stored_embeddings_alone_give_strays_labels_and_likely_copies(local_ray, tmp_path, capsys):
+    rows, strays = data.blobs(300, d=64), data.blobs(5, 1, d=64, world=1)
+    rows.labels[:3] = np.where(rows.labels[:3] == "c0", "c1", "c0")
+    copies = Batch(np.array(["a", "b"], object), rows.labels[10:12], rows.features[10:12] + 0.05)
+    source = data.write_embeddings(tmp_path / "day=3/x.parquet", Batch.concatenate([rows, strays, copies]))
+    assert main(["audit", str(source), "--out", str(tmp_path / "out")]) == 0
+    assert "duplicates 2" in " ".join(capsys.readouterr().out.split())
+    found = rows_of(gric_ray.Result(tmp_path / "out"), "data")
+    assert found["a"]["reason"] == "a likely copy of 0-10"
+    assert all(found[name]["is_stray"] and found[name]["stray_group"] for name in strays.ids)
+    assert [name for name, row in found.items() if row["is_wrong_label"]] == ["0-0", "0-1", "0-2"]
+
+    data.write_embeddings(source, rows)
+    with pytest.raises(InputError, match="have changed since"):
+        gric_ray.fit(tmp_path / "out", out=tmp_path / "fit")
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (data.blobs(1), {}),
+        (data.blobs(200, classes=1), {}),
+        (Batch.of(data.blobs(200).features, range(200)), {}),
+        (Batch.of(np.ones((40_000, 16), np.float32)), {"duplicate": 39_999}),
+    ],
+    ids=["one image", "one class", "one image a class", "all alike"],
+)
+def test_degenerate_collections(local_ray, tmp_path, rows, expected):
+    result = gric_ray.audit(data.write_embeddings(tmp_path / "x.parquet", rows), out=tmp_path / "out")
+    counts = result.run["audits"]["data"]["findings"]
+    assert counts.pop("stray") <= 0.05 * min(len(rows), 200)
+    assert {kind: count for kind, count in counts.items() if count} == expected
+    assert np.isfinite(pq.read_table(tmp_path / "out/audit/set=data")["stray_score"]).all()
+
+
+def test_an_audit_in_a_bucket(audited, settings, s3):
+    sets = {name: s3.upload(Path(source), f"audit/{name}") for name, source in sources_of(audited).items()}
+    result = gric_ray.audit(sets, out="s3://bucket/audit/out", settings=settings)
+    data.assert_same_scores(result.findings("test"), audited.findings("test"))
+    gric_ray.export(result.folder, sets=["test"], copy_to="s3://bucket/audit/clean")
+    assert len(s3.fs.find("bucket/audit/clean")) == result.run["audits"]["test"]["clean"]
