@@ -41,7 +41,7 @@ def _pictures() -> Iterator[tuple[str, Image.Image]]:
 def _plant(pictures: dict[str, Image.Image]) -> dict[str, str]:
     """Spoils the collection. Returns the kind of finding that each planted file deserves."""
     own = [[name for name in pictures if name.startswith(f"collection/{word}/")] for word in _WORDS[:5]]
-    faults = {}
+    faults: dict[str, tuple[str, Image.Image]] = {}
     for digit, (first, second, third, *_) in enumerate(own[:3]):
         word, source = _WORDS[digit], pictures[first]
         faults |= {

@@ -129,4 +129,4 @@ def _sample(images: Array, points: Array) -> tuple[Array, Array]:
     down, across = (places - corners.astype(np.float32)).swapaxes(0, 1)
     at = corners[:, 0] * SIDE + corners[:, 1] + np.arange(len(images))[:, None] * SIDE**2
     top, bottom = (flat[row] * (1 - across) + flat[row + 1] * across for row in (at, at + SIDE))
-    return top + (bottom - top) * down, (np.abs(points) <= 1).all(axis=1)
+    return top + (bottom - top) * down, np.asarray((np.abs(points) <= 1).all(axis=1))

@@ -52,7 +52,7 @@ class Cells:
 
         means = faiss.Kmeans(sample.shape[1], min(count, len(sample)), niter=8, min_points_per_centroid=1)
         means.train(unit(sample).astype(np.float32))
-        cells = cls(means.centroids, 0)
+        cells = cls(np.asarray(means.centroids), 0)
         return replace(cells, margin=float(np.quantile(cells._nearest_two(sample)[1], _IN_TWO_CELLS)))
 
     def members(self, vectors: Array) -> list[Array]:

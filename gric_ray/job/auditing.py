@@ -64,9 +64,9 @@ class Auditing(Stages):
             done = self._encode(opened, keeps)
             with self._clock("model"):
                 check_labels({name: result.census for name, result in done.items()}, vocabulary, settings)
-                census, stored = sum((result.census for result in done.values()), Census()), first.embeddings
+                census = sum((result.census for result in done.values()), Census())
                 briefing = prepare_fit(
-                    census, stored and stored.files, keep, vocabulary, spec, opened.choice, settings, has_pixels=False
+                    census, first.stored, keep, vocabulary, spec, opened.choice, settings, has_pixels=False
                 )
                 self._note(*vocabulary.notes)
 
@@ -89,7 +89,9 @@ class Auditing(Stages):
                 self._note(f"Strays and wrong labels show only among {FEWEST_ROWS} or more different images.")
             if unseen := ", ".join(name for name, result in results.items() if not result.has_pixels):
                 self._note(f"Without the pixels of {unseen}, copies are only likely ones, and quality is not judged.")
-            records = {name: self._record(opened, name, done[name], results[name]) | {"basis": basis} for name in done}
+            records: dict[str, Record] = {
+                name: self._record(opened, name, done[name], results[name]) | {"basis": basis} for name in done
+            }
             with self._clock("judging"):
                 for name, record in records.items():
                     own = [share.embeddings for share in audit.shares if share.set_name == name]

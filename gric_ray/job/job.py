@@ -54,7 +54,7 @@ class Job(Auditing):
                     raise InputError(f"--k must be below the {dimensions} dimensions of the embeddings")
                 prepare = partial(
                     prepare_fit,
-                    stored=trusted.embeddings.files if trusted.embeddings else None,
+                    stored=trusted.stored,
                     keep=keeps[ID],
                     vocabulary=vocabulary,
                     spec=spec,

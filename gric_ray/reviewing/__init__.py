@@ -4,10 +4,10 @@ import logging
 import os
 import secrets
 import threading
-from typing import Self
+from typing import Any, Self
 
-import waitress
 from waitress import wasyncore
+from waitress.server import create_server
 
 from gric_ray.errors import InputError
 from gric_ray.reviewing.desk import Desk
@@ -22,16 +22,16 @@ class Review:
         if not 0 <= port < 2**16:
             raise InputError(f"--port must be from 0 to 65535, not {port}")
         self._desk, token = Desk(Output.at(folder)), secrets.token_urlsafe(24)
-        self._sockets: dict[int, wasyncore.dispatcher] = {}
+        self._sockets: dict[int, Any] = {}
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a screen of thumbnails always queues
         try:
-            self._server = waitress.create_server(
+            self._server: Any = create_server(
                 application(self._desk, token), self._sockets, host="127.0.0.1", port=port, threads=6
             )
         except OSError as error:
             self._desk.close()
             raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from error
-        self.url = f"http://127.0.0.1:{self._server.effective_port}/?token={token}"  # type: ignore[union-attr]
+        self.url = f"http://127.0.0.1:{self._server.effective_port}/?token={token}"
         self._thread = threading.Thread(target=self._server.run, daemon=True)
         self._thread.start()
 
@@ -40,7 +40,7 @@ class Review:
 
     def close(self) -> None:
         self._server.task_dispatcher.shutdown()
-        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))  # type: ignore[union-attr]
+        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
         self._thread.join()
         self._desk.close()
 

@@ -32,7 +32,7 @@ class Catalogue:
     def __init__(self, output: Output, run: Record, folder: str) -> None:
         self.parts = {part: sets for part, sets in ((SCORES, scored(run["sets"])), (AUDIT, run.get("audits"))) if sets}
         self._linked: dict[tuple[str, str], list[str]] = {}
-        settings = {
+        settings: dict[str, Any] = {
             "memory_limit": "200MB",
             "threads": min(os.cpu_count() or 1, 4),
             "temp_directory": f"{folder}/spill",

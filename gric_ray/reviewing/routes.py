@@ -199,7 +199,7 @@ def _checked(body: Any) -> list[Row]:
     for row in body:
         if not (isinstance(row, dict) and all(_is_text(row.get(key)) for key in ("set", "id"))):
             raise InputError("A decision needs a set and an id.")
-        decision, label = row.get("decision", ""), row.get("label")
+        decision, label = row.get("decision", ""), row.get("label", "")
         if decision not in (*CHOICES, None) or (decision == RELABEL and not _is_text(label)):
             raise InputError("A decision is keep, remove, or relabel with a label.")
         rows[row["set"], row["id"]] = {"decision": decision, "label": label.strip() if decision == RELABEL else None}

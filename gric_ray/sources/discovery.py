@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gric_ray import files
+from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import InputError
 from gric_ray.files import tables
 from gric_ray.files.spread import Spread, serially
@@ -56,6 +57,10 @@ class Found:
     embeddings: FoundEmbeddings | None = None
     a_file: str | None = None  # one that workers must be able to open
     unsaved: dict[str, Index] = field(default_factory=dict)
+
+    @property
+    def stored(self) -> EmbeddingFiles | None:
+        return self.embeddings.files if self.embeddings else None
 
     @property
     def is_listed(self) -> bool:

@@ -18,7 +18,7 @@ def grouping_of(found: Found, home: Home | None, column: str | None) -> Grouping
     """Refuses at once a column that the source lacks."""
     if column is None or column.lower() == FOLDER:
         return by_folder if column else None
-    columns, stored = Columns((column,), home), found.embeddings.files if found.embeddings else None
+    columns, stored = Columns((column,), home), found.stored
     if found.is_listed and not columns.among(stored):
         raise InputError(f"{found.url} has no column {column!r}; --group-by takes a column of a table, or folder")
     return partial(_groups, columns, stored)
