@@ -16,7 +16,7 @@ from gric_ray.vocabulary import wordnet
 from tests.support.data import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_LOCAL = ("s3://", "gric-ray imagenet", "--model openai", "--model microsoft", "--address")
+NOT_LOCAL = ("s3://", "gric-ray imagenet", "--model openai", "--model microsoft", "--address", "gric-ray review")
 
 
 def blocks(page, language):
@@ -34,7 +34,7 @@ def test_the_examples_run(local_ray, images, clip, tmp_path, monkeypatch):
     monkeypatch.setattr(wordnet, "lexicon", lambda: ["lemon", "sky", "wall"])
     monkeypatch.setattr(demo, "_FIT", 8)
     monkeypatch.chdir(tmp_path)
-    for name, source in {"trusted": "id", "held-out": "id_test", "incoming": "new"}.items():
+    for name, source in {"photos": "id", "trusted": "id", "held-out": "id_test", "incoming": "new"}.items():
         shutil.copytree(images / source, name)
     ran = 0
     for page in sorted(PAGES, key=lambda page: (page.name != "README.md", page.name != "inputs-and-outputs.md")):
@@ -50,6 +50,7 @@ def test_the_examples_run(local_ray, images, clip, tmp_path, monkeypatch):
             ran += 1
     assert ran > 10
     assert len((tmp_path / "flagged.txt").read_text().splitlines()) == 24
+    assert len((tmp_path / "days.csv").read_text().splitlines()) == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
