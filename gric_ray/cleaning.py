@@ -10,8 +10,8 @@ from gric_ray.detector import Detector
 from gric_ray.errors import InputError
 from gric_ray.files import tables
 from gric_ray.files.records import ARRAYS_FILE
+from gric_ray.sources.layouts import MARKER
 from gric_ray.sources.stretches import every_file
-from gric_ray.sources.survey import MARKER
 from gric_ray.storage.lease import leased
 from gric_ray.storage.output import HISTORY, PIXEL_SCORES, SET_ASIDE, Output, pixel_score_folders
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from gric_ray import files
+from gric_ray.decoding.levels import Levels
 from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.detectors import METHODS, Method, needs_pixels
 from gric_ray.detectors.mahalanobis import MahalanobisLog
@@ -205,6 +206,7 @@ _PARTS = (
     Lexicon,
     EncoderSpec,
     Preprocessing,
+    Levels,
     Head,
     Mask,
     Prompt,

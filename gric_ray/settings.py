@@ -1,5 +1,6 @@
 """Every setting of a job. The command line builds its flags from these fields, so this module stays light."""
 
+import math
 import string
 from dataclasses import dataclass, field, fields
 from datetime import datetime
@@ -99,6 +100,21 @@ class Settings:
         "exact gives the model's own pixels; auto is exact for fp32, unless the model is tiny",
         choices=("auto", "exact", "fast"),
     )
+    value_range: tuple[float, float] | None = _option(
+        None, ENCODE, "the values that are black and white in deep images (default: measured)", metavar="LOW:HIGH"
+    )
+    bands: tuple[int, ...] = _option(
+        (), ENCODE, "one or three bands of a scientific image, from 1 (default: the first)", metavar="R,G,B"
+    )
+    label_column: str | None = _option(None, ENCODE, "the column or JSON field that holds labels", metavar="NAME")
+    class_level: int | None = _option(
+        None,
+        ENCODE,
+        "which folder on a path is the class, from 1 (default: the first past wrappers and splits)",
+        type=int,
+        metavar="N",
+    )
+    crop_boxes: bool = _option(False, ENCODE, "with COCO or YOLO annotations, take each box as an image")
     ignore_labels: bool = _option(False, ENCODE, "treat every image as unlabelled, as when folders are dates")
     keep_columns: tuple[str, ...] = _option(
         (), ENCODE, "columns of the source to carry into scores, findings and exports", metavar="A,B,..."
@@ -133,6 +149,16 @@ class Settings:
         object.__setattr__(
             self, "keep_columns", tuple({c.strip().lower(): c.strip() for c in columns if c.strip()}.values())
         )
+        object.__setattr__(self, "bands", self._numbers("bands", ",", int, "one band or three, from 1, such as 4,3,2"))
+        self._require(
+            "bands", len(self.bands) in (0, 1, 3) and min(self.bands, default=1) > 0, "one band or three, from 1"
+        )
+        if self.value_range is not None:
+            span = self._numbers("value_range", ":", float, "LOW:HIGH, such as 0:4095")
+            self._require(
+                "value_range", len(span) == 2 and 0 < span[1] - span[0] < math.inf, "LOW:HIGH, such as 0:4095"
+            )
+            object.__setattr__(self, "value_range", span)
         object.__setattr__(self, "date", None if self.date is None else _day(str(self.date)))
         for name in ("classes", "keep_classes", "lexicon", "model", "list_root", "actors", "decisions"):
             if getattr(self, name) is not None:
@@ -142,7 +168,15 @@ class Settings:
                 object.__setattr__(self, option.name, value.item())
             if choices := option.metadata.get("choices"):
                 self._require(option.name, getattr(self, option.name) in choices, "one of " + ", ".join(choices))
-        for name in ("temperature", "k_threshold", "max_pixels", "max_bytes", "batch_size", "neighbours"):
+        for name in (
+            "temperature",
+            "k_threshold",
+            "max_pixels",
+            "max_bytes",
+            "batch_size",
+            "neighbours",
+            "class_level",
+        ):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
         self._require("decode_timeout", 0 < self.decode_timeout <= 86_400, "above 0 and at most 86400")
         for name in ("false_alarm_rate", "false_discovery_rate"):
@@ -167,6 +201,13 @@ class Settings:
         if len(bounds) <= 2 and all(map(str.isdecimal, bounds)) and 1 <= int(bounds[0]) <= int(bounds[-1]):
             return int(bounds[0]), int(bounds[-1])
         return None
+
+    def _numbers(self, name: str, separator: str, kind: type, expected: str) -> tuple[Any, ...]:
+        given = getattr(self, name)
+        try:
+            return tuple(map(kind, given.split(separator) if isinstance(given, str) else given))
+        except (TypeError, ValueError):
+            raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {given!r}") from None
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

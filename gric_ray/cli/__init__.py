@@ -1,6 +1,7 @@
 """The command line: a thin skin over the Python API."""
 
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -12,6 +13,8 @@ from gric_ray.errors import AbnormalError, GricRayError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # in the C locale too, a name must not end the summary
     log = logging.getLogger("gric_ray")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 import os
+import re
 from typing import Any, NoReturn
 
 from gric_ray.settings import CLASSES, ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
 from gric_ray.version import __version__
 
 _SOURCES = (
-    "A SRC is a folder or glob of images, WebDataset tars, Parquet with images or embeddings, or a list of files. "
+    "A SRC is a folder or glob of images, tars or zips, Parquet or NumPy with images or embeddings, or a file list. "
     "SRC and DIR are local paths or URLs such as s3://bucket/folder."
 )
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
@@ -21,6 +22,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation would stop working the day a similar flag is added.
         super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # --value-range -1000:400
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")

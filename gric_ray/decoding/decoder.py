@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from gric_ray.decoding.decode import decode, is_plain_jpeg, stored_size
-from gric_ray.decoding.formats import decodable_formats, has_heif_support
+from gric_ray.decoding.decode import Region, decode, is_plain_jpeg
+from gric_ray.decoding.formats import decodable_formats, has_codecs, has_heif_support
+from gric_ray.decoding.levels import Levels
 from gric_ray.decoding.looks import measure
 from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.decoding.resize import resize
@@ -25,12 +26,14 @@ class Decoder:
     fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
     timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
     measures: bool = False  # whether a job also stores each image's looks
+    levels: Levels | None = None
 
     @property
     def signature(self) -> int:
         """Changes with anything that could turn a failed image into a good one."""
         timeout = () if self.timeout == DEFAULT_DECODE_TIMEOUT else (self.timeout,)  # format 1 had none
-        settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout)).encode()
+        codecs = (has_codecs(), self.levels.bands) if self.levels else ()
+        settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout, *codecs)).encode()
         return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
 
     def refusal(self, size: int) -> BadImageError | None:
@@ -55,8 +58,9 @@ class Decoder:
 
     def with_looks(self, data: bytes) -> tuple[Array, bytes]:
         image = self._image(data)
-        looks = measure(image, stored_size(data, max_pixels=self.max_pixels), data)
+        looks = measure(image, image.info["size"], data + repr(data.box).encode() if isinstance(data, Region) else data)
         return resize(image, self.preprocessing, fast=self.fast), looks
 
     def _image(self, data: bytes) -> Image.Image:
-        return decode(data, side=self.preprocessing.side if self.fast else None, max_pixels=self.max_pixels)
+        side = self.preprocessing.side if self.fast else None
+        return decode(data, side=side, max_pixels=self.max_pixels, max_bytes=self.max_bytes, levels=self.levels)

@@ -5,14 +5,15 @@ import importlib.util
 
 from PIL import Image
 
-SIGNATURE_BYTES = 32
+SIGNATURE_BYTES = 132
+NUMPY_MAGIC = b"\x93NUMPY"
 
 # Not every format that Pillow opens: EPS, for one, runs Ghostscript on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "PSD", "QOI", "HEIF")
 # Includes pictures that cannot be decoded, so that they become error rows and do not vanish.
 _IMAGES = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif jp2 j2k ppm pgm pbm pnm ico psd qoi mpo heic heif hif "
-    "jxl svg exr hdr tga dcm dng cr2 cr3 nef arw orf raf rw2".split()
+    "jxl svg exr hdr tga dcm dicom dng cr2 cr3 nef arw orf raf rw2".split()
 )
 _OTHER = frozenset(
     "txt md rst csv tsv json jsonl yaml yml xml xmp html log ini cls npy npz pt pkl pdf doc docx xls xlsx py ipynb "
@@ -23,6 +24,8 @@ _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b
 
 def is_image_by_name(name: str) -> bool | None:
     """None where the name does not tell."""
+    if name.rpartition("/")[2] == "DICOMDIR":
+        return False
     suffix = name.rpartition("/")[2].rpartition(".")[2].lower() if "." in name else ""
     return True if suffix in _IMAGES else False if suffix in _OTHER else None
 
@@ -41,12 +44,22 @@ def decodable_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
+def has_codecs() -> bool:
+    return importlib.util.find_spec("imagecodecs") is not None
+
+
+def is_dicom(head: bytes) -> bool:
+    return head[128:132] == b"DICM"
+
+
 def is_heif(head: bytes) -> bool:
     return head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS
 
 
 def suffix_of(data: bytes) -> str:
     """For a file that has no name."""
+    if is_dicom(data) or data.startswith(NUMPY_MAGIC):
+        return ".dcm" if is_dicom(data) else ".npy"
     kind = next(
         (name for name in decodable_formats() if (accepts := Image.OPEN[name][1]) and accepts(data[:32])), "bin"
     )
@@ -55,4 +68,4 @@ def suffix_of(data: bytes) -> str:
 
 def has_image_signature(head: bytes) -> bool:
     checks = (Image.OPEN[name][1] for name in decodable_formats())
-    return len(head) >= 16 and (is_heif(head) or any(accepts and accepts(head) for accepts in checks))
+    return len(head) >= 16 and (is_heif(head) or is_dicom(head) or any(accepts and accepts(head) for accepts in checks))

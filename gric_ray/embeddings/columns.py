@@ -1,5 +1,8 @@
 """Ids, labels and vectors, between Arrow columns of any type and NumPy."""
 
+import json
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,9 +20,25 @@ def embedding_array(vectors: Array) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float32, copy=False).ravel()), vectors.shape[1])
 
 
-def label_column(schema: pa.Schema) -> str | None:
+def hub_features(schema: pa.Schema) -> dict[Any, Any]:
+    """What Hugging Face's `datasets` stores of each column."""
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+def label_column(schema: pa.Schema, asked: str | None = None) -> str | None:
     """A column of lists or structs (tags, boxes) gives an image no one class, so it is not its label."""
-    return tables.column_named(pa.schema(f for f in schema if not pa.types.is_nested(f.type)), *LABEL_COLUMNS)
+    plain = pa.schema(f for f in schema if not pa.types.is_nested(f.type))
+    declared = [
+        name for name, f in hub_features(schema).items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"
+    ]
+    return (
+        tables.column_named(plain, asked)
+        if asked
+        else tables.column_named(plain, *LABEL_COLUMNS, "fine_label", *declared)
+    )
 
 
 def required_column(schema: pa.Schema, name: str, file: str) -> str:

@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from gric_ray.decoding.levels import Levels
 from gric_ray.decoding.preprocessing import Preprocessing
+from gric_ray.files.records import added
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,7 @@ class EncoderSpec:
     dimensions: int
     preprocessing: Preprocessing
     precision: str = "fp32"
+    levels: Levels | None = added(None)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -24,6 +27,7 @@ class EncoderSpec:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         fields: dict[str, Any] = record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])}
+        fields["levels"] = record.get("levels") and Levels.from_json(record["levels"])
         return cls(**fields)
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.embeddings.columns import id_strings, label_column, label_strings, vectors_of
+from gric_ray.embeddings.columns import FORMAT_KEY, id_strings, label_column, label_strings, vectors_of
 from gric_ray.errors import first_line
 from gric_ray.files import tables
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
@@ -42,6 +42,7 @@ class EmbeddingFiles:
     keep: frozenset[str] | None = None
     ignore_labels: bool = False
     only_ids: frozenset[str] | None = None
+    label_column: str | None = None
     columns: tuple[str, ...] = ()  # to come along; null where a file lacks one
     edits: Mapping[str, str | None] = field(default_factory=dict)  # by id: a new label, "" to keep, None to leave out
 
@@ -112,7 +113,7 @@ class EmbeddingFiles:
 
     def _names(self, file: pq.ParquetFile, group: int, name: str, numbers: range) -> Batch:
         id_ = tables.column_named(file.schema_arrow, "id")
-        label = None if self.ignore_labels else label_column(file.schema_arrow)
+        label = None if self.ignore_labels else label_column(file.schema_arrow, self.label_column)
         others = {name: tables.column_named(file.schema_arrow, name) for name in self.columns}
         table = tables.read_group(file, group, {id_, label, *others.values()})
         columns = {name: table[own] if own else pa.nulls(len(numbers)) for name, own in others.items()}
@@ -120,7 +121,12 @@ class EmbeddingFiles:
         ids = np.array([value or f"{name}/{row}" for row, value in zip(numbers, given, strict=True)], dtype=object)
         labels = np.full(len(ids), UNLABELLED, dtype=object)
         if label:
-            labels = label_strings(table[label]).fill_null(UNLABELLED).to_numpy()
+            is_ours = FORMAT_KEY in (file.schema_arrow.metadata or {})  # then nan is a class folder's name
+            labels = (
+                (table[label] if is_ours and pa.types.is_string(table[label].type) else label_strings(table[label]))
+                .fill_null(UNLABELLED)
+                .to_numpy()
+            )
         return Batch(ids, labels, self._no_vectors(len(ids), features=False), pa.table(columns) if columns else None)
 
 

@@ -101,6 +101,8 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # the hub's errors come from three libraries, and share no base
         if is_full_disk(error):
             raise StorageError(f"no space left to download {name}; free some, or set HF_HOME") from error
+        if any(isinstance(cause, hub.errors.GatedRepoError) for cause in (error, error.__cause__)):
+            raise InputError(f"the model {name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
         raise InputError(f"unknown model {name}: not a folder, and the hub says: {first_line(error)}") from error
     for key in {revision, folder.name}:
         files.write(str(_note(name, key)), str(folder).encode())

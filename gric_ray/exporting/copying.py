@@ -1,14 +1,17 @@
 """--copy-to: the kept images as class folders, byte for byte, in a folder that was empty."""
 
+import io
 import os
 import posixpath
 import re
 
 from gric_ray import files
+from gric_ray.decoding.decode import Region, decode
 from gric_ray.decoding.formats import is_image_by_name, suffix_of
 from gric_ray.errors import InputError
 from gric_ray.exporting.selection import Selection
 from gric_ray.files import tables
+from gric_ray.settings import Settings
 from gric_ray.sources.columns import PATH
 from gric_ray.sources.loose_files import LooseFiles
 from gric_ray.storage.finished import imaged_set
@@ -34,13 +37,24 @@ def copy_images(selection: Selection, to: str | os.PathLike[str]) -> int:
             for item, data in images.read(items.values()):
                 if isinstance(data, bytes):
                     known = item.id if images.home else rows[item.id][PATH]
-                    files.write(f"{folder}/{_place(item.id, known, rows[item.id]['label'], data, is_loose)}", data)
+                    if isinstance(data, Region):
+                        data, known = _cut_out(data, images), f"{known}.png"
+                    files.write(
+                        f"{folder}/{_place(item.id, known, rows[item.id]['label'], data, is_loose and not item.box)}",
+                        data,
+                    )
                     copied += 1
                 else:
                     lost = lost or f"{item.id} ({data})"
     if lost:
         raise InputError(f"{copied:,} images were copied, and {wanted - copied:,} could not be, such as {lost}")
     return copied
+
+
+def _cut_out(region: Region, images: Images) -> bytes:
+    png = io.BytesIO()
+    decode(region, side=None, max_pixels=Settings.max_pixels, levels=images.levels).save(png, "PNG")
+    return png.getvalue()
 
 
 def _require_free(root: str, selection: Selection) -> None:

@@ -1,7 +1,6 @@
 """Bytes in and out of local paths and fsspec URLs: retried, atomic, and failing in one clear line."""
 
 import contextlib
-import functools
 import io
 import os
 import re
@@ -13,24 +12,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import fsspec
-import tenacity
-
 from gric_ray.errors import InputError, StorageError, first_line
+from gric_ray.files import stores
+from gric_ray.files.stores import CONNECTIONS, filesystem
+from gric_ray.files.stores import is_web as is_web
+from gric_ray.files.stores import plain as plain
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 RETRY_SECONDS = 60
-CONNECTIONS = 64
 READ_AHEAD_BYTES = 128 << 20
 TEMPORARY = re.compile(r"\.gric-ray-[0-9a-f]{32}\.tmp")
 
-# A store denies a request now and then, as when a role's keys are renewed; wrong keys must still fail soon.
-_TRIES_WHEN_DENIED = 4
 # One request stores a whole object there, so no reader sees half of one.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
-_ANSWERS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 def locate(path: str | os.PathLike[str]) -> str:
@@ -47,60 +43,20 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
-@functools.cache
-def _filesystem(scheme: str, process: int) -> fsspec.AbstractFileSystem:
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if scheme.startswith(("s3://", "s3a://")):
-        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | configured
-    try:
-        return fsspec.url_to_fs(scheme, **options)[0]
-    except (ImportError, ValueError) as error:
-        raise InputError(f"cannot open {scheme}: {first_line(error)}") from error
+def name_on_disk(path: str) -> bytes:
+    """Text has the bytes of a name that are not UTF-8 as \\xe9. They come back, unless a file has that very name."""
+    literal = path.encode(errors="surrogateescape")
+    if b"\\x" not in literal or not is_local(path) or os.path.lexists(literal):
+        return literal
+    return re.sub(rb"\\x([89a-f][0-9a-f])", lambda escaped: bytes.fromhex(escaped[1].decode()), literal)
 
 
-def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of a remote `url`, and the path inside it."""
-    chain, _, last = url.rpartition("::") if re.match(r"\w+::", url) else ("", "", url)
-    host = "/".join(last.split("/")[:3])
-    fs = _filesystem(f"{chain}::{host}" if chain else host, os.getpid())
-    return fs, fs._strip_protocol(last)
+def is_same(a: str, b: str) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b) if is_local(a) and is_local(b) else a == b
 
 
 def request(url: str, action: Callable[[Any, str], T]) -> T:
-    """Run `action(fs, path)` on a remote store, trying again while the failure may pass."""
-    fs, path = filesystem(url)
-    attempts = tenacity.Retrying(
-        retry=_may_pass,
-        wait=tenacity.wait_random_exponential(0.2, max=5),
-        stop=tenacity.stop_after_delay(RETRY_SECONDS),
-        reraise=True,
-    )
-    try:
-        return attempts(action, fs, path)
-    except PermissionError as error:
-        raise PermissionError(f"access to {url} is denied ({first_line(error)}); check the credentials") from error
-    except (*_ANSWERS, MemoryError):
-        raise
-    except Exception as error:
-        if _lacks_credentials(error):
-            raise StorageError(
-                f"no credentials for {url}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; "
-                "for an EC2 instance role, set AWS_EC2_METADATA_DISABLED=false"
-            ) from error
-        raise StorageError(f"cannot reach {url}: {first_line(error)}") from error
-
-
-def _lacks_credentials(error: BaseException) -> bool:
-    return type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError")
-
-
-def _may_pass(state: tenacity.RetryCallState) -> bool:
-    error = state.outcome.exception() if state.outcome else None
-    if isinstance(error, PermissionError):
-        return state.attempt_number < _TRIES_WHEN_DENIED
-    final = (*_ANSWERS, ValueError, NotImplementedError, MemoryError)
-    return isinstance(error, Exception) and not isinstance(error, final) and not _lacks_credentials(error)
+    return stores.request(url, action, RETRY_SECONDS)
 
 
 def read(url: str) -> bytes:
@@ -118,7 +74,8 @@ def read_range(url: str, start: int, size: int) -> bytes:
     if not size:
         return b""
     if not is_local(url):
-        return request(url, lambda fs, path: fs.cat_file(path, start=start, end=start + size))
+        exactly = {"cache_type": "none"} if url.startswith("hf://") else {}  # or it reads 5 MB ahead
+        return request(url, lambda fs, path: fs.cat_file(path, start=start, end=start + size, **exactly))
     with open(url, "rb") as file:
         file.seek(start)
         return file.read(size)

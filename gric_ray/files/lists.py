@@ -43,12 +43,15 @@ def write_lines(file: BinaryIO, table: pa.Table) -> None:
     if len(broken := table["path"].filter(pc.match_substring_regex(table["path"], "[\n\r]"))):
         raise InputError(f"{broken[0].as_py()!r} has a line break in its name; export to a .csv or .parquet file")
     for batch in table.to_batches(_ROWS_AT_ONCE):
-        file.write("".join(f"{path}\n" for path in batch["path"].to_pylist()).encode())
+        file.write(b"".join(files.name_on_disk(path) + b"\n" for path in batch["path"].to_pylist()))
 
 
 def _write_csv(file: BinaryIO, table: pa.Table) -> None:
     for batch in table.to_batches(_ROWS_AT_ONCE):
-        file.write(_csv(zip(*(column.to_pylist() for column in batch.columns), strict=True)))
+        columns = batch.to_pydict()
+        if "path" in columns:
+            columns["path"] = [files.name_on_disk(path).decode(errors="surrogateescape") for path in columns["path"]]
+        file.write(_csv(zip(*columns.values(), strict=True)))
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
@@ -60,4 +63,4 @@ def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
 
     text = io.StringIO()
     csv.writer(text).writerows(map(guarded, row) for row in rows)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="surrogateescape")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gric_ray import files
+from gric_ray.files import arrays
 
 # What pyarrow raises on a file that is not whole. Storage failures are StorageError, and pass through,
 # as does a want of memory.
@@ -59,7 +60,10 @@ def read_parts(folder: str, columns: list[str] | None = None) -> Iterator[pa.Tab
 @contextmanager
 def open_parquet(url: str, size: int) -> Iterator[pq.ParquetFile]:
     with files.open_file(url, size) as file:
-        yield pq.ParquetFile(file, page_checksum_verification=True, buffer_size=1 << 22, pre_buffer=False)
+        if files.plain(url).lower().endswith(arrays.SUFFIXES):
+            yield arrays.ArrayFile(file)
+        else:
+            yield pq.ParquetFile(file, page_checksum_verification=True, buffer_size=1 << 22, pre_buffer=False)
 
 
 def read_group(file: pq.ParquetFile, group: int, columns: Iterable[str | None]) -> pa.Table:

@@ -1,5 +1,6 @@
 """Lists and tables as people save them: any common separator, a title on top, blank rows, any letter case."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -38,6 +39,8 @@ class Text:
                 telling = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         except OSError as error:
             raise InputError(f"cannot read {url}: {error.strerror or 'no such file'}") from error
+        if telling.startswith(codecs.BOM_UTF8):  # an export, in which a file's name may be in no encoding at all
+            return cls(url, size, "utf_8_sig")
         if len(telling) == _BLOCK_BYTES and (whole := _WHOLE_CHARACTERS.match(telling)):
             telling = whole[0]
         best = charset_normalizer.from_bytes(telling, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
@@ -46,7 +49,10 @@ class Text:
         return cls(url, size, best.encoding)
 
     def __iter__(self) -> Iterator[str]:
-        with io.TextIOWrapper(files.open_file(self.url, self.size, read_ahead=_BLOCK_BYTES), self.encoding) as stream:
+        errors = "surrogateescape" if self.encoding == "utf_8_sig" else "strict"
+        with io.TextIOWrapper(
+            files.open_file(self.url, self.size, read_ahead=_BLOCK_BYTES), self.encoding, errors
+        ) as stream:
             try:
                 for line in stream:
                     line = line.removeprefix("\ufeff")

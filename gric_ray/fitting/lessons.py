@@ -10,7 +10,7 @@ from gric_ray.fitting.rows import Array, draw_vectors, unit
 
 MOST_EXAMPLES, TRUSTED_ROWS = 500, 1000
 _SHARPNESS, _RIDGE = 3.0, 0.3
-_STRENGTH, _HALF_STRENGTH_AT = 0.45, 3  # removed images
+_STRENGTH, _LEAST_TRUST, _FULL_TRUST_AT = 0.7, 0.25, 6
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,12 @@ class Pull:
         targets[len(points) - removed :, 0] = 1
         inverse = np.linalg.inv(_kernel(points, points) + _RIDGE * np.eye(len(points)))
         weights = inverse @ targets
-        left_out = (-weights[:, 0] / np.diag(inverse))[: len(trusted)]  # each trusted image's value without itself
-        strength = _STRENGTH * removed / (removed + _HALF_STRENGTH_AT)
-        return cls(mean, whitening, points, weights, left_out.mean(), max(left_out.std(), 1e-3), strength)
+        left_out = targets[:, 0] - weights[:, 0] / np.diag(inverse)  # each image's value without itself
+        centre, spread = left_out[: len(trusted)].mean(), max(left_out[: len(trusted)].std(), 1e-3)
+        # Removed images that do not foretell one another will not foretell new strays either.
+        foretold = (np.median(left_out[-removed:]) - centre) / spread if removed else 0
+        strength = _STRENGTH * float(np.clip(foretold / _FULL_TRUST_AT, _LEAST_TRUST, 1))
+        return cls(mean, whitening, points, weights, centre, spread, strength)
 
     def __call__(self, h: Array) -> Array:
         towards, relief = (_kernel(unit(self.whitening(unit(h) - self.mean)), self.points) @ self.weights).T

@@ -106,5 +106,5 @@ def draw_vectors(vectors: Array, seed: int = 0) -> Array:
     factors: Array = np.random.default_rng(seed % 2**64).integers(
         2**64, size=words.shape[1], dtype=np.uint64
     ) | np.uint64(1)
-    numbers: Array = np.einsum("ij,j->i", words, factors, dtype=np.uint64)
+    numbers = np.asarray(np.einsum("ij,j->i", words, factors, dtype=np.uint64))
     return (numbers ^ (numbers >> np.uint64(32))) * factors[0]

@@ -61,7 +61,7 @@ class Auditing(Stages):
                     name: grouping_of(found, columns[name].home, settings.group_by)
                     for name, found in opened.found.items()
                 }
-            done = self._encode(opened, keeps)
+            opened, done = self._encode(opened, keeps)
             with self._clock("model"):
                 check_labels({name: result.census for name, result in done.items()}, vocabulary, settings)
                 census = sum((result.census for result in done.values()), Census())

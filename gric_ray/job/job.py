@@ -65,11 +65,13 @@ class Job(Auditing):
                 grouping = grouping_of(trusted, columns[ID].home, settings.group_by)
                 briefing = prepare(trusted.census) if trusted.is_listed else None
                 self._note(*vocabulary.notes)
-            done = self._encode(opened, keeps)
+            opened, done = self._encode(opened, keeps)
             with self._clock("model"):  # only now are the labels of every tar known
                 censuses = {name: result.census for name, result in done.items() if name in TRUSTED}
                 check_labels(censuses, vocabulary, settings)
                 briefing = briefing or prepare(censuses[ID])
+                if opened.encoding and not trusted.embeddings:
+                    briefing = replace(briefing, spec=(spec := opened.encoding.spec))
                 self._note(*notes_on_labels(censuses, keeps, settings), *vocabulary.notes)
             with self._clock("fitting"):
                 log.info("Fitting on %s images", f"{done[ID].usable:,}")
@@ -107,7 +109,7 @@ class Job(Auditing):
             if needs_pixels(detector.verdict) and not opened.has_pixels:
                 raise InputError(f"{detector.verdict} gives this detector's verdict and needs images, not embeddings")
             columns, fitted_with = self._columns(opened), self._output.state().get("fitted_with")
-            done = self._encode(opened, {})
+            opened, done = self._encode(opened, {})
             self._score(
                 opened, done, detector, self._score_pixels(opened, {}, detector), columns, fitted_with=fitted_with
             )
@@ -116,7 +118,8 @@ class Job(Auditing):
         with self._opened(None) as opened:
             if stored := [name for name, source in opened.found.items() if source.embeddings]:
                 raise InputError(f"the set {min(stored)} is embeddings already")
-            self._conclude(opened, self._embedded(opened, self._encode(opened, {})), has_scored=False)
+            opened, done = self._encode(opened, {})
+            self._conclude(opened, self._embedded(opened, done), has_scored=False)
 
     def _score_pixels(self, opened: Opened, keeps: Keeps, detector: Detector) -> dict[str, pixels.PixelScores]:
         if opened.encoding is None or not any(map(needs_pixels, detector.methods)):

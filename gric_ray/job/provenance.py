@@ -1,8 +1,9 @@
 """Settles which model a job's sets come from, and refuses to mix embeddings that were made differently."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gric_ray.decoding.levels import Levels, joined
 from gric_ray.detector import Detector
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.model import Model
@@ -49,9 +50,13 @@ def encoding_for(found: Mapping[str, Found], choice: ModelChoice, settings: Sett
     if choice.model is None or all(source.embeddings for source in found.values()):
         return None
     earlier = choice.in_folder or choice.recorded
-    return choose_encoding(
+    encoding = choose_encoding(
         choice.model, settings, earlier.precision if earlier else None, binding=bool(choice.in_folder)
     )
+    levels: Levels | None = encoding.spec.levels or Levels()
+    for spec, what in ((choice.recorded, "the detector or the embeddings"), (choice.in_folder, "what --out holds")):
+        levels = joined(spec.levels, levels, f"this job does not suit {what}") if spec else levels
+    return encoding.with_levels(levels)
 
 
 def trusted_spec(
@@ -71,7 +76,8 @@ def trusted_spec(
         if stored.files.dimensions != DEFAULT_MODEL_DIMENSIONS:
             return None, "The embeddings name no model, so class names are not used; --model says which it was."
     note = f"The embeddings name no model, and are taken to be {DEFAULT_MODEL}'s; if not, pass --model."
-    return (encoding or choice.model or describe_model(settings, None)).spec, None if named else note
+    spec = (encoding or choice.model or describe_model(settings, None)).spec
+    return replace(spec, levels=spec.levels or Levels()), None if named else note
 
 
 def check_sets(

@@ -112,6 +112,7 @@ def record_of(found: Found, done: EmbeddedSet, scored: Scored | None = None) -> 
         "incomplete": list(done.census.incomplete),
         "failures": dict(failures.most_common()),
         "kept_labels": None if keep is None else sorted(keep),
+        "label_column": done.embeddings.label_column,
         "ignores_labels": done.embeddings.ignore_labels,
     }
     if scored:

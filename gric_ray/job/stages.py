@@ -1,6 +1,7 @@
 """The stages that every job shares: open the folder and the sets, encode, and conclude."""
 
-from collections.abc import Collection, Iterator, Mapping
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,10 +9,12 @@ from typing import Any
 
 from gric_ray import files
 from gric_ray.auditing.findings import FINDINGS
+from gric_ray.decoding.levels import Levels, NoWindowError
 from gric_ray.detector import Detector
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.checkpoints import is_folder
 from gric_ray.errors import InputError
+from gric_ray.fitting.rows import UNLABELLED
 from gric_ray.job import provenance, sets
 from gric_ray.job.conclude import conclude
 from gric_ray.job.fitting import Keeps
@@ -23,15 +26,19 @@ from gric_ray.pipeline.encoding import Encoding
 from gric_ray.pipeline.listing import discover_large
 from gric_ray.pipeline.session import session
 from gric_ray.pipeline.targets import EmbeddedSet, Target
+from gric_ray.pipeline.windows import with_windows
 from gric_ray.settings import Settings
 from gric_ray.sources.base import Census
 from gric_ray.sources.columns import Columns
 from gric_ray.sources.discovery import Found, Origin, glance
+from gric_ray.sources.layouts import Reading
 from gric_ray.storage.finished import from_audit, home_of, root_of
 from gric_ray.storage.history import holds_fit
 from gric_ray.storage.lease import Lease, leased
 from gric_ray.storage.output import Output, Record, scored
 from gric_ray.vocabulary.classes import Vocabulary
+
+log = logging.getLogger(__name__)
 
 _OUR_COLUMNS = {
     *FINDINGS.names,
@@ -115,9 +122,16 @@ class Stages:
         The `vocabulary` speaks of the sets that are `named`.
         """
         settings, output = self._settings, self._output
+        if same := [
+            name
+            for name, url in self._sources.items()
+            if files.is_same(url, output.root) and "audits" not in output.state()
+        ]:
+            raise InputError(f"--out is the source of the set {same[0]}; give the results a folder of their own")
         with self._clock("listing"):
             origins = {
-                n: Origin.of(url, list_root=settings.list_root, output=output.root) for n, url in self._sources.items()
+                n: Origin.of(url, list_root=settings.list_root, output=output.root, reading=Reading.of(settings))
+                for n, url in self._sources.items()
             }
             small = {name: seen for name, origin in origins.items() if (seen := from_audit(origin) or glance(origin))}
         output.state()
@@ -152,7 +166,15 @@ class Stages:
                         ignore_labels=settings.ignore_labels,
                     )
                     self._note(*found[name].notes)
+            censuses = [source.census for source in found.values() if source.is_listed]
+            if len(censuses) == len(found):
+                self._require_label_column(censuses)
             yield Opened(found, choice, encoding, lease)
+
+    def _require_label_column(self, censuses: Iterable[Census]) -> None:
+        column = None if self._settings.ignore_labels else self._settings.label_column
+        if column and not any(census.labels.keys() - {UNLABELLED} for census in censuses):
+            raise InputError(f"--label-column {column}: no source has labels in a column of that name")
 
     def _mark_folder(self) -> None:
         """As format 2. The sets of format 1 learn their roots while their listings are still there."""
@@ -168,25 +190,34 @@ class Stages:
             if not found.embeddings
         ]
 
-    def _encode(self, opened: Opened, keeps: Keeps) -> dict[str, EmbeddedSet]:
-        """From here on the folder changes: it is unfinished until run.json is back."""
+    def _encode(self, opened: Opened, keeps: Keeps) -> tuple[Opened, dict[str, EmbeddedSet]]:
+        """From here on the folder changes: it is unfinished until run.json is back. The encoding may gain windows."""
         output, encoded = self._output, dict[str, EmbeddedSet]()
         opened.lease.require()
         output.begin()
         for name, found in opened.found.items():
             output.listings(name).keep_only(shard for shard in found.shards if not shard.unlisted)
-        if opened.encoding:
-            output.remember(encoder=opened.encoding.spec.to_json())
+        while encoding := opened.encoding:
+            output.remember(encoder=encoding.spec.to_json())
             with self._clock("encoding"):
-                targets = self._targets(opened, keeps, opened.encoding)
-                encoded, self._journal.facts["encoding"] = encode_sets(targets, opened.encoding, opened.lease)
+                targets = self._targets(opened, keeps, encoding)
+                try:
+                    encoded, self._journal.facts["encoding"] = encode_sets(targets, encoding, opened.lease)
+                    break
+                except NoWindowError as met:
+                    log.info("Measuring the range of values, since there are images of %s", met.args[1])
+                    levels: Levels | None = with_windows(targets, encoding.decoder, met)
+                    opened = replace(opened, encoding=encoding.with_levels(levels))
+        if encoding and (levels := encoding.spec.levels):
+            self._note(*(f"Images of {levels.describe(kind)} (--value-range, --bands)." for kind in levels.spans))
         done = {}
         for name, found in opened.found.items():
             result = encoded.get(name) or sets.as_given(name, found, keeps.get(name), output)
             ignores = self._settings.ignore_labels or result.embeddings.ignore_labels
             done[name] = replace(result, embeddings=replace(result.embeddings, ignore_labels=ignores))
             self._note(*sets.notes_on(name, result))
-        return done
+        self._require_label_column(result.census for result in done.values())
+        return opened, done
 
     def _conclude(self, opened: Opened, records: dict[str, dict[str, Any]], *, has_scored: bool) -> None:
         encoder = opened.encoding.spec if opened.encoding else None

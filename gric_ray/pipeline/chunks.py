@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.levels import NoWindowError
 from gric_ray.decoding.looks import LOOKS_COLUMN
 from gric_ray.embeddings.columns import embedding_array
 from gric_ray.errors import BadImageError
@@ -59,9 +60,14 @@ def decode_chunk(row: pa.Table, decoder: Decoder, ledger: Any) -> pa.Table:
     """The task that feeds GPU actors: the chunk again, with uint8 pixels or a problem beside each image."""
     (chunk,) = Chunk.from_rows(row)
     clock, attempt = Clock(chunk.seconds.items()), Attempt(ledger, f"decode {chunk.name}")
+    if attempt.is_stopped:
+        return _nothing(chunk, attempt)
     looks: dict[int, bytes] = {}
     try:
         outcomes = list(_decoded(chunk.items, decoder, attempt, clock, looks))
+    except NoWindowError as met:
+        attempt.stop(met)
+        return _nothing(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
     columns = {
@@ -79,6 +85,8 @@ def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
     """The `Feed` of whole jobs."""
     (chunk,) = Chunk.from_rows(row)
     items, clock, attempt = chunk.items, Clock(chunk.seconds.items()), Attempt(ledger, f"encode {chunk.name}")
+    if attempt.is_stopped or not len(items):
+        return _nothing(chunk, attempt)
     looks: dict[int, bytes] = {}
     if "pixels" in items.column_names:
         images = _unpacked(items, actor, on_cpu=attempt.is_retry)
@@ -90,12 +98,20 @@ def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
             actor.ready(clock)
         started = time.time()
         outcomes = actor.embed(images, clock) if needs_model else list(images)
+    except NoWindowError as met:
+        attempt.stop(met)
+        return _nothing(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
     vectors, reasons = as_columns(outcomes, next((len(o) for o in outcomes if isinstance(o, np.ndarray)), 1))
     attempt.end()
     done = _named(chunk, {"embedding": embedding_array(vectors), "reason": reasons}, looks)
     return replace(chunk, items=done, seconds=dict(clock.seconds), span=(started, time.time())).to_row()
+
+
+def _nothing(chunk: Chunk, attempt: Attempt) -> pa.Table:
+    attempt.end()
+    return replace(chunk, items=pa.table({})).to_row()
 
 
 def _named(chunk: Chunk, columns: dict[str, Any], looks: dict[int, bytes]) -> pa.Table:

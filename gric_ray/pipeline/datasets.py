@@ -15,6 +15,7 @@ from ray.data import Dataset
 
 from gric_ray.decoding.decode import to_rgb
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.levels import Levels, NoWindowError, joined
 from gric_ray.decoding.resize import resize
 from gric_ray.detector import Detector
 from gric_ray.embeddings.columns import (
@@ -73,6 +74,13 @@ def score_dataset(
             )
         encoding = model.choose_encoding(
             model.describe_model(settings, spec), settings, spec.precision if spec else None, binding=False
+        )
+        encoding = (
+            encoding.with_levels(
+                joined(spec.levels, encoding.spec.levels or Levels(), "the settings do not suit the detector")
+            )
+            if spec
+            else encoding
         )
         if spec and (note := model.check_alike(spec, encoding.spec, "The dataset")):
             log.warning(note)
@@ -153,6 +161,11 @@ def _pixels(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
         return BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
     try:
         return decoder(value)
+    except NoWindowError as met:
+        levels = decoder.levels or Levels()
+        if levels.given is None:
+            return BadImageError(f"{met}: set value_range")
+        return _pixels(scalar, replace(decoder, levels=levels.with_window(met.args[1], [(0, 255)])))
     except BadImageError as error:
         return error
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from gric_ray.decoding.levels import NoWindowError
 from gric_ray.embeddings.stored import EmbeddingFiles
 from gric_ray.errors import GricRayError, InputError
 from gric_ray.files import tables
@@ -48,6 +49,8 @@ def encode_sets(
         from gric_ray.pipeline.plan import run_pass  # Ray Data takes seconds to import, and much does without it
 
         finished = run_pass(work, known, encoding, tolerated, lease)
+        if finished.totals.no_window:
+            raise NoWindowError(*finished.totals.no_window)
         first = first or finished
         for book in books:
             book.count_again()

@@ -1,10 +1,11 @@
 """How images become vectors in one job: the model, its precision, the decoder and the pool that runs them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.levels import Levels
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.encoder import Encoder, Runtime
 from gric_ray.pipeline.cluster import Cluster, Pool
@@ -39,7 +40,11 @@ class Encoding:
             fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
             timeout=settings.decode_timeout,
             measures=self.measures,
+            levels=self.spec.levels,
         )
+
+    def with_levels(self, levels: Levels | None) -> "Encoding":
+        return replace(self, spec=replace(self.spec, levels=levels))
 
     def pool(self) -> Pool:
         return Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import ray
 
+from gric_ray.decoding.levels import NoWindowError
 from gric_ray.errors import GricRayError
 from gric_ray.pipeline import cluster
 
@@ -29,6 +30,8 @@ class Totals:
     started: float = math.inf
     finished: float = 0.0
     seconds: Counter[str] = field(default_factory=Counter)
+    is_stopped: bool = False
+    no_window: tuple[Any, ...] | None = None  # the arguments of the error that stopped the pass
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Task:
     in_hand: int | None = None
     deaths: Counter[int] = field(default_factory=Counter)
     given_up: dict[int, str] = field(default_factory=dict)
+    is_stopped: bool = False
 
 
 class Ledger:
@@ -56,6 +60,7 @@ class Ledger:
             if task.deaths[task.in_hand] >= DEATHS_TO_BLAME:
                 task.given_up.setdefault(task.in_hand, CRASH)
             task.blameless_deaths, task.in_hand = 1, None
+        task.is_stopped = self._totals.is_stopped
         return task
 
     def hold(self, name: str, stamp: int | None) -> None:
@@ -71,6 +76,10 @@ class Ledger:
 
     def end(self, name: str) -> None:
         self._tasks.pop(name, None)
+
+    def stop(self, no_window: tuple[Any, ...] | None = None) -> None:
+        """The rest of the pass runs dry. After an exception, Ray Data may leave its actors holding every CPU."""
+        self._totals.is_stopped, self._totals.no_window = True, self._totals.no_window or no_window
 
     def written(self, set_name: str, chunk: Totals, failed: int) -> int:
         """Returns how many images of the set have failed in this pass."""
@@ -104,6 +113,7 @@ class Attempt:
         if task.blameless_deaths >= MOST_BLAMELESS_DEATHS:
             raise GricRayError("workers keep dying with no image to blame, as when memory is short; lower --actors")
         self.is_retry, self.given_up, self._restarts = task.blameless_deaths > 0, task.given_up, task.restarts
+        self.is_stopped = task.is_stopped
 
     def hold(self, stamp: int | None) -> None:
         if self.is_retry:
@@ -120,6 +130,9 @@ class Attempt:
             raise GricRayError(f"{fault}; the same command goes on from here") from fault
         ray.get(self._ledger.restarting.remote(self._name))
         os._exit(1)
+
+    def stop(self, met: NoWindowError) -> None:
+        ray.get(self._ledger.stop.remote(met.args))
 
     def end(self) -> None:
         self._ledger.end.remote(self._name)

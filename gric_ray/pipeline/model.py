@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import ray
 
+from gric_ray.decoding.levels import Levels, joined
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders import bf16
 from gric_ray.encoders.briefing import Briefing, brief
@@ -46,13 +47,17 @@ def choose_encoding(model: Model, settings: Settings, earlier: str | None, *, bi
         if settings.gpus_per_actor:
             raise InputError("int8 runs on CPUs; on a GPU use --precision fp16")
         gpus = 0
-    return Encoding(replace(spec, precision=precision), model.weight_bytes, gpus, settings)
+    levels = (
+        Levels(bands=settings.bands, given=settings.value_range) if settings.value_range or settings.bands else None
+    )
+    return Encoding(replace(spec, precision=precision, levels=levels), model.weight_bytes, gpus, settings)
 
 
 def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
     """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
         raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
+    joined(ours.levels, theirs.levels, f"{what} does not suit the detector")
     if ours.precision != theirs.precision:
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
     return None

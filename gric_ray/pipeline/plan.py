@@ -13,7 +13,6 @@ import numpy as np
 import ray
 import ray.data
 
-from gric_ray.errors import TooManyFailuresError
 from gric_ray.pipeline import cluster
 from gric_ray.pipeline.actor import EncodingActor, actor_options
 from gric_ray.pipeline.chunks import decode_chunk, encode_chunk
@@ -64,7 +63,7 @@ class Pass:
 def run_pass(
     work: Sequence[Assignment], known: int, encoding: Encoding, tolerated: Mapping[str, float], lease: Lease
 ) -> Pass:
-    """`known` counts the images of the shards that are listed. The pass ends early when too many fail."""
+    """`known` counts the images of the shards that are listed. The ledger can end the pass early."""
     guess, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
     chunking = _chunking(encoding, pool, guess)
     chunks = max(len(work), math.ceil(guess / min(chunking.smallest, chunking.largest)))
@@ -111,7 +110,6 @@ def run_pass(
         sink = ShardSink(stores, tolerated, lease, ledger, math.ceil(guess / chunking.largest / _MOST_WRITES))
         with (
             progress("Encoding", known, lambda: ray.get(ledger.totals.remote()).images, unlisted=unlisted),
-            contextlib.suppress(TooManyFailuresError),  # the rows that were written have the last word
             in_one_line(),
         ):
             dataset.write_datasink(

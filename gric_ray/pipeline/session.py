@@ -34,7 +34,7 @@ def environment(address: str | None) -> Iterator[None]:
     wanted = dict(_QUIET)
     if not ray.is_initialized() and cluster_address(address) is None:
         # On a cluster, the instance role behind the metadata address is how workers reach S3.
-        wanted["AWS_EC2_METADATA_DISABLED"] = "true"
+        wanted["AWS_EC2_METADATA_DISABLED"] = wanted["NO_GCE_CHECK"] = "true"
         # Or Ray writes a token into the home folder.
         wanted["RAY_AUTH_TOKEN"] = _TOKEN
     with _variables({name: value for name, value in wanted.items() if name not in os.environ}):

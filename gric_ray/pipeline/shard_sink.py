@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import ray
 from ray.data import Datasink
 
-from gric_ray.errors import TooManyFailuresError
 from gric_ray.pipeline.chunks import Chunk
 from gric_ray.pipeline.ledger import Totals
 from gric_ray.storage.lease import Lease
@@ -33,7 +32,7 @@ class ShardSink(Datasink[None]):
 
     def write(self, blocks: Iterable[pa.Table], ctx: Any) -> None:
         self._lease.require()
-        chunks = [chunk for block in blocks if len(block) for chunk in Chunk.from_rows(block)]
+        chunks = [chunk for block in blocks if len(block) for chunk in Chunk.from_rows(block) if len(chunk.items)]
         stopped = False
         for (name, shard), same in itertools.groupby(sorted(chunks, key=_place), _place):
             some, since = list(same), time.perf_counter()
@@ -49,7 +48,7 @@ class ShardSink(Datasink[None]):
             totals = Totals(sum(len(chunk.items) for chunk in some), min(starts), max(ends), seconds)
             stopped |= ray.get(self._ledger.written.remote(name, totals, len(bad))) > self._tolerated[name]
         if stopped:
-            raise TooManyFailuresError
+            ray.get(self._ledger.stop.remote())
 
 
 def _place(chunk: Chunk) -> tuple[str, str]:

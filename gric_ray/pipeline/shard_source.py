@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import ray
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
@@ -56,11 +57,13 @@ class ShardSource(Datasource):
 
 def _read(chunking: Chunking, most_bytes: int, ledger: Any, work: Sequence[Assignment]) -> Iterator[pa.Table]:
     attempt = Attempt(ledger, f"read {work[0].target.name} {work[0].shard.key}")
-    for assignment in work:
+    for assignment in work if not attempt.is_stopped else ():
         since = time.perf_counter()
         for number, items in enumerate(_pieces(assignment, chunking.sizes(assignment.left), most_bytes)):
             seconds = {"reading": time.perf_counter() - since}
             yield Chunk(assignment.target.name, assignment.shard.key, number, items, seconds).to_row()
+            if ray.get(ledger.totals.remote()).is_stopped:
+                return
             since = time.perf_counter()
     attempt.end()
 

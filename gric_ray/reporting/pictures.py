@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from gric_ray.decoding.decode import decode
+from gric_ray.decoding.levels import Levels, NoWindowError
 from gric_ray.errors import BadImageError, GricRayError
 from gric_ray.files import tables
 from gric_ray.settings import Settings
@@ -43,13 +44,16 @@ def thumbnails(
         for item, data in images.read(images.locate(paths).values()):
             with contextlib.suppress(BadImageError):
                 if isinstance(data, bytes):
-                    jpeg = thumbnail(data, SIDE, (painters or {}).get(item.id))
+                    jpeg = thumbnail(data, SIDE, images.levels, (painters or {}).get(item.id))
                     found[item.id] = "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
     return found
 
 
-def thumbnail(data: bytes, side: int, paint: Painter | None = None) -> bytes:
-    image = decode(data, side=side, max_pixels=Settings.max_pixels)
+def thumbnail(data: bytes, side: int, levels: Levels | None, paint: Painter | None = None) -> bytes:
+    try:
+        image = decode(data, side=side, max_pixels=Settings.max_pixels, levels=levels)
+    except NoWindowError as met:  # it was encoded elsewhere
+        return thumbnail(data, side, Levels().with_window(met.args[1], [met.args[2] or (0, 1)]), paint)
     image.thumbnail((side, side))
     image = paint(image) if paint else image
     jpeg = io.BytesIO()

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import threading
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from waitress import wasyncore
 from waitress.server import create_server
@@ -25,13 +25,14 @@ class Review:
         self._sockets: dict[int, Any] = {}
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a screen of thumbnails always queues
         try:
-            self._server: Any = create_server(
+            server = create_server(
                 application(self._desk, token), self._sockets, host="127.0.0.1", port=port, threads=6
             )
         except OSError as error:
             self._desk.close()
             raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from error
-        self.url = f"http://127.0.0.1:{self._server.effective_port}/?token={token}"
+        self._server = cast(Any, server)
+        self.url = f"http://127.0.0.1:{self._server.socket.getsockname()[1]}/?token={token}"
         self._thread = threading.Thread(target=self._server.run, daemon=True)
         self._thread.start()
 

@@ -60,7 +60,7 @@ class Album:
         with self._decoding:
             try:
                 ((_, data),) = images.read([items[id_]])
-                return thumbnail(data, side) if isinstance(data, bytes) else None
+                return thumbnail(data, side, images.levels) if isinstance(data, bytes) else None
             except BadImageError:
                 return None
 

@@ -7,17 +7,19 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray import files
-from gric_ray.errors import BadImageError
+from gric_ray.decoding.decode import Box
+from gric_ray.errors import BadImageError, StorageError
 from gric_ray.fitting.rows import UNLABELLED
 from gric_ray.sources.walk import File
 
 UNREADABLE = "cannot read"
+BOX = "\0box "
 CELLS = "cells"  # a listing may have this column too: what else the source says of each image, as JSON
 
 _ROWS_AT_ONCE = 16_384
@@ -47,6 +49,12 @@ class Item(NamedTuple):
         return BadImageError(self.problem) if self.problem else None
 
     @property
+    def box(self) -> Box | None:
+        """Of a crop. It is part of the version, so that a box that moves is encoded again."""
+        _, found, shares = self.version.partition(BOX)
+        return cast(Box, tuple(map(float, shares.split(",")))) if found else None
+
+    @property
     def stamp(self) -> int:
         """Changes with the file or the label, but not when the whole source is moved."""
         identity = repr((self.id, self.label, self.file_size, self.version)).encode()
@@ -58,7 +66,7 @@ LISTING = pa.schema([*zip(Item._fields, _TYPES, strict=True), ("stamp", pa.int64
 
 
 def printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def to_table(items: Iterable[Item]) -> pa.Table:
@@ -182,6 +190,10 @@ def read_bytes(url: bytes, position: int, size: int) -> Contents:
         return files.read_range(os.fsdecode(url), position, size)
     except OSError as error:
         return BadImageError(unreadable(error))
+    except StorageError as error:
+        if not files.is_web(os.fsdecode(url)):  # there each image may have a server of its own
+            raise
+        return BadImageError(f"{UNREADABLE}: {error}")
 
 
 def unreadable(error: OSError) -> str:

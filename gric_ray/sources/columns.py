@@ -15,6 +15,7 @@ from gric_ray.files import tables
 from gric_ray.files.text import heading
 from gric_ray.fitting.rows import Array, Batch
 from gric_ray.sources.base import CELLS, to_items
+from gric_ray.sources.kinds import SOURCES
 from gric_ray.sources.listings import Listings
 from gric_ray.sources.loose_files import path_of
 from gric_ray.sources.parquet_images import ParquetImages
@@ -74,7 +75,7 @@ class Columns:
         assert self.home
         pieces = [pa.table({"": pa.array([], pa.string())} | {name: pa.nulls(0) for name in self.names})]
         for listing in self.home.listings.search(set(ids), shards):
-            if self.home.kind == ParquetImages.name:
+            if isinstance(SOURCES[self.home.kind], ParquetImages):
                 pieces += _of_parquet(listing, self.names)
             elif CELLS in listing.column_names:
                 pieces.append(_of_cells(listing, self.names))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from gric_ray import files
 from gric_ray.embeddings.stored import EmbeddingFiles
@@ -12,14 +12,16 @@ from gric_ray.files.spread import Spread, serially
 from gric_ray.sources import file_lists
 from gric_ray.sources.base import Census, Index, Shard
 from gric_ray.sources.kinds import EMBEDDINGS
+from gric_ray.sources.layouts import MARKER, Layout, Reading
 from gric_ray.sources.listings import Listings
 from gric_ray.sources.loose_files import LooseFiles
 from gric_ray.sources.parquet_embeddings import FoundEmbeddings, open_embeddings
-from gric_ray.sources.parquet_images import ParquetImages, image_column
+from gric_ray.sources.parquet_images import Arrays, ParquetImages, image_column
 from gric_ray.sources.patterns import Resolved, resolve
 from gric_ray.sources.stretches import MOST_FILES, Stretch, stretches
-from gric_ray.sources.survey import MARKER, Survey, Surveyor
+from gric_ray.sources.survey import Survey, Surveyor
 from gric_ray.sources.walk import File, info_of
+from gric_ray.sources.zips import Zips
 
 _GLANCED_LIST_BYTES = 1 << 20
 
@@ -33,13 +35,30 @@ class Origin:
     resolved: Resolved
     is_list: bool
     output: str | None  # the job's own folder, if that lies inside
+    reading: Reading = field(default_factory=Reading)
+    coco: str | None = None  # a file of annotations that was named as the source
 
     @classmethod
-    def of(cls, url: str, *, list_root: str | None = None, output: str | None = None) -> "Origin":
-        resolved = resolve(url)
-        is_list = not (resolved.branches or resolved.is_pattern) and url.lower().endswith(file_lists.SUFFIXES)
+    def of(
+        cls, url: str, *, list_root: str | None = None, output: str | None = None, reading: Reading | None = None
+    ) -> "Origin":
+        resolved, coco = resolve(url), None
+        if not resolved.is_pattern and resolved.files and url.lower().endswith((".json", ".yaml", ".yml")):
+            coco = url if url.lower().endswith(".json") else None
+            resolved = resolve(resolved.root.removesuffix("/annotations"))
+        is_list = not (resolved.branches or resolved.is_pattern) and files.plain(url).lower().endswith(
+            file_lists.SUFFIXES
+        )
         root = files.locate(list_root) if is_list and list_root else resolved.root
-        return cls(url, root, resolved, is_list, None if url.startswith(f"{output}/") else output)
+        return cls(
+            url, root, resolved, is_list, None if url.startswith(f"{output}/") else output, reading or Reading(), coco
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        if not self.resolved.branches:
+            return Layout(self.reading.class_level or 1)
+        return Layout.of(self.root, self.reading, output=self.output, coco=self.coco)
 
 
 @dataclass(frozen=True)
@@ -89,11 +108,14 @@ def discover(origin: Origin, listings: Listings | None = None, spread: Spread = 
 def _surveys(origin: Origin, listings: Listings | None, spread: Spread) -> Iterator[Survey]:
     resolved = origin.resolved
     if origin.is_list:
-        yield from spread(partial(Surveyor(listings).of_sheet, origin.url, origin.root), file_lists.sheets(origin.url))
+        yield from spread(
+            partial(Surveyor(listings).of_sheet, origin.url, origin.root),
+            file_lists.sheets(origin.url, origin.reading.label_column),
+        )
         return
     is_one_file = not (resolved.branches or resolved.is_pattern)
     names_results = any(step.startswith(("embeddings", "set=")) for step in origin.url[len(resolved.root) :].split("/"))
-    surveyor = Surveyor(listings, None if is_one_file else origin.output, is_one_file, names_results)
+    surveyor = Surveyor(listings, None if is_one_file else origin.output, is_one_file, names_results, origin.layout)
     waiting: Iterable[Stretch] = stretches(resolved)
     while waiting:
         rest: list[Stretch] = []
@@ -108,7 +130,10 @@ def _choose(origin: Origin, survey: Survey) -> Found:
     url, images = origin.url, survey.census.images
     if origin.is_list and survey.first_image and not survey.readable_image:
         raise InputError(f"no file in {url} exists ({survey.first_image[1]}); --list-root says where its paths start")
-    containers = {name: sorted(some) for name, some in survey.containers.items() if some}
+    column = origin.reading.label_column
+    containers = {
+        n: sorted(f._replace(label_column=column) for f in some) for n, some in survey.containers.items() if some
+    }
     holds = _parquet_contents(containers.get(ParquetImages.name, []))
     if holds is None and (images or containers.keys() - {ParquetImages.name}):
         containers.pop(ParquetImages.name, None)  # captions or other metadata beside the images
@@ -116,7 +141,10 @@ def _choose(origin: Origin, survey: Survey) -> Found:
     kinds |= {name: (sum(file.size for file in some), len(some), some[0].name) for name, some in containers.items()}
     if not kinds:
         return _nothing(origin, survey)
-    kind = max(kinds, key=lambda name: kinds[name][:2])
+    # A zip often lies beside what was unpacked from it, and arrays beside their images.
+    kind = max(
+        kinds, key=lambda name: (kinds[name][0] / (10 if name in (Zips.name, Arrays.name) else 1), kinds[name][1])
+    )
     chosen = kinds.pop(kind)[1]
     notes = [
         f"{url} is read as {kind}; {n} of another kind are ignored, such as {one}." for _, n, one in kinds.values()
@@ -126,14 +154,31 @@ def _choose(origin: Origin, survey: Survey) -> Found:
     found = Found(url, origin.root, kind, survey.files - chosen - survey.census.ignored, tuple(notes))
     if kind == LooseFiles.name:
         return replace(
-            found, census=survey.census, shards=survey.shards, a_file=survey.readable_image, unsaved=survey.unsaved
+            found,
+            notes=(*notes, *_on_layout(origin, survey)),
+            census=survey.census,
+            shards=survey.shards,
+            a_file=survey.readable_image,
+            unsaved=survey.unsaved,
         )
     found = replace(found, a_file=containers[kind][0].url)
-    if kind != ParquetImages.name or holds == "images":
+    holds = _parquet_contents(containers[kind]) if kind == Arrays.name else holds
+    if kind not in (ParquetImages.name, Arrays.name) or holds == "images":
         return replace(found, containers=containers[kind])
+    if holds is None and kind == Arrays.name:
+        raise InputError(f"no readable NumPy file in {url} holds images or (rows, dimensions) embeddings")
     if holds is None:
         raise InputError(f"no readable Parquet file in {url} has an `embedding` column or an `image` column of bytes")
     return replace(found, kind=EMBEDDINGS, embeddings=open_embeddings(url, containers[kind]))
+
+
+def _on_layout(origin: Origin, survey: Survey) -> Iterator[str]:
+    layout = origin.layout
+    yield from layout.notes
+    if (missing := layout.described_images - survey.described) > 0 and not origin.resolved.is_pattern:
+        yield f"The annotations of {origin.url} name {missing:,} images that are not there."
+    if origin.reading.crop_boxes and not layout.has_boxes:
+        yield f"{origin.url} has no COCO or YOLO annotations, so its images are taken whole."
 
 
 def _nothing(origin: Origin, survey: Survey) -> Found:

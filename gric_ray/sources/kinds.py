@@ -2,9 +2,12 @@
 
 from gric_ray.sources.base import Container, Source
 from gric_ray.sources.loose_files import LooseFiles
-from gric_ray.sources.parquet_images import ParquetImages
+from gric_ray.sources.parquet_images import Arrays, ParquetImages
 from gric_ray.sources.tars import Tars
+from gric_ray.sources.zips import Zips
 
-SOURCES: dict[str, Source] = {source.name: source for source in (LooseFiles(), Tars(), ParquetImages())}
+SOURCES: dict[str, Source] = {
+    source.name: source for source in (LooseFiles(), Tars(), ParquetImages(), Zips(), Arrays())
+}
 CONTAINERS = {name: source for name, source in SOURCES.items() if isinstance(source, Container)}
 EMBEDDINGS = "embeddings"

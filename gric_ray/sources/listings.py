@@ -18,7 +18,7 @@ from gric_ray.sources.walk import File
 
 
 def container_key(file: File, number: int = 0) -> str:
-    return tables.key_of([file.name, file.size, file.version, number])
+    return tables.key_of([file.name, file.size, file.version, number, *filter(None, [file.label_column])])
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from gric_ray import files
+from gric_ray.decoding.decode import Region
 from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
 from gric_ray.errors import BadImageError
+from gric_ray.files import arrays
 from gric_ray.sources.base import Index, Item, Source, read_bytes, to_table
 from gric_ray.sources.walk import File
+
+_WIDTHS = (128, 256, 384, 512, 768, 1024, 1152, 1280, 1536, 2048)
 
 
 class LooseFiles(Source):
@@ -15,7 +19,11 @@ class LooseFiles(Source):
 
     def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
         def read(item: Item) -> bytes | BadImageError:
-            return read_bytes(item.url, 0, item.size)
+            data = read_bytes(item.url, 0, item.size)
+            if isinstance(data, bytes) and (box := item.box):
+                data = Region(data)
+                data.box = box
+            return data
 
         if all(b"://" not in item.url for item in items):
             return map(read, items)
@@ -33,11 +41,22 @@ def images_among(found: Sequence[File]) -> list[File]:
     unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
     is_local = all(files.is_local(file.url) for file in unclear)
     sniffed = map(starts_like_an_image, unclear) if is_local else files.in_flight(starts_like_an_image, unclear)
-    return [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
+    images = [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
+    # Beside pictures, arrays are their masks or features.
+    named = [file for file in found if file.name.lower().endswith(".npy")]
+    return images or (named if named and _holds_one_image(named[0], len(named)) else [])
 
 
-def top_folder(name: str) -> str | None:
-    return name.partition("/")[0] if "/" in name else None
+def _holds_one_image(file: File, count: int) -> bool:
+    """Many tables of one size that is no embedding's are pictures too, such as a thermal camera's."""
+    try:
+        with files.open_file(file.url, file.size) as stream:
+            shape, _, dtype = arrays.header_of(stream)
+    except (ValueError, OSError):
+        return False
+    return arrays.is_one_image(shape, dtype) or (
+        len(shape) == 2 and count > 1 and shape[1] not in _WIDTHS and 2 * min(shape) >= max(shape)
+    )
 
 
 def index_of(images: Sequence[File], labels: Iterable[str | None]) -> Index:

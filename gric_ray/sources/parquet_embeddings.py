@@ -4,13 +4,14 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gric_ray import files
+from gric_ray.decoding.levels import joined
 from gric_ray.embeddings.columns import ENCODER_KEY, FORMAT, FORMAT_KEY
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.embeddings.stored import EmbeddingFiles, Failure, Part
@@ -46,13 +47,22 @@ def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
     encoders = {footer.encoder.identity: footer.encoder for footer in footers if footer.encoder}
     if len(encoders) > 1:
         raise InputError(f"{source} mixes embeddings of {' and '.join(map(str, encoders.values()))}")
+    encoder = next(iter(encoders.values()), None)
+    if encoder:
+        every = {footer.encoder.levels for footer in footers if footer.encoder}
+        levels = functools.reduce(lambda a, b: joined(a, b, f"{source} mixes embeddings"), every)
+        encoder = replace(encoder, levels=levels)
     dimensions = sum((footer.dimensions for footer in footers), Counter[int]())
     damaged = [(printable(f.name), footer.problem) for f, footer in zip(found, footers, strict=True) if footer.problem]
     if not dimensions:
         raise InputError(f"{source} holds no embeddings" + (f" ({damaged[0][1]})" if damaged else ""))
     return FoundEmbeddings(
-        EmbeddingFiles([part for footer in footers for part in footer.parts], dimensions.most_common(1)[0][0]),
-        next(iter(encoders.values()), None),
+        EmbeddingFiles(
+            [part for footer in footers for part in footer.parts],
+            dimensions.most_common(1)[0][0],
+            label_column=found[0].label_column,
+        ),
+        encoder,
         {label: name for footer in footers for label, name in footer.names.items()},
         damaged,
     )
@@ -74,7 +84,9 @@ def _read_footer(file: File) -> _Footer:
             metadata = schema.metadata or {}
             check_format(int(metadata.get(FORMAT_KEY, 1)), FORMAT, file.url)
             encoder = _encoder(metadata[ENCODER_KEY]) if ENCODER_KEY in metadata else None
-            return _Footer(_parts(file, parquet), _lengths(file, parquet, column), encoder, class_names(schema))
+            return _Footer(
+                _parts(file, parquet), _lengths(file, parquet, column), encoder, class_names(schema, file.label_column)
+            )
     except tables.DAMAGE as error:
         return _Footer(problem=f"damaged Parquet file: {first_line(error)}")
 

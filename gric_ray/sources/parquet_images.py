@@ -1,18 +1,17 @@
 """Parquet files with image bytes: a binary column, or Hugging Face's {bytes, path} struct."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.embeddings.columns import id_strings, label_column, label_strings
+from gric_ray.embeddings.columns import hub_features, id_strings, label_column, label_strings
 from gric_ray.errors import BadImageError, first_line
-from gric_ray.files import tables
+from gric_ray.files import arrays, tables
 from gric_ray.sources.base import UNREADABLE, Container, Index, Item, Numbering, printable, to_table
 from gric_ray.sources.stretches import USUAL_FILES
 from gric_ray.sources.walk import File
@@ -32,11 +31,10 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def class_names(schema: pa.Schema) -> dict[str, str]:
+def class_names(schema: pa.Schema, column: str | None) -> dict[str, str]:
     """The names that Hugging Face's `datasets` stores for integer labels."""
     try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {str(n): name for n, name in enumerate(features[label_column(schema)]["names"])}
+        return {str(n): name for n, name in enumerate(hub_features(schema)[label_column(schema, column)]["names"])}
     except (TypeError, KeyError, ValueError):
         return {}
 
@@ -45,7 +43,7 @@ class ParquetImages(Container):
     """An image's id is its `id` column; without one, the file's name and then the image's path or row number."""
 
     name = "parquet"
-    suffixes = (".parquet",)
+    suffixes: ClassVar[tuple[str, ...]] = (".parquet",)
     ids_may_repeat = True
 
     def indexes(self, file: File) -> Iterator[Index]:
@@ -67,13 +65,13 @@ class ParquetImages(Container):
 
         def index(*, continues: bool) -> Index:
             incomplete = [printable(file.name)] if any(item.problem for item in items) else []
-            return Index(to_table(items), 0, incomplete, class_names(schema), continues)
+            return Index(to_table(items), 0, incomplete, class_names(schema, file.label_column), continues)
 
         for group in range(parquet.num_row_groups):
             if len(items) >= USUAL_FILES:
                 yield index(continues=True)
                 items.clear()
-            for row, number in zip(_describe_rows(parquet, group, image), numbers, strict=False):
+            for row, number in zip(_describe_rows(parquet, group, image, file.label_column), numbers, strict=False):
                 fallback = unique(f"{file.name}/{row.path}") if row.path else f"{file.name}/{number}"
                 items.append(Item.of(file, row.id or fallback, row.label, number, 0, row.problem))
         yield index(continues=False)
@@ -90,6 +88,13 @@ class ParquetImages(Container):
                 yield from [BadImageError(f"{UNREADABLE}: {first_line(error)}")] * (len(rows) - done)
 
 
+class Arrays(ParquetImages):
+    """NumPy files, which open as tables."""
+
+    name = "arrays"
+    suffixes = arrays.SUFFIXES
+
+
 class _Row(NamedTuple):
     id: str | None = None
     path: str | None = None
@@ -97,7 +102,7 @@ class _Row(NamedTuple):
     problem: str | None = None
 
 
-def _describe_rows(parquet: pq.ParquetFile, group: int, image: str) -> list[_Row]:
+def _describe_rows(parquet: pq.ParquetFile, group: int, image: str, labels: str | None) -> list[_Row]:
     """Damage among ids, paths or labels costs this row group, and no more."""
     schema, count = parquet.schema_arrow, parquet.metadata.row_group(group).num_rows
     kind = schema.field(image).type
@@ -109,7 +114,7 @@ def _describe_rows(parquet: pq.ParquetFile, group: int, image: str) -> list[_Row
 
     try:
         ids, paths = id_strings(column(tables.column_named(schema, "id"))), id_strings(column(path))
-        return list(map(_Row, ids, paths, label_strings(column(label_column(schema))).to_pylist()))
+        return list(map(_Row, ids, paths, label_strings(column(label_column(schema, labels))).to_pylist()))
     except tables.DAMAGE as error:
         return [_Row(problem=f"damaged Parquet file: {first_line(error)}")] * count
 

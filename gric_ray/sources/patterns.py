@@ -50,6 +50,8 @@ class Resolved:
 
 def resolve(source: str) -> Resolved:
     """A path that exists is taken as it is, even if it has [ or * in it."""
+    if files.is_web(source):
+        return _on_the_web(source)
     if (info := info_of(source)) is not None:
         if info["type"] == "directory":
             return Resolved(source, branches=(Branch(source),))
@@ -78,6 +80,23 @@ def resolve(source: str) -> Resolved:
     branches = _branches(root, patterns)
     others = tuple(file for file in named if not any(branch.takes(file.name) for branch in branches))
     return Resolved(root, others, branches, is_pattern=True)
+
+
+def _on_the_web(source: str) -> Resolved:
+    """Nothing can be listed there, and a ? starts the query. A range still names several files."""
+    address = files.plain(source)
+    root, query = address.partition("{")[0].rpartition("/")[0], source[len(address) :]
+
+    def find(url: str) -> File:
+        if (info := info_of(url + query)) is None:
+            raise InputError(f"no such file or folder: {url}")
+        return file_of(url + query, url[len(root) + 1 :], info)
+
+    try:
+        urls = sorted(set(braceexpand.braceexpand(address)))
+    except ValueError as error:
+        raise InputError(f"no such file or folder: {address}") from error
+    return Resolved(root, tuple(files.in_flight(find, urls)), is_pattern=len(urls) > 1)
 
 
 def _branches(root: str, patterns: list[str]) -> tuple[Branch, ...]:

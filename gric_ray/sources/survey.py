@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow.compute as pc
 
@@ -11,12 +11,11 @@ from gric_ray.files import tables
 from gric_ray.sources import file_lists
 from gric_ray.sources.base import Census, Index, Shard
 from gric_ray.sources.kinds import CONTAINERS
+from gric_ray.sources.layouts import MARKER, Layout
 from gric_ray.sources.listings import Listings
-from gric_ray.sources.loose_files import images_among, index_of, top_folder
+from gric_ray.sources.loose_files import images_among
 from gric_ray.sources.stretches import Stretch
 from gric_ray.sources.walk import File, info_of, is_litter
-
-MARKER = "gric-ray.json"  # what makes a folder a result folder
 
 _PART_OF_A_RESULT = re.compile(
     rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
@@ -31,6 +30,7 @@ class Survey:
     shards: list[Shard] = field(default_factory=list)
     census: Census = field(default_factory=Census)
     image_bytes: int = 0
+    described: int = 0
     first_image: tuple[str, str | None] | None = None  # id, problem
     readable_image: str | None = None
     containers: dict[str, list[File]] = field(default_factory=lambda: {name: [] for name in CONTAINERS})
@@ -42,6 +42,7 @@ class Survey:
         self.files += other.files
         self.shards += other.shards
         self.census += other.census
+        self.described += other.described
         self.image_bytes += other.image_bytes
         self.first_image = self.first_image or other.first_image
         self.readable_image = self.readable_image or other.readable_image
@@ -59,6 +60,7 @@ class Surveyor:
     output: str | None = None
     takes_all: bool = False
     takes_results: bool = False
+    layout: Layout = field(default_factory=Layout)
 
     def of_stretch(self, stretch: Stretch) -> Survey:
         found, rest = stretch.open()
@@ -67,8 +69,11 @@ class Surveyor:
         results = {} if self.takes_all else {file.name: file for file in visible if self._is_of_a_result(file)}
         visible = [file for file in visible if file.name not in results]
         images = images_among(visible)
-        survey = self._of_images(index_of(images, (top_folder(file.name) for file in images)))
-        survey.files, survey.rest, survey.result_file = len(found), rest, next(iter(results), None)
+        index, described = self.layout.index(images)
+        survey = self._of_images(replace(index, ignored=0))
+        survey.files = len(found) + len(index.items) - (len(images) - index.ignored)  # each crop counts as a file
+        survey.described, survey.rest, survey.result_file = described, rest, next(iter(results), None)
+        visible = sorted(set(visible) - set(images))
         for name, source in CONTAINERS.items():
             survey.containers[name] = [file for file in visible if file.name.lower().endswith(source.suffixes)]
         return survey

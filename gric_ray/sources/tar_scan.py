@@ -1,16 +1,19 @@
 """One walk through a tar from its start to its end, which never goes back: that would unpack a gzip again."""
 
+import contextlib
+import json
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import IO, cast
 
 from gric_ray.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
+from gric_ray.sources.annotations import cells_of, label_in
 from gric_ray.sources.base import Item, Numbering
-from gric_ray.sources.loose_files import top_folder
+from gric_ray.sources.folders import class_folder, level_among
 from gric_ray.sources.walk import File, is_litter
 
-_LONGEST_LABEL = 1024
+_LONGEST_LABEL, _LONGEST_JSON = 1024, 1 << 16
 
 _Place = tuple[int, int]  # position, size
 
@@ -25,7 +28,10 @@ class Scan:
         self._images: list[tuple[str, str, str]] = []  # id, name, and the name that a link leads to
         self._own_places: dict[str, _Place] = {}  # by id
         self._places: dict[str, _Place] = {}  # by name
-        self._labels: dict[str, str] = {}
+        self._labels: dict[
+            str, str
+        ] = {}  # by the name of the member that gave each, less its suffix, and by its sample
+        self._fields: dict[str, str] = {}
 
     def run(self, stream: IO[bytes], wants: Callable[[Item], bool]) -> Iterator[tuple[Item, bytes]]:
         """Yields the wanted images that hold their own bytes."""
@@ -43,20 +49,19 @@ class Scan:
             self.damage = f"it ends without its end marker, after {len(self._images)} images"
 
     def items(self) -> list[Item]:
-        items = []
+        items, level = [], level_among(name for _, name, _ in self._images)
         for id_, name, target in self._images:
             place = self._own_places.get(id_) or self._places.get(target)
             where = (*place, None) if place else (0, 0, "the link leads out of its shard")
-            items.append(Item.of(self._file, id_, self._label(name), *where))
+            items.append(Item.of(self._file, id_, self._label(name, level), *where))
         return items
 
-    def _label(self, name: str) -> str | None:
-        if not self._labels:
-            return top_folder(name)
-        folder, _, base = name.rpartition("/")
-        pieces = base.split(".")
-        stems = (posixpath.join(folder, ".".join(pieces[:n])) for n in range(len(pieces), 0, -1))
-        label = next((self._labels[stem] for stem in stems if stem in self._labels), None)
+    def cells(self) -> list[str | None] | None:
+        """For each of `items`, what its .json says."""
+        return [_of_sample(self._fields, name) for _, name, _ in self._images] if self._fields else None
+
+    def _label(self, name: str, level: int) -> str | None:
+        label = _of_sample(self._labels, name) if self._labels else class_folder(name, level)
         return label if label not in ("", "-1") else None
 
     def _add(
@@ -79,10 +84,21 @@ class Scan:
         if is_litter(name):
             self.ignored += 1
             return
-        if name.lower().endswith(".cls"):
+        stem, _, suffix = name.rpartition(".")
+        if suffix.lower() == "cls":
             if place and len(label := read(0, _LONGEST_LABEL)) == place[1]:
-                self._labels[name[:-4]] = label.decode("utf-8-sig", errors="replace").strip()
+                text = label.decode("utf-8-sig", errors="replace").strip()
+                self._labels |= {stem: text} | ({} if _sample(name) in self._labels else {_sample(name): text})
             return
+        if suffix.lower() == "json":
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(fields := json.loads(read(0, _LONGEST_JSON)), dict):
+                    self._fields |= dict.fromkeys([stem, _sample(name)], cells_of(fields))
+                    if (given := label_in(fields, self._file.label_column)) is not None:
+                        own = dict.fromkeys([stem, _sample(name)], given)
+                        self._labels.update(
+                            own if self._file.label_column else {k: v for k, v in own.items() if k not in self._labels}
+                        )
         named = is_image_by_name(name)
         head = read(0, SIGNATURE_BYTES) if named is None else b""
         if not (named or has_image_signature(head)):
@@ -94,6 +110,21 @@ class Scan:
             self._own_places[id_] = place
             if wants(item := Item.of(self._file, id_, None, *place)):
                 yield item, head + read(len(head), member.size)
+
+
+def _sample(name: str) -> str:
+    """WebDataset's key, which ends at the first dot of the name. The slash keeps it apart from a member's own stem."""
+    folder, _, base = name.rpartition("/")
+    return posixpath.join(folder, base.partition(".")[0]) + "/"
+
+
+def _of_sample(said: dict[str, str], name: str) -> str | None:
+    """What the longest stem of the name has. A name with a two-part suffix, as 7.input.jpg, may also use its key's."""
+    folder, _, base = name.rpartition("/")
+    pieces = base.split(".")
+    stems = [posixpath.join(folder, ".".join(pieces[:n])) for n in range(len(pieces), 0, -1)]
+    stems += [_sample(name)] * (len(pieces) < 3 or pieces[1].isidentifier())
+    return next((said[stem] for stem in stems if stem in said), None)
 
 
 class _Watched:

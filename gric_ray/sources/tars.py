@@ -9,9 +9,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, cast
 
+import pyarrow as pa
+
 from gric_ray import files
 from gric_ray.errors import BadImageError, first_line
-from gric_ray.sources.base import Contents, Index, Item, Sequential, may_pass, read_bytes, to_table, unreadable
+from gric_ray.sources.base import CELLS, Contents, Index, Item, Sequential, may_pass, read_bytes, to_table, unreadable
 from gric_ray.sources.tar_scan import Scan
 from gric_ray.sources.walk import File
 
@@ -20,7 +22,7 @@ _RUN_BYTES = 8 << 20
 
 
 class Tars(Sequential):
-    """A member's label is in the `.cls` of the same stem, wherever that is. With no `.cls`, it is the top folder."""
+    """A member's label is in the `.cls` or `.json` of its sample, wherever that is. With none, it is its folder."""
 
     name = "tar"
     suffixes = (".tar", ".tar.gz", ".tgz")
@@ -37,7 +39,10 @@ class Tars(Sequential):
         items = scan.items()
         if problem:
             items.append(Item.of(file, file.name, None, 0, 0, problem))
-        return Index(to_table(items), scan.ignored, [items[-1].id] if problem else [])
+        table, cells = to_table(items), scan.cells()
+        if cells:
+            table = table.append_column(CELLS, pa.array(cells + [None] * bool(problem), pa.string()))
+        return Index(table, scan.ignored, [items[-1].id] if problem else [])
 
     def stands(self, index: Index) -> bool:
         return not (index.incomplete and may_pass(index.items["problem"][-1].as_py()))
@@ -58,7 +63,7 @@ def _reason(error: Exception) -> str:
 
 
 def _is_compressed(url: str) -> bool:
-    return url.lower().endswith("gz")
+    return files.plain(url).lower().endswith("gz")
 
 
 @contextmanager

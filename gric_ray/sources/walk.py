@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gric_ray import files
-from gric_ray.errors import InputError
+from gric_ray.errors import InputError, StorageError
 from gric_ray.files.sorting import in_order
 
+FIRST_ENTRIES = 1000
 _NAMES_AT_ONCE = 8192
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "updated")
 
 
 class File(NamedTuple):
@@ -25,6 +26,7 @@ class File(NamedTuple):
     size: int
     version: str
     problem: str | None = None
+    label_column: str | None = None  # where a container's labels are to be taken from
 
 
 def is_litter(name: str) -> bool:
@@ -38,6 +40,10 @@ def describe(url: str, name: str) -> File:
         info = info_of(url)
     except OSError as error:
         return File(url, name, 0, "", f"cannot read: {error.strerror or error}")
+    except StorageError as error:
+        if not files.is_web(url):
+            raise
+        return File(url, name, 0, "", f"cannot read: {error}")
     if info is None or info["type"] != "file":
         return File(url, name, 0, "", f"no such file: {url}")
     return file_of(url, name, info)
@@ -58,7 +64,7 @@ def file_of(url: str, name: str, info: dict[str, Any]) -> File:
     version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
     # A time in whole seconds, as unpacked archives have, does not tell a moved file from another of its name and size.
     is_vague = not version or version.endswith("000000000")
-    return File(url, name, info["size"] or 0, version + ascii(url) * is_vague)
+    return File(url, name, info["size"] or 0, version + ascii(files.plain(url)) * is_vague)
 
 
 def local_names(
@@ -94,11 +100,32 @@ def _sorted_entries(folder: str) -> Iterator[str]:
                 yield from map(os.fsdecode, some["name"].to_pylist())
 
 
+def first_entries(folder: str) -> tuple[list[str], list[str]]:
+    """The folders and the files among the first thousand entries, at a bounded cost where the store allows it."""
+    if files.is_local(folder):
+        with os.scandir(folder) as scan:
+            entries = [(entry.name, entry.is_dir()) for entry in itertools.islice(scan, FIRST_ENTRIES)]
+    elif folder.startswith(("s3://", "s3a://")):
+        bucket, _, prefix = f"{folder}/".partition("://")[2].partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": FIRST_ENTRIES}
+        page = files.request(folder, lambda fs, _: fs.call_s3("list_objects_v2", **query, **fs.req_kw))
+        entries = [(entry["Prefix"][len(prefix) : -1], True) for entry in page.get("CommonPrefixes", [])]
+        entries += [(entry["Key"][len(prefix) :], False) for entry in page.get("Contents", [])]
+    else:
+        listed = files.request(folder, lambda fs, path: fs.ls(path, detail=True))
+        entries = [(e["name"].rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in listed]
+    visible = sorted(entry for entry in entries if entry[0] and not is_litter(entry[0]))
+    return [name for name, is_folder in visible if is_folder], [name for name, is_folder in visible if not is_folder]
+
+
 def remote_files(root: str, prefix: str, enters: Callable[[str], bool]) -> Iterator[File]:
     """A folder at a time, since fsspec's own walk and glob pass over a folder that they fail to list."""
     folder = f"{root}/{prefix}".rstrip("/")
     inside = files.filesystem(folder)[1].rstrip("/")
-    for info in sorted(files.request(folder, lambda fs, path: fs.ls(path, detail=True)), key=lambda e: e["name"]):
+    fresh = {"refresh": True} if folder.startswith("hf://") else {}  # it has a cache of its own
+    for info in sorted(
+        files.request(folder, lambda fs, path: fs.ls(path, detail=True, **fresh)), key=lambda e: e["name"]
+    ):
         name = prefix + info["name"].rstrip("/")[len(inside) + 1 :]
         if name == prefix:  # a marker of the folder itself
             continue

@@ -15,6 +15,7 @@ from gric_ray.sources.base import printable
 from gric_ray.sources.columns import Home
 from gric_ray.sources.discovery import Found, Origin, discover
 from gric_ray.sources.kinds import EMBEDDINGS
+from gric_ray.sources.layouts import Reading
 from gric_ray.sources.parquet_embeddings import FoundEmbeddings, stored_embeddings
 from gric_ray.storage.audits import audited_set, clean_remainder
 from gric_ray.storage.decisions import edits_of, standing_in
@@ -30,7 +31,7 @@ def _found(output: Output, name: str, record: Record) -> FoundEmbeddings:
     if record["kind"] != EMBEDDINGS:
         found = stored_embeddings(output.folder("embeddings", name))
     else:
-        origin = Origin.of(record["source"], output=output.root)
+        origin = Origin.of(record["source"], output=output.root, reading=Reading(record.get("label_column")))
         if not (source := (from_audit(origin) or discover(origin)).embeddings):
             raise InputError(f"{record['source']} no longer holds embeddings")
         found = source

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from gric_ray import files
+from gric_ray.decoding.levels import Levels
+from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.errors import BadImageError
 from gric_ray.settings import Settings
 from gric_ray.sources.base import Contents, Item, to_items
@@ -14,7 +16,7 @@ from gric_ray.sources.columns import Home
 from gric_ray.sources.kinds import SOURCES
 from gric_ray.sources.loose_files import LooseFiles
 from gric_ray.sources.walk import describe
-from gric_ray.storage.finished import home_of
+from gric_ray.storage.finished import home_of, imaged_set
 from gric_ray.storage.output import Output, Record
 
 
@@ -23,11 +25,13 @@ class Images:
     """One set's. Without a `home`, only those have a picture whose embeddings came with a path."""
 
     home: Home | None
+    levels: Levels | None = None
     most_bytes: int = Settings.max_bytes
 
     @classmethod
     def of(cls, output: Output, name: str, record: Record) -> Self:
-        return cls(home_of(output, name, record))
+        encoder = imaged_set(output, name, record)[0].state().get("encoder")
+        return cls(home_of(output, name, record), EncoderSpec.from_json(encoder).levels if encoder else Levels())
 
     def locate(self, paths: Mapping[str, str | None]) -> dict[str, Item]:
         """`paths` has each wanted id, with the `path` of its row if it has one."""

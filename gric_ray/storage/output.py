@@ -15,8 +15,8 @@ from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.errors import InputError
 from gric_ray.files import tables
 from gric_ray.files.records import digest, read_json, write_json
+from gric_ray.sources.layouts import MARKER
 from gric_ray.sources.listings import Listings
-from gric_ray.sources.survey import MARKER
 from gric_ray.storage.store import SetStore
 
 FORMAT = 2  # of the folder. Format 1 named no part for its shard; `storage/rehoming.py` moves its rows.

@@ -39,4 +39,4 @@ def by_word(name: str) -> Synset | None:
 
 def lexicon() -> list[str]:
     """Common concrete nouns."""
-    return (DATA / "lexicon.txt").read_text().splitlines()
+    return (DATA / "lexicon.txt").read_text("utf-8").splitlines()

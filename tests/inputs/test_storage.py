@@ -10,12 +10,13 @@ import pytest
 
 import gric_ray
 from gric_ray import Detector, InputError, Settings, StorageError, files
+from gric_ray.decoding.looks import looks_of
 from gric_ray.files.records import digest
 from gric_ray.fitting.rows import Batch
 from gric_ray.sources.base import to_items
 from gric_ray.storage.twins import stored_twin
 from gric_ray.training import fit_detector
-from tests.support.data import assert_same_scores, blob_knowledge, blobs, discover
+from tests.support.data import assert_same_scores, blob_knowledge, blobs, by_id, discover
 
 
 @pytest.fixture
@@ -112,3 +113,10 @@ def test_what_every_release_stored_opens_whole(folder):
     assert_same_scores(scores, pq.read_table(folder / "scores/set=new").select(scores.column_names))
     listing = pq.read_table(folder / "listing/set=new")  # other stamps would have every image encoded again
     assert [item.stamp for item in to_items(listing)] == listing["stamp"].to_pylist()
+
+
+def test_the_findings_and_decisions_of_format_2_open():
+    folder = Path(__file__).parents[1] / "formats/2"
+    assert len(gric_ray.Result(folder).findings("new")) == 4
+    assert by_id(gric_ray.export(folder), "decision")["000.png"] == "remove"
+    assert looks_of(pq.read_table(folder / "embeddings/set=new")["looks"])["width"].tolist() == [48] * 4

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,10 @@ from gric_ray.embeddings.columns import embedding_array
 from gric_ray.fitting.knowledge import Knowledge, text_head
 from gric_ray.fitting.rows import Batch, unit
 from gric_ray.sources import discovery
+from gric_ray.sources.base import to_items
+from gric_ray.sources.kinds import SOURCES
+from gric_ray.sources.layouts import Reading
+from gric_ray.sources.listings import Listings
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -131,3 +136,30 @@ def scenes(each, first=0):
         for name, colour in COLOURS.items()
         for n in range(first, first + each)
     }
+
+
+def tiff(values, **options):
+    import tifffile
+
+    tifffile.imwrite(buffer := io.BytesIO(), values, **options)
+    return buffer.getvalue()
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def listed(source, folder, **reading):
+    """{id: (label, contents)} of a source of images, as a job would list and read it; `folder` takes its listing."""
+    found, listings = discover(source, reading=Reading(**reading)), Listings(str(folder))
+    for key, index in found.unsaved.items():
+        listings.save(key, index)
+    shards = [
+        *found.shards,
+        *(s for f in found.containers for s in listings.open_container(SOURCES[found.kind], f, reading=True)[0]),
+    ]
+    items = [item for shard in shards for item in to_items(listings.load(shard.key).items)]
+    return {item.id: (item.label, item.failure or next(SOURCES[found.kind].read([item]))) for item in items}
