@@ -13,6 +13,7 @@ from gric_ray.fitting.rows import Array
 Span = tuple[float, float]
 
 _SAMPLED_PIXELS = 1 << 18
+_CURE = "give both one --value-range and --bands, in a new --out"
 _CLIPPED, _ODD_IMAGES = 0.001, 0.05
 
 
@@ -132,5 +133,5 @@ def joined(a: Levels | None, b: Levels | None, what: str) -> Levels | None:
             asked = theirs.spans.get(kind) or (theirs.given if not kind.startswith("uint8") else None) or span
             has_bands = kind.endswith("bands") and (theirs.bands or kind in theirs.spans)
             if asked != span or (has_bands and theirs.bands != ours.bands):
-                raise InputError(f"{what}: the two sides map images differently, one of them as {ours.describe(kind)}")
+                raise InputError(f"{what}: the two map images differently ({ours.describe(kind)}); {_CURE}")
     return Levels(tuple(sorted({*a.windows, *b.windows})), a.bands or b.bands, a.given or b.given)
