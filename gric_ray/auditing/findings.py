@@ -79,8 +79,9 @@ def own_findings(rows: Batch, opinions: Opinions, looks: Array, norms: quality.N
     is_wrong = (opinions.label_scores > 0) & (opinions.suggested != rows.labels) & ~is_unreadable
     is_stray = (opinions.stray_scores > STRAY_FROM) & ~is_unreadable
     # Most strays have a wrong label too. Such an image is a stray if it stands out under any label, and both in doubt.
-    stands_out = opinions.stray_scores - opinions.label_share > STRAY_FROM / 2
-    is_stray, is_wrong = np.where(is_wrong, stands_out, is_stray), is_wrong & ~(is_stray & stands_out)
+    whatever_label = opinions.stray_scores - opinions.label_share
+    is_stray = np.where(is_wrong, whatever_label > STRAY_FROM / 2, is_stray)
+    is_wrong &= whatever_label <= STRAY_FROM
     entries = np.array(quality.FLAGS)[np.nonzero(spoils)[1]]
     columns = {
         "id": pa.array(rows.ids, _TEXT),

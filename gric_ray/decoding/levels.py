@@ -13,6 +13,7 @@ from gric_ray.fitting.rows import Array
 Span = tuple[float, float]
 
 _SAMPLED_PIXELS = 1 << 18
+_FILLED_PIXELS = 3
 _CURE = "give both one --value-range and --bands, in a new --out"
 _CLIPPED, _ODD_IMAGES = 0.001, 0.05
 
@@ -71,14 +72,16 @@ class Raster:
         return float(low), float(high)
 
     def picture(self, span: Span, bands: Sequence[int]) -> Image.Image:
-        """Pixels with no data are black."""
+        """Pixels with no data are black, but for thin gaps, which a model would take for lines."""
         planes, exact = [], np.float64 if self.values.dtype.itemsize > 4 else np.float32
         for band in self.chosen(bands):
             with np.errstate(all="ignore"):
                 scaled: Array = band.astype(exact)
                 scaled -= span[0]
                 scaled *= 255 / (span[1] - span[0] or 1)
-            scaled[~self.has_data(band)] = 0
+            if not (known := self.has_data(band)).all():
+                scaled[~known] = 0
+                _fill_gaps(scaled, known)
             planes.append(Image.fromarray(np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)))
         return Image.merge("RGB", (planes * 3)[:3])
 
@@ -86,6 +89,19 @@ class Raster:
         """Where no window is kept: from 0 to the usual white level that fits."""
         top = float(self.values[self.has_data(self.values)].max(initial=0))
         return 0, 65535 if self.values.dtype == np.uint16 else next((n for n in (1, 255, 65535) if top <= n), top)
+
+
+def _fill_gaps(values: Array, known: Array) -> None:
+    """In place, from the pixels beside them."""
+    for _ in range(_FILLED_PIXELS):
+        for v, k in (
+            (values, known),
+            (values[::-1], known[::-1]),
+            (values.T, known.T),
+            (values.T[::-1], known.T[::-1]),
+        ):
+            np.copyto(v[:-1], v[1:], where=k[1:] & ~k[:-1])
+            k[:-1] |= k[1:]
 
 
 @dataclass(frozen=True)

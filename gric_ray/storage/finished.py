@@ -49,7 +49,12 @@ def from_audit(origin: Origin) -> Found | None:
     edits = edits_of(standing_in(output, {name: record}), name)
     kept = replace(clean_remainder(output, name, found.files), edits=edits)
     found = replace(found, files=kept, names=record["names"], damaged=[])
-    return Found(origin.url, record["root"], EMBEDDINGS, 0, embeddings=found, a_file=output.state_file)
+    notes: tuple[str, ...] = ()
+    if record["findings"]["stray"] and not edits:
+        notes = (
+            "The audit's strays were not reviewed. Each normal image among them adds to the false alarms of a fit.",
+        )
+    return Found(origin.url, record["root"], EMBEDDINGS, 0, notes, embeddings=found, a_file=output.state_file)
 
 
 def root_of(output: Output, name: str, record: Record) -> str:

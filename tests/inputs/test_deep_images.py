@@ -121,7 +121,13 @@ def test_no_data_does_not_move_the_window(data):
     with pytest.raises(NoWindowError) as met:
         decode(data, side=None, max_pixels=10**6, levels=Levels())
     assert met.value.args[2] == pytest.approx(np.quantile(GREY[GREY > 0] + 280.0, [0.001, 0.999]))
-    assert shown(data)[GREY == 0].max() == 0
+    assert shown(data)[0, :8].min() > 0  # a thin gap is filled
+
+
+def test_a_wide_area_with_no_data_is_black():
+    values = GREY.astype(np.float32)
+    values[:20] = np.nan
+    assert shown(tiff(values))[:17].max() == 0
 
 
 def test_a_few_wild_images_do_not_move_the_window_and_two_windows_never_meet():

@@ -90,7 +90,7 @@ def test_embeddings_of_another_command_get_their_looks_and_a_rerun_encodes_what_
 
 def test_stored_embeddings_alone_give_strays_labels_and_likely_copies(local_ray, tmp_path, capsys):
     rows, strays = data.blobs(300, d=64), data.blobs(5, 1, d=64, world=1)
-    rows.labels[:3] = np.where(rows.labels[:3] == "c0", "c1", "c0")
+    rows.labels[2:5] = np.where(rows.labels[2:5] == "c0", "c1", "c0")
     copies = Batch(np.array(["a", "b"], object), rows.labels[10:12], rows.features[10:12] + 0.05)
     source = data.write_embeddings(tmp_path / "day=3/x.parquet", Batch.concatenate([rows, strays, copies]))
     assert main(["audit", str(source), "--out", str(tmp_path / "out")]) == 0
@@ -98,7 +98,7 @@ def test_stored_embeddings_alone_give_strays_labels_and_likely_copies(local_ray,
     found = rows_of(gric_ray.Result(tmp_path / "out"), "data")
     assert found["a"]["reason"] == "a likely copy of 0-10"
     assert all(found[name]["is_stray"] and found[name]["stray_group"] for name in strays.ids)
-    assert [name for name, row in found.items() if row["is_wrong_label"]] == ["0-0", "0-1", "0-2"]
+    assert [name for name, row in found.items() if row["is_wrong_label"]] == ["0-2", "0-3", "0-4"]
 
     data.write_embeddings(source, rows)
     with pytest.raises(InputError, match="have changed since"):

@@ -33,7 +33,8 @@ def test_the_output_is_the_contract(reference):
     }
     scores = pd.read_parquet(f"{out}/scores/set=new")
     verdicts = ["id", "label", "predicted_label", "ood_score", "p_value", "is_ood"]
-    assert list(scores) == [*verdicts, "score_fused", "score_gric", "score_mcm", "score_mahalanobis", "q_value"]
+    methods = ["score_fused", "score_gric", "score_mcm", "score_mahalanobis"]
+    assert list(scores) == [*verdicts, *methods, "q_value", "stray_group"]
     assert sorted(scores.id) == sorted(data.strays(24))
     assert scores.is_ood.all()
     assert pq.read_table(f"{out}/embeddings/set=id").schema.field("embedding").type == pa.list_(pa.float32(), 24)
