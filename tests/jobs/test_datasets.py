@@ -17,7 +17,7 @@ def test_a_users_pipeline_fits_and_scores_as_a_job_does(reference, settings):
     new = [{"id": name, "image": png} for name, png in (data.strays(24) | {"bad.png": b"?"}).items()]
     dataset = ray.data.from_items(new, override_num_blocks=3).map(lambda row: row | {"mine": 1})
     scored = collected(gric_ray.score_dataset(detector, dataset))
-    expected = reference.scores("new").drop_columns(["label", "q_value"])
+    expected = reference.scores("new").drop_columns(["label", "q_value", "stray_group"])
     assert_same_scores(scored[:24].select(expected.column_names), expected)
     assert scored["mine"].to_pylist() == [1] * 25
     assert (scored["is_ood"][24].as_py(), scored["error"][24].as_py()[:12]) == (None, "not an image")

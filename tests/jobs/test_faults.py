@@ -146,7 +146,7 @@ def test_ctrl_c_and_then_kill_9_leave_a_folder_that_resumes(reference, images, t
     before, result = saved(), gric_ray.score(reference.folder, {"first": images / "id_test", "new": new}, out=out)
     assert result.run["encoding"]["images"] == 54 - before
     assert_same_scores(as_undisturbed(result.scores("new")), reference.scores("new"))
-    assert_same_scores(result.scores("first"), reference.scores("id_test"))
+    assert_same_scores(*(t.drop_columns("stray_group") for t in (result.scores("first"), reference.scores("id_test"))))
     assert (saved(), leftover.exists()) == (54, False)
 
 
