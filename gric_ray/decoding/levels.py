@@ -14,6 +14,7 @@ Span = tuple[float, float]
 
 _SAMPLED_PIXELS = 1 << 18
 _FILLED_PIXELS = 3
+_USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)  # a window that nearly fills such a range is that range
 _CURE = "give both one --value-range and --bands, in a new --out"
 _CLIPPED, _ODD_IMAGES = 0.001, 0.05
 
@@ -128,6 +129,8 @@ class Levels:
         window = np.quantile(lows, _ODD_IMAGES, method="higher"), np.quantile(highs, 1 - _ODD_IMAGES, method="lower")
         if len(spans) < 5:
             window = min(lows), max(highs)
+        fitting = (top for top in _USUAL_WHITES if 0 <= window[0] <= 0.15 * top and 0.85 * top <= window[1] <= top)
+        window = next(((0, top) for top in fitting), window)
         low, high = self.given if self.given and not kind.startswith("uint8") else window
         return replace(self, windows=tuple(sorted({*self.windows, (kind, float(low), float(high))})))
 

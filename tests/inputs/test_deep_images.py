@@ -132,10 +132,10 @@ def test_a_wide_area_with_no_data_is_black():
 
 def test_a_few_wild_images_do_not_move_the_window_and_two_windows_never_meet():
     levels = Levels().with_window("uint16", [(100, 4000)] * 10 + [(0, 3), (5, 65535)])
-    assert levels.spans["uint16"] == pytest.approx((100, 4000), abs=100)
+    assert levels.spans["uint16"] == (0, 4095)
     assert joined(levels, Levels(), "") == levels
     assert joined(None, Levels(), "") is None
-    for other in (None, Levels(given=(0, 4095)), replace(levels, windows=(("uint16", 0, 1),))):
+    for other in (None, Levels(given=(0, 1023)), replace(levels, windows=(("uint16", 0, 1),))):
         with pytest.raises(InputError, match="map"):
             joined(levels, other, "")
 

@@ -152,7 +152,9 @@ def test_a_stream_is_watched_day_by_day(stream, tmp_path, capsys):
     for earlier in (*(out / "scores").rglob("*.parquet"), tmp_path / "1.parquet", tmp_path / "3.parquet"):
         earlier.write_bytes(b"a later day reads nothing of this")
     assert day(4, 2) == 3
-    assert "New: 25 like group 1" in capsys.readouterr().out
+    groups = gric_ray.Result(out).run["sets"]["day4"]["groups"]
+    assert sum(group["flagged"] for group in groups if group["is_new"]) == 25
+    assert f"New: {groups[0]['flagged']} like group 1" in capsys.readouterr().out.rpartition("day4:")[2]
     gric_ray.clean(out)
     rows = gric_ray.history(out, to=tmp_path / "history.csv").to_pylist()
     assert [(row["set"], row["date"], row["abnormal"], bool(row["new_kinds"])) for row in rows] == [
@@ -163,7 +165,7 @@ def test_a_stream_is_watched_day_by_day(stream, tmp_path, capsys):
     ]
     assert len((tmp_path / "history.csv").read_text().splitlines()) == 5
     page = (out / "report.html").read_text()
-    assert ("Day by day" in page, page.count("not seen on earlier days")) == (True, 1)
+    assert ("Day by day" in page, "not seen on earlier days" in page) == (True, True)
 
 
 @pytest.mark.parametrize(

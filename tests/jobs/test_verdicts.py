@@ -27,7 +27,9 @@ def test_a_job_judges_and_adapts_as_a_detector_does(tmp_path, capsys):
     assert main([*command, "--adapt", "--false-discovery-rate=0.1"]) == 0
     result = gric_ray.Result(out)
     table, verdict = result.detector.judge(day.features, adapt=True, false_discovery_rate=0.1)
-    assert_same_scores(result.scores("day").drop_columns("label"), table.add_column(0, "id", [list(day.ids)]))
+    assert_same_scores(
+        result.scores("day").drop_columns(["label", "stray_group"]), table.add_column(0, "id", [list(day.ids)])
+    )
     assert (result.verdict("day"), verdict.kind) == (verdict, "strays")
     assert f"day: {verdict}." in capsys.readouterr().out
     assert "has strays" in (out / "report.html").read_text()
