@@ -76,7 +76,7 @@ class Stages:
             home = home_of(self._output, name, {"kind": found.kind, "source": found.url})
             columns[name] = Columns(names, home, files.locate(root) if root else found.root)
             if missing:
-                missing -= columns[name].among(found.stored) if found.is_listed else missing
+                missing -= columns[name].among(found) if found.is_listed else missing
         if missing:
             raise InputError(f"--keep-columns {min(missing)}: no source has that column")
         return columns

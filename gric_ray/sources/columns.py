@@ -15,6 +15,7 @@ from gric_ray.files import tables
 from gric_ray.files.text import heading
 from gric_ray.fitting.rows import Array, Batch
 from gric_ray.sources.base import CELLS, to_items
+from gric_ray.sources.discovery import Found
 from gric_ray.sources.kinds import SOURCES
 from gric_ray.sources.listings import Listings
 from gric_ray.sources.loose_files import path_of
@@ -60,14 +61,15 @@ class Columns:
             found[PATH] = pa.chunked_array([pa.array(located, pa.string())])
         return found
 
-    def among(self, embeddings: EmbeddingFiles | None) -> set[str]:
+    def among(self, found: Found) -> set[str]:
         """Those of the names that the set has, to judge by its start."""
         if self.home:
-            first = self.home.listings.load(min(self.home.listings.keys())).items["id"][:1000]
-            table = self._listed(np.asarray(first), [min(self.home.listings.keys())])
+            # The folder may still hold the listing of an earlier source.
+            key = found.shards[0].key if found.shards else min(self.home.listings.keys())
+            table = self._listed(np.asarray(self.home.listings.load(key).items["id"][:1000]), [key])
         else:
-            assert embeddings
-            start = replace(self.beside(embeddings), parts=embeddings.parts[:1])
+            assert found.stored
+            start = replace(self.beside(found.stored), parts=found.stored.parts[:1])
             table = next(start.read(features=False))[0].columns
         return {name for name in self.names if table and not pa.types.is_null(table[name].type)}
 

@@ -19,7 +19,7 @@ def grouping_of(found: Found, home: Home | None, column: str | None) -> Grouping
     if column is None or column.lower() == FOLDER:
         return by_folder if column else None
     columns, stored = Columns((column,), home), found.stored
-    if found.is_listed and not columns.among(stored):
+    if found.is_listed and not columns.among(found):
         raise InputError(f"{found.url} has no column {column!r}; --group-by takes a column of a table, or folder")
     return partial(_groups, columns, stored)
 
