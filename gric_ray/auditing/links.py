@@ -12,7 +12,7 @@ LINK = np.dtype([("a", np.int64), ("b", np.int64), ("score", np.float32)])  # th
 LEAST_AGREEMENT, SURE_AGREEMENT = 0.88, 0.995
 _STANDS_OUT = 0.25
 _LIKELY = 0.45
-_PROPOSED = 3
+_PROPOSED, _PROBES = 3, 6
 _BELOW_ONE = 0.9999
 
 
@@ -31,7 +31,7 @@ def links_among(rows: Batch, *, by_vectors_too: bool) -> Array:
     rows, equal = without_equals(rows)
     if len(rows) < 2:
         return equal
-    distances, others = nearest_others(rows.features, NEIGHBOURS)
+    distances, others = nearest_others(rows.features, NEIGHBOURS, _PROBES)
     looks, found = _looks(rows), [equal]
     has_pixels = np.zeros(len(rows), bool) if looks is None else looks["width"] > 0
     both = has_pixels[:, None] & has_pixels[others]

@@ -10,11 +10,10 @@ from gric_ray.fitting.rows import BATCH_ROWS, Array, lengths, unit
 
 EXACT_UP_TO = 12_000
 SKETCH_DIMENSIONS = 128
-_PROBES = 2
-_IN_TWO_CELLS = 0.2
+_IN_TWO_CELLS = 0.25
 
 
-def nearest_others(vectors: Array, count: int) -> tuple[Array, Array]:
+def nearest_others(vectors: Array, count: int, probes: int = 2) -> tuple[Array, Array]:
     """(n, count) distances between unit-length rows, ascending, and the rows they lead to.
 
     Where fewer were found, the distance is infinite and the row is the row itself.
@@ -28,7 +27,7 @@ def nearest_others(vectors: Array, count: int) -> tuple[Array, Array]:
         squares, found = faiss.knn(points, points, count + 1)
     else:
         index = faiss.IndexIVFFlat(faiss.IndexFlatL2(d), d, math.isqrt(2 * n))
-        index.cp.niter, index.cp.max_points_per_centroid, index.nprobe = 4, 40, _PROBES
+        index.cp.niter, index.cp.max_points_per_centroid, index.nprobe = 4, 40, probes
         index.train(points)
         index.add(points)
         squares, found = index.search(points, count + 1)

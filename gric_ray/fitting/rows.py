@@ -103,7 +103,7 @@ def draw(ids: Iterable[str]) -> Array:
 def draw_vectors(vectors: Array, seed: int = 0) -> Array:
     """A lottery number (uint64) for each vector, which its exact copies share."""
     words: Array = np.ascontiguousarray(vectors, np.float32).view(np.uint32)
-    factors: Array = np.random.default_rng(seed % 2**64).integers(2**64, size=words.shape[1], dtype=np.uint64)
+    factors: Array = np.random.default_rng(seed % 2**64).integers(2**64, size=(words.shape[1],), dtype=np.uint64)
     factors |= 1
     numbers = np.asarray(np.einsum("ij,j->i", words, factors, dtype=np.uint64))
     return (numbers ^ (numbers >> np.uint64(32))) * factors[0]
