@@ -1,4 +1,4 @@
-# An autoscaling GPU cluster on AWS. Run `ray up cluster.yaml` from the checkout; docs/cluster.md has the rest.
+# An autoscaling GPU cluster on AWS. Make the two roles in docs/deploying.md, then `ray up cluster.yaml` in the checkout.
 cluster_name: gric-ray
 max_workers: 8
 idle_timeout_minutes: 5
@@ -24,16 +24,24 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
+      IamInstanceProfile: {Name: gric-ray-head}
+      # EC2 looks up the region's current image, which has Docker and a driver for CUDA 13. Ray's default is too old.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # The role's credentials come from here. Ray's container is on the host's network, so one hop reaches them.
+      MetadataOptions: &metadata {HttpEndpoint: enabled, HttpTokens: required}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
   gpu:
-    # Four L4 GPUs and 48 cores; the cores decode. One node stays up, so a job finds GPUs when it starts.
-    min_workers: 1
+    # Four L4 GPUs and 48 cores; the cores decode. `ray up` fills in the resources from the instance type.
+    min_workers: 0
     max_workers: 8
     resources: {}
     node_config:
       InstanceType: g6.12xlarge
+      IamInstanceProfile: {Name: gric-ray-worker}
+      ImageId: *image
+      MetadataOptions: *metadata
       BlockDeviceMappings: *disk
 
 file_mounts:
@@ -41,16 +49,36 @@ file_mounts:
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [".gitignore"]
 
+# All three lists are given, or Ray adds its own: a nightly Ray, and a boto3 chosen without regard to s3fs.
 setup_commands:
   # From a copy, because the mount belongs to another user.
-  - rm -rf /tmp/gric-ray && cp -r /home/ray/gric-ray /tmp/gric-ray && pip install "/tmp/gric-ray[heic]"
+  - rm -rf /tmp/gric-ray && cp -r /home/ray/gric-ray /tmp/gric-ray
+  # The autoscaler needs boto3. One call, so that it and s3fs agree on botocore; the `aws` extra gives its version.
+  - pip install torch==2.13.0 boto3 "/tmp/gric-ray[aws,codecs,heic]"
+head_setup_commands: []
+worker_setup_commands: []
 
-# The dashboard accepts jobs, so it listens on the head's loopback only: reach it with `ray dashboard cluster.yaml`.
 head_start_ray_commands:
   - ray stop
+  # The dashboard accepts jobs, so it listens on the head's loopback only: reach it with `ray dashboard cluster.yaml`.
   - >-
     ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+  # Jobs look in the GCS for the nodes that the cluster can add, and Ray's autoscaler does not put them there.
+  - |-
+    python -c '
+    import sys, yaml
+    from ray._private.services import canonicalize_bootstrap_address_or_die
+    from ray._raylet import GcsClient
+    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+    file, config = yaml.safe_load(open(sys.argv[1])), ClusterConfig()
+    for name, kind in file["available_node_types"].items():
+        if name != file["head_node_type"]:
+            resources = {key: int(value) for key, value in kind["resources"].items()}
+            most = min(kind["max_workers"], file["max_workers"])
+            config.node_group_configs.add(name=name, resources=resources, min_count=kind["min_workers"], max_count=most)
+    GcsClient(address=canonicalize_bootstrap_address_or_die("auto")).report_cluster_config(config.SerializeToString())
+    ' ~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
