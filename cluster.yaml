@@ -64,21 +64,6 @@ head_start_ray_commands:
   - >-
     ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
-  # Jobs look in the GCS for the nodes that the cluster can add, and Ray's autoscaler does not put them there.
-  - |-
-    python -c '
-    import sys, yaml
-    from ray._private.services import canonicalize_bootstrap_address_or_die
-    from ray._raylet import GcsClient
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
-    file, config = yaml.safe_load(open(sys.argv[1])), ClusterConfig()
-    for name, kind in file["available_node_types"].items():
-        if name != file["head_node_type"]:
-            resources = {key: int(value) for key, value in kind["resources"].items()}
-            most = min(kind["max_workers"], file["max_workers"])
-            config.node_group_configs.add(name=name, resources=resources, min_count=kind["min_workers"], max_count=most)
-    GcsClient(address=canonicalize_bootstrap_address_or_die("auto")).report_cluster_config(config.SerializeToString())
-    ' ~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop

@@ -11,6 +11,7 @@ from gric_ray.errors import InputError
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_MODEL_DIMENSIONS = 768
 DEFAULT_DECODE_TIMEOUT = 60.0
+DEFAULT_STALL_TIMEOUT = 1800.0
 NONE = "none"
 
 # A command takes the flags of the stages it runs.
@@ -92,12 +93,17 @@ class Settings:
         None, MODEL, f"hub name, folder or URL; none for embeddings of an unknown model (default: {DEFAULT_MODEL})"
     )
     precision: str = _option(
-        "auto", ENCODE, "auto is fp16 on a GPU and fp32 on a CPU", choices=("auto", "fp32", "fp16", "bf16", "int8")
+        "auto",
+        ENCODE,
+        "fp32 is exact; fp16 is for GPUs; bf16 keeps cosine 0.999, and is quicker only on some processors; "
+        "int8 is for CPUs, 2 to 3 times as quick as fp32, and may cost cosine 0.005 and half a point of AUROC; "
+        "auto is fp16 on a GPU, and on a CPU bf16 where that is quicker, else fp32",
+        choices=("auto", "fp32", "fp16", "bf16", "int8"),
     )
     decoding: str = _option(
         "auto",
         ENCODE,
-        "exact gives the model's own pixels; auto is exact for fp32, unless the model is tiny",
+        "exact gives the model's own pixels; auto is exact for fp32, and for bf16 on a CPU, unless the model is tiny",
         choices=("auto", "exact", "fast"),
     )
     value_range: tuple[float, float] | None = _option(
@@ -128,10 +134,16 @@ class Settings:
     decode_timeout: float = _option(
         DEFAULT_DECODE_TIMEOUT, ENCODE, "give up an image that takes longer to decode", type=float, metavar="SECONDS"
     )
+    stall_timeout: float = _option(
+        DEFAULT_STALL_TIMEOUT, ENCODE, "stop a job that gets nowhere for so long", type=float, metavar="SECONDS"
+    )
     retry_failed: bool = _option(False, ENCODE, "try again the images that failed in an earlier run")
     address: str | None = _option(None, ENCODE, "Ray cluster to join (default: $RAY_ADDRESS, else start a local one)")
     actors: str | None = _option(
-        None, ENCODE, "encoders: a number, or MIN:MAX to autoscale (default: fill the cluster)", metavar="N"
+        None,
+        ENCODE,
+        "encoders: a number, or MIN:MAX; a cluster is asked to grow (default: fill the cluster)",
+        metavar="N",
     )
     gpus_per_actor: float | None = _option(
         None, ENCODE, "0.5 puts two encoders on a GPU, 0 uses CPUs (default: 1 if there are GPUs)", type=float
@@ -179,6 +191,7 @@ class Settings:
         ):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
         self._require("decode_timeout", 0 < self.decode_timeout <= 86_400, "above 0 and at most 86400")
+        self._require("stall_timeout", 0 < self.stall_timeout < math.inf, "a number of seconds above 0")
         for name in ("false_alarm_rate", "false_discovery_rate"):
             rate = getattr(self, name)
             self._require(name, rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")

@@ -1,4 +1,5 @@
 import io
+import logging
 import os
 import shutil
 import subprocess
@@ -169,3 +170,13 @@ def audited(local_ray, settings, tmp_path_factory):
     test = data.scenes(5, 100) | {"green/leak.jpg": data.encoded(opened("green/005.png"), "JPEG")}
     sets = {name: data.write_folder(root / name, files) for name, files in {"train": train, "test": test}.items()}
     return gric_ray.audit(sets, out=root / "out[1]", settings=settings)
+
+
+@pytest.fixture
+def warned():
+    """What gric-ray warns of meanwhile. `caplog` misses it once the command line has taken the logger over."""
+    messages, handler, log = [], logging.Handler(logging.WARNING), logging.getLogger("gric_ray")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log.addHandler(handler)
+    yield messages
+    log.removeHandler(handler)

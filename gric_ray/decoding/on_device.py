@@ -16,6 +16,10 @@ def decode_jpegs(jpegs: Sequence[Array], preprocessing: Preprocessing, device: t
         from torchvision.io import ImageReadMode, decode_jpeg
     except (ImportError, RuntimeError) as error:
         raise InputError(f"--gpu-decode needs a torchvision built for this torch ({first_line(error)})") from error
+    if device.type == "cuda":
+        # nvJPEG writes on a stream of its own, without waiting for ours, into memory that ours has freed and may still
+        # be reading (pytorch/vision#9606). Called on the stream that copies, this does not wait for the model.
+        torch.cuda.current_stream().synchronize()
     try:
         images = decode_jpeg([torch.tensor(jpeg) for jpeg in jpegs], ImageReadMode.RGB, device)
     except torch.OutOfMemoryError:

@@ -7,6 +7,9 @@ from gric_ray.decoding.levels import Levels
 from gric_ray.decoding.preprocessing import Preprocessing
 from gric_ray.files.records import added
 
+# How a precision is reached. int8's two ways differ from each other as much as from fp32, so a record keeps its own.
+FIRST_RECIPE, PLAIN_INT8 = 1, 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
@@ -20,9 +23,10 @@ class EncoderSpec:
     preprocessing: Preprocessing
     precision: str = "fp32"
     levels: Levels | None = added(None)
+    recipe: int = added(FIRST_RECIPE)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if (key, value) != ("recipe", FIRST_RECIPE)}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
@@ -32,10 +36,11 @@ class EncoderSpec:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.fingerprint, self.preprocessing, self.precision
+        return self.fingerprint, self.preprocessing, self.precision, self.recipe
 
     def is_model_of(self, other: "EncoderSpec") -> bool:
         return (self.fingerprint, self.preprocessing) == (other.fingerprint, other.preprocessing)
 
     def __str__(self) -> str:
-        return f"{self.model} ({self.precision}, weights {self.fingerprint[:8]})"
+        recipe = f" by recipe {self.recipe}" * (self.recipe != FIRST_RECIPE)
+        return f"{self.model} ({self.precision}{recipe}, weights {self.fingerprint[:8]})"

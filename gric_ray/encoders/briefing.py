@@ -42,7 +42,7 @@ def brief(
     words: Sequence[str],
     labels: set[str],
     settings: Settings,
-    encode: Callable[[list[str]], Array],
+    encode: Callable[..., Array],
 ) -> Briefing:
     """`labels` are those of the trusted set. `encode` runs the text tower on whatever is not cached."""
     spec = model.spec
@@ -54,8 +54,8 @@ def brief(
     if settings.detectors and not _uses_words(settings.detectors):
         words = []
     texts = [p.plain for p in prompts] + [p.informative for p in prompts]
-    texts += [settings.template.format(name=word) for word in words]
-    plain, informative, lexicon = np.split(text_embeddings(spec, texts, encode), [len(prompts), 2 * len(prompts)])
+    plain, informative = np.split(text_embeddings(spec, texts, encode), 2)
+    lexicon = text_embeddings(spec, [settings.template.format(name=word) for word in words], encode, rough=True)
     knowledge = Knowledge(lexicon=lexicon if words else None, has_patches=model.has_patches)
     if prompts:
         names, head = tuple(p.label for p in prompts), text_head(plain, model.logit_scale)

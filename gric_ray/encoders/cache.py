@@ -16,9 +16,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GRIC_RAY_CACHE") or platformdirs.user_cache_dir("gric-ray"))
 
 
+def _folder(kind: str, key: object) -> Path:
+    return cache_folder() / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+
+
+def is_cached(kind: str, key: object) -> bool:
+    return _folder(kind, key).exists()
+
+
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder that `build` fills. Of the processes that ask at once, one builds and the others wait."""
-    folder = cache_folder() / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    folder = _folder(kind, key)
     try:
         if not folder.exists():
             _build_once(folder, build)

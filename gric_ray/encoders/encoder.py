@@ -1,15 +1,26 @@
 """How a worker is to run a model: small enough to send to it, and free of torch until it is started."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
-from gric_ray.embeddings.spec import EncoderSpec
+import numpy as np
+
+from gric_ray.embeddings.spec import PLAIN_INT8, EncoderSpec
+from gric_ray.encoders import processor
+from gric_ray.encoders.checkpoints import checkpoint_of
+from gric_ray.encoders.devices import CPU, usable_gpu
+from gric_ray.encoders.plain.reading import is_plain, read_vision
+from gric_ray.encoders.plain.runtime import Ends, Patches, PlainRuntime
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 
 class Runtime(Protocol):
@@ -21,6 +32,8 @@ class Runtime(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
+    """A runtime is imported only when it is chosen: each takes a second or more."""
+
     spec: EncoderSpec
     threads: int = 1
     on_gpu: bool = False
@@ -28,14 +41,10 @@ class Encoder:
     compile: bool = False
 
     def start(self) -> Runtime:
-        from gric_ray.encoders import onnx_runtime
-
-        suits_onnx = not self.on_gpu and self.spec.precision in ("fp32", "int8")
-        if self.spec.preprocessing.patch:
-            if self.spec.precision == "int8":
-                raise InputError("int8 needs a model with a fixed input size")
-            suits_onnx = False
-        return (suits_onnx and onnx_runtime.start(self.spec, self.threads)) or self.start_torch()
+        runtime = self.start_torch() if self.on_gpu else self._start_on_cpu()
+        if self.spec.precision != "fp16":
+            return runtime
+        return _Rescued(runtime, replace(self, spec=replace(self.spec, precision="fp32"), compile=False).start)
 
     def start_torch(self) -> Runtime:
         from gric_ray.encoders.torch_runtime import TorchRuntime
@@ -49,4 +58,59 @@ class Encoder:
         import torch
 
         torch.set_num_threads(self.threads)
-        return torch.device("cuda" if self.on_gpu and torch.cuda.is_available() else "cpu")
+        kind, why_not = usable_gpu() if self.on_gpu else (CPU, None)
+        if why_not:
+            log.warning("An encoder cannot use its GPU (%s), and runs on the CPU.", why_not)
+        return torch.device(kind)
+
+    def _start_on_cpu(self) -> Runtime:
+        spec, precision = self.spec, self.spec.precision
+        if precision == "fp16" or (precision == "bf16" and not processor.has_bf16()):
+            log.warning("This processor has no %s, so it is imitated, which is slower than fp32.", precision)
+        if (precision != "int8" or spec.recipe == PLAIN_INT8) and is_plain(checkpoint_of(spec).folder):
+            return self._start_plain()
+        if precision == "int8" and spec.preprocessing.patch:
+            raise InputError("int8 needs a model with a fixed input size")
+        if precision in ("fp32", "int8") and not spec.preprocessing.patch:
+            from gric_ray.encoders import onnx_runtime
+
+            return onnx_runtime.start(spec, self.threads) or self.start_torch()
+        return self.start_torch()
+
+    def _start_plain(self) -> Runtime:
+        spec = self.spec
+        tower = read_vision(checkpoint_of(spec).folder)
+        patches = Patches(tower, spec.preprocessing)
+        if spec.precision == "fp32":
+            from gric_ray.encoders.plain.fp32 import Fp32Blocks
+
+            return PlainRuntime(Ends(tower, Fp32Blocks(tower, self.threads)), patches)
+        from gric_ray.encoders.plain import kernels
+
+        self.claim_device()
+        if spec.precision != "int8":
+            return PlainRuntime(kernels.in_half(tower, spec.precision), patches)
+        if not processor.has_onednn_int8():
+            raise InputError("to match the int8 embeddings on record, this needs Linux on an x86 processor with AVX2")
+
+        def probes() -> Array:
+            from gric_ray.encoders.probes import probe_images
+
+            return np.concatenate([patches(image) for image in probe_images(spec.preprocessing, few=False)])
+
+        tensors = kernels.rounded_once(tower, (spec.fingerprint, spec.preprocessing), probes)
+        return PlainRuntime(kernels.in_int8(tower, tensors), patches)
+
+
+class _Rescued:
+    """fp16 ends at 65,504. An image that drives the model past that is embedded again in fp32."""
+
+    def __init__(self, half: Runtime, start_exact: Callable[[], Runtime]) -> None:
+        self._half, self._exact, self.batch_size = half, functools.cache(start_exact), half.batch_size
+
+    def __call__(self, images: Sequence[Array]) -> Array:
+        vectors = self._half(images)
+        if spoiled := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
+            log.warning("fp16 overflows on some images, which are embedded again in fp32; --precision bf16 avoids it.")
+            vectors[spoiled] = self._exact()([images[row] for row in spoiled])
+        return vectors

@@ -27,11 +27,11 @@ class OdinRuntime:
             raise TypeError(f"{type(odin).__name__} does not work from pixels")
         self._device = device
         self._tower, self._odin, self._unit_length = tower.to(device), odin, unit_length
-        self._weight, self._bias = (torch.tensor(a, device=device) for a in (odin.head.weight, odin.head.bias))
+        self._weight, self._bias = (torch.tensor(a) for a in (odin.head.weight, odin.head.bias))
         self._visible = torch.ones_like(self._weight[0])
         if isinstance(method, Masked):
             self._visible[method.mask.coordinates.tolist()] = 0
-        self.batch_size = 16 if device.type == "cuda" else 1
+        self.batch_size = 1 if device.type == "cpu" else 16
 
     def __call__(self, images: Sequence[Array]) -> Array:
         pixels = torch.from_numpy(np.stack(images)).to(self._device).float().requires_grad_()
@@ -39,10 +39,11 @@ class OdinRuntime:
         with torch.no_grad():
             # ε is a share of the full range of grey levels.
             nudged = pixels + 255 * self._odin.epsilon * gradient.sign()
-            return -self._log_confidence(nudged).exp().float().cpu().numpy()[:, None]
+            return -self._log_confidence(nudged).exp().float().numpy()[:, None]
 
     def _log_confidence(self, pixels: torch.Tensor) -> torch.Tensor:
-        h = self._tower(pixels).double() * self._visible
+        # The head runs on the CPU, since Apple's GPUs have no float64.
+        h = self._tower(pixels).cpu().double() * self._visible
         if self._unit_length:
             h = torch.nn.functional.normalize(h)
         logits = (h @ self._weight.T + self._bias) / self._odin.temperature

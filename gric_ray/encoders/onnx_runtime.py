@@ -1,4 +1,4 @@
-"""The vision tower in ONNX Runtime: the CPU path. A model is converted once a machine, and cached."""
+"""Any vision tower in ONNX Runtime, for those that are not plain. It is converted once a machine, and cached."""
 
 import logging
 import warnings
@@ -12,6 +12,8 @@ from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.cache import cached
 from gric_ray.errors import InputError, first_line
 from gric_ray.fitting.rows import Array, unit
+
+log = logging.getLogger(__name__)
 
 _MODEL, _REFUSED = "model.onnx", "refused.txt"
 _RECIPE = 1
@@ -36,8 +38,10 @@ def start(spec: EncoderSpec, threads: int) -> OnnxRuntime | None:
     key = (_RECIPE, spec.fingerprint, spec.preprocessing)
     folder = cached("onnx-fp32", key, lambda to: _export(spec, to))
     if (folder / _REFUSED).exists():
+        why = (folder / _REFUSED).read_text()
         if spec.precision == "int8":
-            raise InputError(f"int8 needs a model that converts to ONNX: {(folder / _REFUSED).read_text()}")
+            raise InputError(f"int8 needs a model that converts to ONNX: {why}")
+        log.warning("The model does not convert to ONNX (%s), so PyTorch runs it, which is slower.", why)
         return None
     if spec.precision == "int8":
         from gric_ray.encoders.quantise import quantise

@@ -17,7 +17,7 @@ class Patches:
     def __init__(self, encoder: Encoder) -> None:
         self._device, spec = encoder.claim_device(), encoder.spec
         self._tower = Tower(family_of(checkpoint_of(spec).folder).patch_tower(), spec.preprocessing).to(self._device)
-        self.batch_size = 32 if self._device.type == "cuda" else 2
+        self.batch_size = 2 if self._device.type == "cpu" else 32
 
     def __call__(self, images: Sequence[Array]) -> Array:
         """(n, rows, columns, d), of unit length."""

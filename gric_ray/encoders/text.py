@@ -8,30 +8,46 @@ import pyarrow.compute as pc
 
 from gric_ray.embeddings.columns import embedding_array, vectors_of
 from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders import processor
 from gric_ray.encoders.cache import cache_folder
 from gric_ray.encoders.checkpoints import checkpoint_of
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.plain.reading import TEXT, is_plain, read_text
 from gric_ray.files import tables
 from gric_ray.fitting.rows import Array, unit
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS
 from gric_ray.vocabulary.wordnet import DATA
 
-_BATCH = 32
+_BATCH, _INT8_BATCH = 32, 4
+_FEWEST_FOR_INT8 = 256  # fewer are done before the weights are rounded
 IMAGE_DIRECTION = "<image>"  # in the shipped lexicon: the direction that the model's image embeddings share
 
 
-def encode_texts(spec: EncoderSpec, texts: Sequence[str], threads: int) -> Array:
-    """Run the text tower, on a GPU if this process has one."""
+def encode_texts(
+    spec: EncoderSpec, texts: Sequence[str], threads: int, *, on_gpu: bool = False, rough: bool = False
+) -> Array:
+    """Run the text tower. Many `rough` texts take int8 on a CPU, which is several times as quick."""
     import torch
 
     from gric_ray.encoders.families import family_of
 
-    torch.set_num_threads(threads)
-    tower = family_of(checkpoint_of(spec).folder).text_tower(
-        torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    )
+    device, folder = Encoder(spec=spec, threads=threads, on_gpu=on_gpu).claim_device(), checkpoint_of(spec).folder
+    family, is_many = family_of(folder), len(texts) >= _FEWEST_FOR_INT8
+    if rough and is_many and device.type == "cpu" and processor.has_onednn_int8() and is_plain(folder, TEXT):
+        return _in_int8(spec, family.tokenizer()(list(texts)).numpy())
+    tower = family.text_tower(device)
     with torch.inference_mode():
         batches = [tower(list(texts[start : start + _BATCH])) for start in range(0, len(texts), _BATCH)]
         return torch.cat(batches).float().cpu().numpy()
+
+
+def _in_int8(spec: EncoderSpec, tokens: Array) -> Array:
+    from gric_ray.encoders.plain.kernels import in_int8
+    from gric_ray.encoders.plain.rounding import rounded
+
+    (tower, rows), probes = read_text(checkpoint_of(spec).folder), tokens[:: len(tokens) // _BATCH][:_BATCH]
+    ends = in_int8(tower, rounded(tower, rows[probes]), at_once=_INT8_BATCH)
+    return ends(rows[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
 
 
 def shipped_lexicon(spec: EncoderSpec) -> str:
@@ -45,11 +61,13 @@ def shipped_defaults() -> dict[str, Array]:
     return dict(zip(table["text"].to_pylist(), vectors, strict=True))
 
 
-def text_embeddings(spec: EncoderSpec, texts: Sequence[str], encode: Callable[[list[str]], Array]) -> Array:
-    """(texts, d), of unit length. Only what no cache holds goes to `encode`."""
-    folder = str(cache_folder() / "texts" / spec.fingerprint)
+def text_embeddings(
+    spec: EncoderSpec, texts: Sequence[str], encode: Callable[..., Array], *, rough: bool = False
+) -> Array:
+    """(texts, d), of unit length. Only what no cache holds goes to `encode`. What is `rough` is cached apart."""
+    folders = [str(cache_folder() / kind / spec.fingerprint) for kind in ["rough-texts"] * rough + ["texts"]]
     known: dict[str, Array] = {}
-    for url in (*tables.parts(folder), shipped_lexicon(spec)):
+    for url in (*(part for folder in folders for part in tables.parts(folder)), shipped_lexicon(spec)):
         try:
             table = tables.read_table(url)
         except tables.DAMAGE:
@@ -58,8 +76,8 @@ def text_embeddings(spec: EncoderSpec, texts: Sequence[str], encode: Callable[[l
         vectors, _ = vectors_of(table["embedding"].combine_chunks(), spec.dimensions)
         known |= zip(table["text"].to_pylist(), vectors, strict=True)
     if missing := [text for text in dict.fromkeys(texts) if text not in known]:
-        vectors = encode(missing)
+        vectors = encode(missing, rough=True) if rough else encode(missing)
         table = pa.table({"text": missing, "embedding": embedding_array(vectors)})
-        tables.write_table(tables.part_url(folder, missing), table)
+        tables.write_table(tables.part_url(folders[0], missing), table)
         known |= zip(missing, vectors, strict=True)
     return unit(np.reshape([known[text] for text in texts], (len(texts), spec.dimensions)))

@@ -1,5 +1,6 @@
-"""The vision tower in PyTorch: the GPU path, and half precision on a CPU."""
+"""The vision tower in PyTorch: the GPU path, and whatever else has no quicker way."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from gric_ray.encoders.tower import Tower
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
+
+log = logging.getLogger(__name__)
 
 
 class TorchRuntime:
@@ -33,12 +36,16 @@ class TorchRuntime:
         while True:
             try:
                 return self._embed(images)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                # For Apple's GPUs, torch has only the words.
+                if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+                    raise
                 if self._step == 1:
                     raise InputError("the GPU has too little memory for one image; raise --gpus-per-actor") from None
             # Outside the handler, whose traceback would keep the failed batch's memory.
             self._step //= 2
-            torch.cuda.empty_cache()
+            log.warning("A GPU ran out of memory, and goes on with batches of %s (--batch-size).", self._step)
+            (torch.mps if self._device.type == "mps" else torch.cuda).empty_cache()
 
     def _embed(self, images: Sequence[Array]) -> Array:
         outputs = []
@@ -58,19 +65,19 @@ class TorchRuntime:
         for row, image in enumerate(images):
             if image.ndim == 3:
                 np.copyto(rows[row], image)
-        pixels = self._copy(staged)
+        if self._copies is None:
+            return self._on_device(staged, images)
+        compute = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copies):
+            pixels = self._on_device(staged, images)
+        compute.wait_stream(self._copies)
+        pixels.record_stream(compute)
+        return pixels
+
+    def _on_device(self, staged: torch.Tensor, images: Sequence[Array]) -> torch.Tensor:
+        pixels = staged.to(self._device, non_blocking=self._copies is not None)
         if jpegs := [row for row, image in enumerate(images) if image.ndim == 1]:
             from gric_ray.decoding.on_device import decode_jpegs
 
             pixels[jpegs] = decode_jpegs([images[row] for row in jpegs], self._preprocessing, self._device)
-        return pixels
-
-    def _copy(self, staged: torch.Tensor) -> torch.Tensor:
-        if self._copies is None:
-            return staged
-        compute = torch.cuda.current_stream()
-        with torch.cuda.stream(self._copies):
-            pixels = staged.to(self._device, non_blocking=True)
-        compute.wait_stream(self._copies)
-        pixels.record_stream(compute)
         return pixels

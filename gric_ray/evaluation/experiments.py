@@ -152,6 +152,6 @@ def _open_bench(output: Output) -> Bench:
             detector.lexicon.words[len(detector.prompts) :] if detector.lexicon else (),
             sets[ID].reduce(lambda batch: set(batch.labels), operator.or_, features=False) - {UNLABELLED},
             settings,
-            lambda texts: encode_texts(spec, texts, os.cpu_count() or 1),
+            lambda texts, **options: encode_texts(spec, texts, os.cpu_count() or 1, **options),
         ).knowledge
     return Bench(Evidence.gather(sets[ID], knowledge, settings, calibrates=CALIBRATION not in sets), sets)

@@ -8,8 +8,9 @@ from gric_ray.detector import Detector
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.model import Model
 from gric_ray.errors import InputError
+from gric_ray.pipeline.choosing import choose_encoding
 from gric_ray.pipeline.encoding import Encoding
-from gric_ray.pipeline.model import check_alike, choose_encoding, describe_model
+from gric_ray.pipeline.model import check_alike, describe_model
 from gric_ray.settings import DEFAULT_MODEL, DEFAULT_MODEL_DIMENSIONS, NONE, Settings
 from gric_ray.sources.discovery import Found
 from gric_ray.storage.output import Output
@@ -50,9 +51,7 @@ def encoding_for(found: Mapping[str, Found], choice: ModelChoice, settings: Sett
     if choice.model is None or all(source.embeddings for source in found.values()):
         return None
     earlier = choice.in_folder or choice.recorded
-    encoding = choose_encoding(
-        choice.model, settings, earlier.precision if earlier else None, binding=bool(choice.in_folder)
-    )
+    encoding = choose_encoding(choice.model, settings, earlier, binding=bool(choice.in_folder))
     levels: Levels | None = encoding.spec.levels or Levels()
     for spec, what in ((choice.recorded, "the detector or the embeddings"), (choice.in_folder, "what --out holds")):
         levels = joined(spec.levels, levels, f"this job does not suit {what}") if spec else levels

@@ -20,7 +20,7 @@ from gric_ray.job.conclude import conclude
 from gric_ray.job.fitting import Keeps
 from gric_ray.job.journal import Journal
 from gric_ray.job.teaching import Decisions, Teaching
-from gric_ray.pipeline import cluster
+from gric_ray.pipeline import cluster, notices, waiting
 from gric_ray.pipeline.encode import encode_sets
 from gric_ray.pipeline.encoding import Encoding
 from gric_ray.pipeline.listing import discover_large
@@ -144,7 +144,10 @@ class Stages:
                     provenance.choose_model(small, detector, output, settings) if len(small) == len(origins) else None
                 )
             with self._clock("starting Ray"):
-                stack.enter_context(session(settings.address))
+                encodes = not all(name in small and small[name].embeddings for name in origins)
+                stack.enter_context(session(settings.address, encodes=encodes))
+                stack.enter_context(waiting.at_most(settings.stall_timeout))
+                stack.enter_context(notices.told_to(self._note))
                 cluster.require_shared(
                     [lease.url, *(o.root for n, o in origins.items() if n not in small and not o.is_list)]
                 )

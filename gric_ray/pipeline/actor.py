@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,14 +18,18 @@ from gric_ray.embeddings.columns import unusable
 from gric_ray.encoders.encoder import Runtime
 from gric_ray.errors import BadImageError, GricRayError, first_line
 from gric_ray.fitting.rows import Array
+from gric_ray.pipeline.batcher import Batcher
 from gric_ray.pipeline.clock import Clock
 from gric_ray.pipeline.cluster import Pool
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 Outcome = Array | BadImageError
 Feed = Callable[[pa.Table, "EncodingActor"], pa.Table]
 
+_TABLES_AT_ONCE_ON_GPU = 8
 _PAUSES = (0.0, 1.0)  # seconds before each further try
 
 
@@ -45,20 +51,31 @@ def persist(action: Callable[[], T], what: str, faults: type[Exception] = Memory
     raise MachineFaultError(f"{what} keeps failing ({reason})")
 
 
-def actor_options(pool: Pool, cpus: float, **strategy: Any) -> dict[str, Any]:
-    compute = ray.data.ActorPoolStrategy(min_size=pool.fewest, max_size=pool.most, **strategy)
+def actor_options(pool: Pool, cpus: float, *, queues: bool = True) -> dict[str, Any]:
+    """Ray Data hands out work ten times a second, so an actor `queues` the next; and a pool grows only if they do."""
+    at_once = _TABLES_AT_ONCE_ON_GPU if pool.gpus else 1
+    threads: dict[str, Any] = {"max_concurrent_calls_per_actor": at_once, "enable_true_multi_threading": True}
+    compute = ray.data.ActorPoolStrategy(
+        min_size=pool.fewest,
+        max_size=pool.most,
+        max_tasks_in_flight_per_actor=at_once * (2 if queues or pool.fewest < pool.most else 1),
+        **threads if pool.gpus else {},
+    )
     return {"compute": compute, "num_cpus": cpus, "num_gpus": pool.gpus or None, "batch_format": "pyarrow"}
 
 
 class EncodingActor:
-    """`feed` takes the images out of a table, has them embedded, and makes the table that goes on."""
+    """`feed` takes the images out of a table, has them embedded, and makes the table that goes on.
 
-    def __init__(self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed) -> None:
+    A GPU's actor works on several tables at once, and `fills` batches of that size from all of them.
+    """
+
+    def __init__(self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed, fills: int | None = None) -> None:
         self.decoder = decoder
-        self._start, self._feed = start, feed
+        self._start, self._feed, self._fills = start, feed, fills
         # Started on first use, because an error in __init__ would reach the driver only as a dead actor.
         self._runtime: Runtime | None = None
-        # A GPU actor runs several chunks at once, so that one is unpacked while the next is in the model.
+        self._batcher: Batcher[Outcome, Outcome] | None = None
         self._lock = threading.Lock()
 
     def __call__(self, table: pa.Table) -> pa.Table:
@@ -69,14 +86,23 @@ class EncodingActor:
             if self._runtime is None:
                 with clock("loading"):
                     self._runtime = persist(self._start, "loading the model")
-                    self.decoder.warm_up()
+                    if self._fills:
+                        run, most = partial(self._embed, self._runtime), self._runtime.batch_size
+                        self._batcher = Batcher(run, min(self._fills, most), most, _TABLES_AT_ONCE_ON_GPU)
+                    else:
+                        self.decoder.warm_up()
             return self._runtime
 
     def embed(self, images: Iterable[Outcome], clock: Clock) -> list[Outcome]:
-        """A vector for each image, or why it has none. Images are taken a batch at a time."""
+        """A vector for each image, or why it has none."""
         runtime, waiting, outcomes = self.ready(clock), iter(images), list[Outcome]()
+        if self._batcher:
+            outcomes = list(waiting)
+            vectors, seconds = self._batcher([image for image in outcomes if isinstance(image, np.ndarray)])
+            clock.seconds["model"] += seconds
+            return _in_place_of_images(outcomes, vectors)
         while batch := list(itertools.islice(waiting, runtime.batch_size)):
-            with self._lock, clock("model"):
+            with clock("model"):
                 outcomes += self._embed(runtime, batch)
         return outcomes
 
@@ -88,13 +114,13 @@ class EncodingActor:
             # Each runtime has errors of its own for a device that fails.
             vectors = persist(lambda: runtime(images), "the model", Exception)
         except BadImageError:  # the device's JPEG decoder cannot tell its own faults from the file's
+            log.warning("The GPU failed to decode some JPEGs, so their batches were decoded on the CPU (--gpu-decode).")
             return self._embed(runtime, [self.decoded_here(image) for image in batch])
         if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):  # once more, in case it was the device
             vectors = persist(lambda: runtime(images), "the model", Exception)
-            results = (BadImageError(why) if why else v for v, why in zip(vectors, unusable(vectors), strict=True))
-        else:
-            results = (vector for vector in vectors)
-        return [next(results) if isinstance(image, np.ndarray) else image for image in batch]
+            reasons = zip(vectors, unusable(vectors), strict=True)
+            return _in_place_of_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
+        return _in_place_of_images(batch, vectors)
 
     def decoded_here(self, image: Outcome) -> Outcome:
         if isinstance(image, BadImageError) or image.ndim > 1:
@@ -103,6 +129,31 @@ class EncodingActor:
             return persist(lambda: self.decoder.on_cpu(image.tobytes()), "decoding")
         except BadImageError as error:
             return error
+
+
+def _in_place_of_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> list[Outcome]:
+    results = iter(results)
+    return [next(results) if isinstance(outcome, np.ndarray) else outcome for outcome in outcomes]
+
+
+def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """How decoded images travel to a GPU's actor."""
+    pixels = [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes]
+    return {
+        "problem": pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string()),
+        "pixels": pa.array(pixels, pa.large_binary()),
+        "is_jpeg": pa.array([isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes], pa.bool_()),
+    }
+
+
+def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator[Outcome]:
+    shape = (*decoder.preprocessing.crop, 3)
+    problems, are_jpegs = columns["problem"].to_pylist(), columns["is_jpeg"].to_pylist()
+    for problem, is_jpeg, pixels in zip(problems, are_jpegs, columns["pixels"], strict=True):
+        if problem:
+            yield BadImageError(problem)
+        else:
+            yield np.frombuffer(pixels.as_buffer(), np.uint8).reshape(-1 if is_jpeg else shape)
 
 
 def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.Array]:

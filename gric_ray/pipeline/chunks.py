@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import ray
 
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.decoding.levels import NoWindowError
@@ -17,7 +18,15 @@ from gric_ray.decoding.looks import LOOKS_COLUMN
 from gric_ray.embeddings.columns import embedding_array
 from gric_ray.errors import BadImageError
 from gric_ray.files import tables
-from gric_ray.pipeline.actor import EncodingActor, MachineFaultError, Outcome, as_columns, persist
+from gric_ray.pipeline.actor import (
+    EncodingActor,
+    MachineFaultError,
+    Outcome,
+    as_columns,
+    as_pixel_columns,
+    from_pixel_columns,
+    persist,
+)
 from gric_ray.pipeline.clock import Clock
 from gric_ray.pipeline.ledger import Attempt
 from gric_ray.pipeline.watchdog import Watchdog
@@ -70,13 +79,7 @@ def decode_chunk(row: pa.Table, decoder: Decoder, ledger: Any) -> pa.Table:
         return _nothing(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
-    columns = {
-        "problem": pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string()),
-        "pixels": pa.array(
-            [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes], pa.large_binary()
-        ),
-        "is_jpeg": [isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes],
-    }
+    columns = as_pixel_columns(outcomes)
     attempt.end()
     return replace(chunk, items=_named(chunk, columns, looks), seconds=dict(clock.seconds)).to_row()
 
@@ -89,13 +92,16 @@ def encode_chunk(ledger: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
         return _nothing(chunk, attempt)
     looks: dict[int, bytes] = {}
     if "pixels" in items.column_names:
-        images = _unpacked(items, actor, on_cpu=attempt.is_retry)
+        images = from_pixel_columns(items, actor.decoder)
+        if attempt.is_retry:  # a JPEG that was left for the device may have been the cause
+            images = map(actor.decoded_here, images)
     else:
         images = _decoded(items, actor.decoder, attempt, clock, looks)
     try:
         needs_model = items["problem"].null_count > 0
         if needs_model:
             actor.ready(clock)
+            ledger.ready.remote(ray.get_runtime_context().get_actor_id())
         started = time.time()
         outcomes = actor.embed(images, clock) if needs_model else list(images)
     except NoWindowError as met:
@@ -171,14 +177,3 @@ def _decoded(
             watchdog.rest()
             attempt.hold(None)
             yield outcome
-
-
-def _unpacked(items: pa.Table, actor: EncodingActor, *, on_cpu: bool) -> Iterator[Outcome]:
-    """After a death, JPEGs that were left for the device are decoded `on_cpu`, in case one of them was the cause."""
-    shape = (*actor.decoder.preprocessing.crop, 3)
-    for row, pixels in zip(items.select(["problem", "is_jpeg"]).to_pylist(), items["pixels"], strict=True):
-        if row["problem"]:
-            yield BadImageError(row["problem"])
-        else:
-            image = np.frombuffer(pixels.as_buffer(), np.uint8).reshape(-1 if row["is_jpeg"] else shape)
-            yield actor.decoded_here(image) if on_cpu else image

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -11,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gric_ray import files
 from gric_ray.errors import InputError
+from gric_ray.pipeline.growth import Resources, possible_workers
+from gric_ray.pipeline.waiting import fetch
 from gric_ray.settings import Settings
 
 _MOST_CPU_ACTORS_A_NODE = 16
@@ -19,50 +21,76 @@ _PROCESS_BYTES = 800 << 20
 
 @dataclass(frozen=True)
 class Pool:
+    """It starts with the `fewest`, which fit now. The cluster is asked at once to make room for those `wanted`."""
+
     fewest: int
     most: int
     cpus: int  # an actor
     gpus: float  # an actor
+    wanted: int = 0
+
+    @property
+    def needs(self) -> dict[str, float]:
+        return {"GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
+
+    def for_at_most(self, pieces: int) -> "Pool":
+        return replace(
+            self, fewest=min(self.fewest, pieces), most=min(self.most, pieces), wanted=min(self.wanted, pieces)
+        )
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Each living node's resources. A `local` one cannot grow."""
+    """Each living node's resources. A `local` one cannot grow; another may say which workers are `possible`."""
 
-    nodes: tuple[Mapping[str, float], ...]
+    nodes: tuple[Resources, ...]
     local: bool = False
+    possible: tuple[Resources, ...] = ()
 
     @classmethod
     def now(cls) -> "Cluster":
-        nodes = _nodes()
-        return cls(tuple(node["Resources"] for node in nodes), nodes[0]["NodeManagerAddress"] in ("127.0.0.1", "::1"))
+        nodes, local = tuple(node["Resources"] for node in _nodes()), is_local()
+        return cls(nodes, local, () if local else possible_workers())
 
     def total(self, resource: str) -> int:
         return int(sum(node.get(resource, 0) for node in self.nodes))
 
     def gpu_share(self, settings: Settings) -> float:
         """How much of a GPU an encoder takes; 0 for CPUs."""
+        has_gpus = any(node.get("GPU") for node in (*self.nodes, *self.possible))
         if settings.gpus_per_actor is None:
-            return float(self.total("GPU") > 0)
-        if settings.gpus_per_actor and not self.total("GPU") and self.local:
+            return float(has_gpus)
+        if settings.gpus_per_actor and not has_gpus and self.local:
             raise InputError("--gpus-per-actor asks for a GPU, and Ray finds none on this machine")
+        if settings.gpus_per_actor and self.possible and not has_gpus:
+            raise InputError("--gpus-per-actor asks for a GPU, and no node type of this cluster has one")
         return settings.gpus_per_actor
 
     def plan_pool(self, settings: Settings, *, gpus: float, weight_bytes: int) -> Pool:
         """CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks."""
-        asked = settings.actor_range
+        asked, sizes = settings.actor_range, (self.nodes, self.possible)
         if gpus:
-            room = max(1, self.total("GPU") * int(1 / gpus))
-            cpus = int(self.total("CPU") >= 4 * room)
+            room, largest = (int(sum(node.get("GPU", 0) for node in nodes)) * int(1 / gpus) for nodes in sizes)
+            cpus = int(self.total("CPU") >= 4 * max(room, 1))
         else:
-            nodes = [node for node in self.nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
-            cpus = min(_threads(node, weight_bytes) for node in nodes)
+            working = [node for node in self.nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
+            cpus = min(_threads(node, weight_bytes) for node in working)
             if asked:
-                cpus = max(1, min(self.total("CPU") // asked[1], *(int(node["CPU"]) for node in nodes)))
-            room = sum(int(node["CPU"]) // cpus for node in nodes)
-        fewest, most = asked or (room, room)
-        # Never wait for actors that the cluster has no room for; a range may still make it grow.
-        return Pool(min(fewest, room), most if fewest < most else min(most, room), cpus, gpus)
+                cpus = max(1, min(self.total("CPU") // asked[1], *(int(node["CPU"]) for node in working)))
+            room, largest = (sum(int(node.get("CPU", 0)) // cpus for node in nodes) for nodes in sizes)
+        room = max(room, 1)
+        if not asked:
+            return Pool(room, max(room, largest), cpus, gpus)
+        # Never wait for actors that the cluster has no room for: it may be unable to make any.
+        if self.local:
+            return Pool(min(asked[0], room), min(asked[1], room), cpus, gpus)
+        return Pool(min(asked[0], room), asked[1], cpus, gpus, asked[0] if asked[0] > room else 0)
+
+
+def is_local() -> bool:
+    """Whether this process started Ray, for itself. Any other cluster may get more nodes."""
+    node = ray._private.worker.global_worker.node
+    return bool(node and node.head)
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -81,7 +109,7 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
-def _threads(node: Mapping[str, float], weight_bytes: int) -> int:
+def _threads(node: Resources, weight_bytes: int) -> int:
     """One thread an actor is fastest, as long as every actor's copy of the model fits in memory."""
     cores = int(node["CPU"])
     fit = max(1, min(_MOST_CPU_ACTORS_A_NODE, int(node.get("memory", 0) // (_PROCESS_BYTES + 1.5 * weight_bytes))))
@@ -104,7 +132,7 @@ def require_shared(paths: Sequence[str]) -> None:
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes if node["NodeID"] != here]
     # A head with no CPUs and no workers yet: asking for a CPU brings one up.
     looks = [look.options(num_cpus=0, scheduling_strategy=place) for place in places] or [look.options(num_cpus=1)]
-    for missing in ray.get([task.remote(local) for task in looks]):
+    for missing in fetch([task.remote(local) for task in looks]):
         if missing:
             raise InputError(
                 f"{missing[0]} is on the driver's disk, which other nodes of this cluster cannot see; "

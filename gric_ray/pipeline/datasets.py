@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,7 +32,16 @@ from gric_ray.errors import BadImageError, InputError
 from gric_ray.fitting.rows import BATCH_ROWS, UNLABELLED, Batch, T
 from gric_ray.fitting.split import FOLDER, Grouping, by_folder
 from gric_ray.pipeline import cluster, model
-from gric_ray.pipeline.actor import EncodingActor, Outcome, actor_options, as_columns, persist
+from gric_ray.pipeline.actor import (
+    EncodingActor,
+    Outcome,
+    actor_options,
+    as_columns,
+    as_pixel_columns,
+    from_pixel_columns,
+    persist,
+)
+from gric_ray.pipeline.choosing import choose_encoding
 from gric_ray.pipeline.clock import Clock
 from gric_ray.pipeline.encoding import Encoding
 from gric_ray.pipeline.reduce import merge_in_tree
@@ -43,6 +52,7 @@ from gric_ray.vocabulary.classes import Vocabulary
 log = logging.getLogger(__name__)
 
 _CPU_BATCH = 32
+_PASSING = "__gric_ray_"  # starts the names of columns that go only from one of our steps to the next
 
 
 def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Dataset:
@@ -52,7 +62,7 @@ def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Se
     """
     settings = settings or Settings()
     known = model.describe_model(settings, None)
-    return _embed(dataset, image_column, model.choose_encoding(known, settings, None, binding=False))
+    return _embed(dataset, image_column, choose_encoding(known, settings, None, binding=False))
 
 
 def score_dataset(
@@ -72,9 +82,7 @@ def score_dataset(
             raise InputError(
                 "the detector was fitted on embeddings of an unknown model; name it in Settings(model=...)"
             )
-        encoding = model.choose_encoding(
-            model.describe_model(settings, spec), settings, spec.precision if spec else None, binding=False
-        )
+        encoding = choose_encoding(model.describe_model(settings, spec), settings, spec, binding=False)
         encoding = (
             encoding.with_levels(
                 joined(spec.levels, encoding.spec.levels or Levels(), "the settings do not suit the detector")
@@ -101,7 +109,7 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     has_images = "embedding" not in dataset.columns()
     if has_images or settings.model not in (None, NONE):
         known = model.describe_model(settings, None)
-        encoding = model.choose_encoding(known, settings, None, binding=False)
+        encoding = choose_encoding(known, settings, None, binding=False)
         spec = encoding.spec
         dataset = _embed(dataset, image_column, encoding).drop_columns([image_column]) if has_images else dataset
     dataset = dataset.materialize()
@@ -136,20 +144,35 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
 def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
     if column not in dataset.columns():
         raise InputError(f"the dataset has no column {column!r} of images; it has {dataset.columns()}")
-    pool = encoding.pool()
+    pool, decoder = encoding.pool(), replace(encoding.decoder, leave_jpegs=False)
     # The steps before and after ours need CPUs too, or the pipeline would hang.
-    cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.most)
+    cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.fewest)
     options = actor_options(pool, math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100)
+    if pool.gpus:  # a GPU needs many cores to decode for it; a CPU's actors are as many as the cores already
+        decode = partial(_decode_column, column, decoder)
+        dataset = dataset.map_batches(decode, batch_size=encoding.settings.batch_size, batch_format="pyarrow")
     feed = partial(_embed_column, column, encoding.spec.dimensions)
-    arguments = [encoding.starter(pool, images=0), replace(encoding.decoder, leave_jpegs=False), feed]
-    batch_size = encoding.settings.batch_size if pool.gpus else _CPU_BATCH
+    arguments = [encoding.starter(pool, images=0), decoder, feed, encoding.fills(pool)]
+    batch_size = encoding.fills(pool) or _CPU_BATCH
     return dataset.map_batches(EncodingActor, fn_constructor_args=arguments, batch_size=batch_size, **options)
 
 
+def _decoded(column: pa.ChunkedArray, decoder: Decoder) -> Iterator[Outcome]:
+    return (persist(partial(_pixels, value, decoder), "decoding") for value in column)
+
+
+def _decode_column(column: str, decoder: Decoder, table: pa.Table) -> pa.Table:
+    columns = as_pixel_columns(list(_decoded(table[column], decoder)))
+    return _with_columns(table, {_PASSING + name: values for name, values in columns.items()})
+
+
 def _embed_column(column: str, dimensions: int, table: pa.Table, actor: EncodingActor) -> pa.Table:
-    images = (persist(partial(_pixels, value, actor.decoder), "decoding") for value in table[column])
+    if passing := [name for name in table.column_names if name.startswith(_PASSING)]:
+        images = from_pixel_columns({name.removeprefix(_PASSING): table[name] for name in passing}, actor.decoder)
+    else:
+        images = _decoded(table[column], actor.decoder)
     vectors, reasons = as_columns(actor.embed(images, Clock()), dimensions)
-    return _with_columns(table, {"embedding": embedding_array(vectors), "error": reasons})
+    return _with_columns(table.drop_columns(passing), {"embedding": embedding_array(vectors), "error": reasons})
 
 
 def _pixels(scalar: pa.Scalar, decoder: Decoder) -> Outcome:

@@ -7,6 +7,7 @@ from functools import partial
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.decoding.levels import Levels
 from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.encoders.devices import CPU, CUDA
 from gric_ray.encoders.encoder import Encoder, Runtime
 from gric_ray.pipeline.cluster import Cluster, Pool
 from gric_ray.settings import Settings
@@ -14,7 +15,7 @@ from gric_ray.settings import Settings
 # torch.compile takes about a minute, which a GPU earns back over some million images.
 COMPILE_FROM_IMAGES_AN_ACTOR = 2_000_000
 
-_SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
+SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,18 @@ class Encoding:
     settings: Settings
     start: Callable[[Encoder], Runtime] = Encoder.start
     measures: bool = False
+    device: str = CPU  # the CPU even with `gpus`, where torch cannot use them
 
     @property
     def decoder(self) -> Decoder:
         settings = self.settings
-        model_dominates = self.spec.precision == "fp32" and self.weight_bytes >= _SMALL_MODEL_BYTES
+        precise = ("fp32", "bf16") if self.device == CPU else ("fp32",)
+        model_dominates = self.spec.precision in precise and self.weight_bytes >= SMALL_MODEL_BYTES
         return Decoder(
             self.spec.preprocessing,
             settings.max_pixels,
             settings.max_bytes,
-            leave_jpegs=bool(settings.gpu_decode and self.gpus and not self.spec.preprocessing.patch),
+            leave_jpegs=bool(settings.gpu_decode and self.device == CUDA and not self.spec.preprocessing.patch),
             fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
             timeout=settings.decode_timeout,
             measures=self.measures,
@@ -49,13 +52,16 @@ class Encoding:
     def pool(self) -> Pool:
         return Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
 
+    def fills(self, pool: Pool) -> int | None:
+        return self.settings.batch_size if pool.gpus else None
+
     def starter(self, pool: Pool, images: int) -> Callable[[], Runtime]:
         is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.most
         encoder = Encoder(
             spec=self.spec,
             threads=max(pool.cpus, 1),
-            on_gpu=bool(pool.gpus),
+            on_gpu=self.device != CPU,
             batch_size=self.settings.batch_size,
-            compile=bool(pool.gpus) and {"off": False, "auto": is_long, "on": True}[self.settings.compile],
+            compile=self.device == CUDA and {"off": False, "auto": is_long, "on": True}[self.settings.compile],
         )
         return partial(self.start, encoder)

@@ -16,7 +16,7 @@ import ray
 
 from gric_ray.decoding.levels import NoWindowError
 from gric_ray.errors import GricRayError
-from gric_ray.pipeline import cluster
+from gric_ray.pipeline import cluster, notices
 
 DEATHS_TO_BLAME = 2
 MOST_BLAMELESS_DEATHS = 8
@@ -32,6 +32,8 @@ class Totals:
     seconds: Counter[str] = field(default_factory=Counter)
     is_stopped: bool = False
     no_window: tuple[Any, ...] | None = None  # the arguments of the error that stopped the pass
+    encoders: int = 0  # that have loaded the model
+    notices: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Ledger:
     def __init__(self) -> None:
         self._tasks: dict[str, _Task] = {}
         self._totals, self._failed = Totals(), Counter[str]()
+        self._encoders: set[str] = set()
 
     def begin(self, name: str) -> _Task:
         task = self._tasks.setdefault(name, _Task())
@@ -74,8 +77,20 @@ class Ledger:
         task = self._tasks.setdefault(name, _Task())
         task.restarts, task.in_hand = task.restarts + 1, None
 
-    def end(self, name: str) -> None:
+    def end(self, name: str, heard: list[str]) -> None:
         self._tasks.pop(name, None)
+        self.note(heard)
+
+    def note(self, heard: list[str]) -> None:
+        self._totals.notices = list(dict.fromkeys([*self._totals.notices, *heard]))[: notices.MOST]
+
+    def ready(self, encoder: str) -> None:
+        self._encoders.add(encoder)
+        self._totals.encoders = len(self._encoders)
+
+    def under_way(self) -> set[str]:
+        """The stages that have a task running: read, decode, encode."""
+        return {name.partition(" ")[0] for name in self._tasks}
 
     def stop(self, no_window: tuple[Any, ...] | None = None) -> None:
         """The rest of the pass runs dry. After an exception, Ray Data may leave its actors holding every CPU."""
@@ -109,6 +124,7 @@ class Attempt:
 
     def __init__(self, ledger: Any, name: str) -> None:
         self._ledger, self._name = ledger, name
+        notices.listen()
         task: _Task = ray.get(ledger.begin.remote(name))
         if task.blameless_deaths >= MOST_BLAMELESS_DEATHS:
             raise GricRayError("workers keep dying with no image to blame, as when memory is short; lower --actors")
@@ -128,6 +144,7 @@ class Attempt:
         """Ends the process, since a failed device stays unusable within it; or, when that did not help, the job."""
         if self._restarts >= MOST_RESTARTS:
             raise GricRayError(f"{fault}; the same command goes on from here") from fault
+        self._ledger.note.remote([*notices.collect(), f"A worker was started again, since {fault}."])
         ray.get(self._ledger.restarting.remote(self._name))
         os._exit(1)
 
@@ -135,4 +152,4 @@ class Attempt:
         ray.get(self._ledger.stop.remote(met.args))
 
     def end(self) -> None:
-        self._ledger.end.remote(self._name)
+        self._ledger.end.remote(self._name, notices.collect())

@@ -1,21 +1,19 @@
-"""Picks a model and its precision, and runs its text tower on the cluster."""
+"""Picks a model, and runs its text tower on the cluster."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 
-import ray
-
-from gric_ray.decoding.levels import Levels, joined
+from gric_ray.decoding.levels import joined
 from gric_ray.embeddings.spec import EncoderSpec
-from gric_ray.encoders import bf16
 from gric_ray.encoders.briefing import Briefing, brief
 from gric_ray.encoders.model import Model, describe
 from gric_ray.encoders.text import encode_texts
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
 from gric_ray.pipeline import cluster
-from gric_ray.pipeline.encoding import Encoding
+from gric_ray.pipeline.choosing import SLIVER_OF_A_GPU, threads_for_one_task
+from gric_ray.pipeline.tasks import on_a_worker, wait_for_a_worker
 from gric_ray.settings import DEFAULT_MODEL, NONE, Settings
 from gric_ray.vocabulary.classes import Vocabulary
 from gric_ray.vocabulary.prompts import Prompt
@@ -36,23 +34,6 @@ def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
     return model
 
 
-def choose_encoding(model: Model, settings: Settings, earlier: str | None, *, binding: bool) -> Encoding:
-    """`earlier` is the precision of embeddings that these must match; `binding` if they will share a folder."""
-    spec, precision, gpus = model.spec, settings.precision, cluster.Cluster.now().gpu_share(settings)
-    if precision == "auto" and earlier:
-        precision = "fp32" if earlier == "fp16" and not gpus and not binding else earlier  # fp16 crawls on a CPU
-    elif precision == "auto":
-        precision = "fp16" if gpus else "bf16" if ray.get(ray.remote(bf16.suits).remote(spec)) else "fp32"
-    if precision == "int8":
-        if settings.gpus_per_actor:
-            raise InputError("int8 runs on CPUs; on a GPU use --precision fp16")
-        gpus = 0
-    levels = (
-        Levels(bands=settings.bands, given=settings.value_range) if settings.value_range or settings.bands else None
-    )
-    return Encoding(replace(spec, precision=precision, levels=levels), model.weight_bytes, gpus, settings)
-
-
 def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
     """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
@@ -60,19 +41,21 @@ def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None
     joined(ours.levels, theirs.levels, f"{what} does not suit the detector")
     if ours.precision != theirs.precision:
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
+    if ours.recipe != theirs.recipe:
+        return f"{what} and the detector round to int8 in two ways: the false-alarm rate is approximate."
     return None
 
 
-def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[[list[str]], Array]:
-    """Runs the text tower on a worker, and on a GPU where there is one."""
+def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[..., Array]:
+    """Runs the text tower on a worker, and on part of a GPU where one is there already."""
 
-    def encode(texts: list[str]) -> Array:
-        log.info("Encoding %s prompts and words; they are cached for this model", f"{len(texts):,}")
-        gpus = cluster.Cluster.now().gpu_share(settings)
-        threads = 1 if gpus else min(cluster.most_cpus_of_a_node(), 16)
-        # One CPU is asked for and more are used, as nothing else of the job runs yet; max_calls frees the model.
-        task = ray.remote(num_gpus=gpus, max_calls=1)(encode_texts)
-        return ray.get(task.remote(spec, texts, threads))
+    def encode(texts: list[str], *, rough: bool = False) -> Array:
+        log.info("Encoding %s %s; they are cached for this model", f"{len(texts):,}", "words" if rough else "prompts")
+        known = cluster.Cluster.now()
+        gpus = min(known.gpu_share(settings), SLIVER_OF_A_GPU) if known.total("GPU") else 0
+        wait_for_a_worker(gpus=gpus)
+        work = partial(encode_texts, spec, texts, threads_for_one_task(), on_gpu=bool(gpus), rough=rough)
+        return on_a_worker(work, gpus=gpus, alone=True)
 
     return encode
 

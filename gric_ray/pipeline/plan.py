@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,23 +13,25 @@ import numpy as np
 import ray
 import ray.data
 
+from gric_ray.encoders.devices import CPU
 from gric_ray.pipeline import cluster
 from gric_ray.pipeline.actor import EncodingActor, actor_options
 from gric_ray.pipeline.chunks import decode_chunk, encode_chunk
 from gric_ray.pipeline.encoding import Encoding
-from gric_ray.pipeline.faults import in_one_line
 from gric_ray.pipeline.ledger import Totals, running_ledger
-from gric_ray.pipeline.progress import progress
+from gric_ray.pipeline.oversight import overseen
+from gric_ray.pipeline.session import is_ours
 from gric_ray.pipeline.shard_sink import ShardSink
-from gric_ray.pipeline.shard_source import CHUNK_DATA_BYTES, Chunking, ShardSource
+from gric_ray.pipeline.shard_source import CHUNK_DATA_BYTES, Chunking, ShardSource, chunks_of
 from gric_ray.pipeline.targets import Assignment
 from gric_ray.pipeline.tasks import FEW_ROWS
+from gric_ray.pipeline.trimming import lone_data
+from gric_ray.pipeline.waiting import Stall
 from gric_ray.sources.kinds import CONTAINERS
 from gric_ray.storage.lease import Lease
 
-_CHUNK_PIXEL_BYTES = 80 << 20
+_CHUNK_PIXEL_BYTES = 40 << 20
 _LARGEST_CHUNK = 4096
-_CHUNKS_AT_ONCE_ON_GPU = 4
 _MOST_WRITES = 50_000  # the driver keeps a record of each
 # Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
 _LIGHT_TASK_CPUS = 0.05
@@ -40,18 +42,19 @@ class Pass:
     totals: Totals
     pool: cluster.Pool
     asked_at: float
+    device: str
 
     def facts(self, images: int) -> dict[str, Any]:
         """For run.json."""
         totals, pool = self.totals, self.pool
-        started = min(totals.started, time.time())
-        feeders = max(cluster.cpu_count() - pool.most * pool.cpus, 1) if pool.gpus else pool.most
+        started, actors = min(totals.started, time.time()), min(max(totals.encoders, 1), pool.most)
+        feeders = max(cluster.cpu_count() - actors * pool.cpus, 1) if pool.gpus else actors
         load = {stage: totals.seconds[stage] / feeders for stage in ("reading", "decoding")}
-        load["model"] = totals.seconds["model"] / pool.most
+        load["model"] = totals.seconds["model"] / actors
         return {
             "images": images,
-            "actors": pool.most,
-            "device": "gpu" if pool.gpus else "cpu",
+            "actors": actors,
+            "device": "cpu" if self.device == CPU else "gpu",
             "started_at": started,
             "start_up_seconds": started - self.asked_at,
             "images_per_second": totals.images / max(totals.finished - started, 1e-6),
@@ -68,17 +71,17 @@ def run_pass(
     chunking = _chunking(encoding, pool, guess)
     chunks = max(len(work), math.ceil(guess / min(chunking.smallest, chunking.largest)))
     if not unlisted:
-        pool = replace(pool, fewest=min(pool.fewest, chunks), most=min(pool.most, chunks))
+        pool = pool.for_at_most(chunks)
     has_data = any(assignment.target.kind in CONTAINERS for assignment in work)
     feeders = max(pool.most, cluster.cpu_count() // 2) if pool.gpus else pool.most
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
     asked_at = time.time()
 
-    with running_ledger() as ledger, _configured(8 * feeders * chunk_bytes):
-        source = ShardSource(work, chunking, encoding.settings.max_bytes, ledger)
+    with running_ledger() as ledger, _configured((24 if pool.gpus else 8) * feeders * chunk_bytes):
         if guess <= FEW_ROWS and not has_data:  # a few lines of a listing are not worth a worker's start
-            dataset = ray.data.from_blocks([chunk for task in source.tasks for chunk in task()])
+            dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
         else:
+            source = ShardSource(work, chunking, encoding.settings.max_bytes, ledger)
             readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
             dataset = ray.data.read_datasource(
                 source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
@@ -91,31 +94,25 @@ def run_pass(
                 batch_format="pyarrow",
                 num_cpus=_leaving_room(1),
             )
-            strategy = {
-                "max_tasks_in_flight_per_actor": 2 * _CHUNKS_AT_ONCE_ON_GPU,
-                "max_concurrent_calls_per_actor": _CHUNKS_AT_ONCE_ON_GPU,
-                "enable_true_multi_threading": True,
-            }
-        else:
-            # Ray Data hands out work ten times a second, so the next chunk must already be waiting;
-            # but with few chunks, the first actor to be ready would take another's share.
-            strategy = {"max_tasks_in_flight_per_actor": 2 if chunks > 2 * pool.most else 1}
         dataset = dataset.map_batches(
             EncodingActor,
-            fn_constructor_args=[encoding.starter(pool, guess), encoding.decoder, partial(encode_chunk, ledger)],
+            fn_constructor_args=[
+                encoding.starter(pool, guess),
+                encoding.decoder,
+                partial(encode_chunk, ledger),
+                encoding.fills(pool),
+            ],
             batch_size=1,
-            **actor_options(pool, _leaving_room(pool.cpus), **strategy),
+            # With few chunks, the first actor to be ready would queue another's share.
+            **actor_options(pool, _leaving_room(pool.cpus), queues=chunks > 2 * pool.most),
         )
         stores = {assignment.target.name: assignment.target.store for assignment in work}
         sink = ShardSink(stores, tolerated, lease, ledger, math.ceil(guess / chunking.largest / _MOST_WRITES))
-        with (
-            progress("Encoding", known, lambda: ray.get(ledger.totals.remote()).images, unlisted=unlisted),
-            in_one_line(),
-        ):
+        with overseen(ledger, pool, known, unlisted):
             dataset.write_datasink(
                 sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(feeders / 2)
             )
-        return Pass(ray.get(ledger.totals.remote()), pool, asked_at)
+        return Pass(ray.get(ledger.totals.remote()), pool, asked_at, encoding.device)
 
 
 def _leaving_room(cpus: int) -> float:
@@ -126,7 +123,7 @@ def _chunking(encoding: Encoding, pool: cluster.Pool, images: int) -> Chunking:
     """A chunk outlasts its fixed costs, and is stored within seconds. A model's time goes with its size."""
     fitting = int(np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _LARGEST_CHUNK))
     if pool.gpus:
-        return Chunking(encoding.settings.batch_size, fitting, pool.most)
+        return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.most)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
     largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MOST_WRITES)
     return Chunking(smallest, int(min(largest, _LARGEST_CHUNK)), pool.most)
@@ -142,13 +139,13 @@ def _configured(waiting_bytes: int) -> Iterator[None]:
     context.enable_progress_bars = context.print_on_execution_start = False
     context.raise_original_map_exception = True
     context.issue_detectors_config.detectors = []  # they ask the dashboard
-    context.execution_no_progress_timeout_s = -1  # a model's download or a new node may take any time
+    context.execution_no_progress_timeout_s = Stall().timeout
     # Off, not just off the console: on a full disk every line for its log files would print a traceback.
     log = logging.getLogger("ray.data")
     level = log.level
     log.setLevel(logging.CRITICAL + 1)
     try:
-        with ray.data.DataContext.current(context):
+        with ray.data.DataContext.current(context), lone_data() if is_ours() else contextlib.nullcontext():
             yield
     finally:
         log.setLevel(level)

@@ -12,6 +12,7 @@ from gric_ray.embeddings.stored import EmbeddingFiles, divide
 from gric_ray.fitting.rows import Batch, T
 from gric_ray.pipeline.cluster import cpu_count
 from gric_ray.pipeline.tasks import FEW_ROWS, as_task
+from gric_ray.pipeline.waiting import fetch
 
 FAN_IN = 8
 
@@ -34,7 +35,7 @@ def merge_in_tree(partials: Sequence[Any], merge: Callable[[T, T], T], fan_in: i
     """A partial is megabytes, so no one process takes in more than a few."""
     while len(partials) > fan_in:
         partials = [as_task(_merge)(merge, *partials[at : at + fan_in]) for at in range(0, len(partials), fan_in)]
-    return functools.reduce(merge, ray.get(list(partials)))
+    return functools.reduce(merge, fetch(partials))
 
 
 def _summarise(share: EmbeddingFiles, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], features: bool) -> T:

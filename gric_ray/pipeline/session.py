@@ -1,11 +1,13 @@
 """Starts or joins Ray. A Ray started here listens on loopback only and asks nothing of the network."""
 
+import importlib
 import logging
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import ray
 
 from gric_ray.errors import InputError, first_line
 from gric_ray.pipeline.faults import in_one_line, require_room_for_ray, watching_the_disk
+from gric_ray.pipeline.trimming import nothing, quick_start, replaced
 
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
 _QUIET = {
@@ -20,6 +23,7 @@ _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors trip an error line about their arguments
 }
+_ours: set[str] = set()
 
 
 def cluster_address(address: str | None) -> str | None:
@@ -54,21 +58,7 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-def _nothing(*_: object, **__: object) -> None:
-    return None
-
-
-def start_local(**options: Any) -> None:
+def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> None:
     """`ray.init` for one machine, on loopback, with no request to cloud metadata addresses."""
     from ray._private import node, ray_constants
 
@@ -76,27 +66,33 @@ def start_local(**options: Any) -> None:
     with (
         environment("local"),
         _variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
-        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
         # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
-        _replaced(node.Node, "start_api_server", _nothing),
-        # Nothing reads the logs, metrics or task events of this Ray, and keeping them takes CPU from the model.
-        _replaced(node.Node, "start_log_monitor", _nothing),
+        replaced(node.Node, "start_api_server", nothing),
+        quick_start(meanwhile),
     ):
+        # Nothing reads the metrics or task events of this Ray, and keeping them takes CPU from the model.
         idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
         # Ray ends a spare worker after a second, and the next one takes two to import its libraries again.
         idle["idle_worker_killing_time_threshold_ms"] = 120_000
         ray.init("local", include_dashboard=False, _system_config=idle, **options)
+    _ours.add(ray.get_runtime_context().get_session_name())
+
+
+def is_ours() -> bool:
+    """Whether `start_local` started this Ray, so that no pipeline of the user's shares it."""
+    return ray.get_runtime_context().get_session_name() in _ours
 
 
 @contextmanager
-def session(address: str | None) -> Iterator[None]:
+def session(address: str | None, *, encodes: bool = False) -> Iterator[None]:
     """Use the caller's Ray if there is one, and leave it running."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             with _no_stderr():
-                _connect(cluster_address(address))
+                _connect(cluster_address(address), partial(importlib.import_module, "ray.data") if encodes else nothing)
             if cluster_address(address) is None:
                 stack.enter_context(watching_the_disk())
         stack.enter_context(in_one_line())
@@ -114,10 +110,10 @@ def _no_stderr() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
-def _connect(address: str | None) -> None:
+def _connect(address: str | None, meanwhile: Callable[[], object] = nothing) -> None:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
-        start_local(**quiet)
+        start_local(meanwhile, **quiet)
         return
     if "://" in address:
         raise InputError(f"give --address as HOST:PORT or auto, or use `ray job submit --address {address}`")

@@ -55,16 +55,21 @@ class ShardSource(Datasource):
         return self.tasks
 
 
-def _read(chunking: Chunking, most_bytes: int, ledger: Any, work: Sequence[Assignment]) -> Iterator[pa.Table]:
-    attempt = Attempt(ledger, f"read {work[0].target.name} {work[0].shard.key}")
-    for assignment in work if not attempt.is_stopped else ():
+def chunks_of(work: Sequence[Assignment], chunking: Chunking, most_bytes: int) -> Iterator[pa.Table]:
+    for assignment in work:
         since = time.perf_counter()
         for number, items in enumerate(_pieces(assignment, chunking.sizes(assignment.left), most_bytes)):
             seconds = {"reading": time.perf_counter() - since}
             yield Chunk(assignment.target.name, assignment.shard.key, number, items, seconds).to_row()
-            if ray.get(ledger.totals.remote()).is_stopped:
-                return
             since = time.perf_counter()
+
+
+def _read(chunking: Chunking, most_bytes: int, ledger: Any, work: Sequence[Assignment]) -> Iterator[pa.Table]:
+    attempt = Attempt(ledger, f"read {work[0].target.name} {work[0].shard.key}")
+    for chunk in chunks_of(work if not attempt.is_stopped else (), chunking, most_bytes):
+        yield chunk
+        if ray.get(ledger.totals.remote()).is_stopped:
+            break
     attempt.end()
 
 

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import ray
 
 from gric_ray.files.spread import Spread, serially
+from gric_ray.pipeline import notices
 from gric_ray.pipeline.cluster import cpu_count
+from gric_ray.pipeline.waiting import fetch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,18 +34,30 @@ def on_workers(action: Callable[[T], R], work: Iterable[T], /) -> Iterator[R]:
     for piece in work:
         waiting.append(as_task(_apply)(shared, piece))
         if len(waiting) > most:
-            yield ray.get(waiting.popleft())
+            yield _result(waiting.popleft())
     while waiting:
-        yield ray.get(waiting.popleft())
+        yield _result(waiting.popleft())
 
 
 def spread_for(rows: int) -> Spread:
     return serially if rows <= FEW_ROWS else on_workers
 
 
-def on_a_worker(action: Callable[[], R]) -> R:
-    result: R = ray.get(as_task(_call)(action))
+def on_a_worker(action: Callable[[], R], *, gpus: float = 0, alone: bool = False) -> R:
+    """With a share of a GPU, or `alone`, the process ends afterwards, which frees a model's memory."""
+    start = as_task(_call)
+    if gpus or alone:
+        start = ray.remote(num_gpus=gpus, max_calls=1, max_retries=_RETRIES)(_call).remote
+    result: R = _result(start(action))
     return result
+
+
+def wait_for_a_worker(*, gpus: float = 0) -> None:
+    """Asking brings a node up, where the cluster has none that will do."""
+    needs = {"CPU": 1.0} | ({"GPU": gpus} if gpus else {})
+    if any(ray.available_resources().get(kind, 0) < amount for kind, amount in needs.items()):
+        task: Any = ray.remote(num_gpus=gpus)(_call)
+        fetch([task.remote(int)], needs)
 
 
 def call_for(rows: int, action: Callable[[], R]) -> R:
@@ -51,9 +65,16 @@ def call_for(rows: int, action: Callable[[], R]) -> R:
     return action() if rows <= FEW_ROWS else on_a_worker(action)
 
 
-def _apply(action: Callable[[T], R], piece: T) -> R:
-    return action(piece)
+def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:
+    return _call(functools.partial(action, piece))
 
 
-def _call(action: Callable[[], R]) -> R:
-    return action()
+def _call(action: Callable[[], R]) -> tuple[R, list[str]]:
+    notices.listen()
+    return action(), notices.collect()
+
+
+def _result(task: Any) -> Any:
+    ((result, heard),) = fetch([task])
+    notices.tell(*heard)
+    return result

@@ -9,13 +9,13 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from unittest import mock
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
 
 from gric_ray.cli.parser import build_parser
+from gric_ray.pipeline import growth
 from tests.support import processes
 from tests.support.data import ROOT, SHARED
 
@@ -68,21 +68,10 @@ def test_both_roles_reach_the_bucket_and_only_the_head_adds_workers(launch):
     assert set(launch["allowed"]["head"]) == data | {"see instances", "find image", "pass worker"}
 
 
-def test_the_head_publishes_the_nodes_that_it_can_add(launch, tmp_path, monkeypatch):
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
-
-    assert "RAY_enable_autoscaler_v2=1" in launch["ray_start_commands"][1]
-    *_, program, argument = shlex.split(launch["ray_start_commands"][-1])
-    assert argument in launch["file_mounts"]
-    (tmp_path / "config").write_text(json.dumps(launch["config"]))
-    monkeypatch.setattr(sys, "argv", ["-c", str(tmp_path / "config")])
-    with (
-        mock.patch("ray._private.services.canonicalize_bootstrap_address_or_die"),
-        mock.patch("ray._raylet.GcsClient") as gcs,
-    ):
-        exec(program, {})
-    (group,) = ClusterConfig.FromString(*gcs().report_cluster_config.call_args.args).node_group_configs
-    assert (group.name, group.max_count, group.resources["GPU"], group.resources["CPU"]) == ("gpu", 8, 4, 48)
+def test_a_job_can_learn_which_nodes_the_cluster_may_add(launch):
+    assert "--autoscaling-config=~/ray_bootstrap_config.yaml" in launch["ray_start_commands"][-1]
+    assert "~/ray_bootstrap_config.yaml" in launch["file_mounts"]
+    assert [(node["GPU"], node["CPU"]) for node in growth.workers_in(launch["config"])] == [(4, 48)] * 8
 
 
 def test_the_cluster_file_is_valid_installs_once_and_keeps_the_dashboard_private():

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import types
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gric_ray import InputError, StorageError
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.decoding.on_device import decode_jpegs
 from gric_ray.decoding.resize import resize
 from gric_ray.detectors.masked import Masked
 from gric_ray.detectors.odin import Odin
 from gric_ray.embeddings.spec import EncoderSpec
-from gric_ray.encoders import bf16, checkpoints
+from gric_ray.encoders import checkpoints
+from gric_ray.encoders.devices import usable_gpu
 from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.model import describe
 from gric_ray.encoders.odin import OdinRuntime
@@ -59,7 +62,7 @@ def least_cosine(a, b):
     return (unit(a) * unit(b)).sum(axis=1).min()
 
 
-@pytest.mark.parametrize("on_gpu", [False, True], ids=["onnx", "torch"])
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["plain", "torch"])
 @pytest.mark.parametrize("name", ["clip", "siglip"])
 def test_an_image_text_model_matches_transformers(folders, name, on_gpu):
     spec = describe(folders[name]).spec
@@ -111,9 +114,10 @@ def test_odin_equals_a_direct_computation(folders, masked):
     assert (found < -logits.softmax(dim=1).max(dim=1).values.detach().numpy() - 6e-8).all()
 
 
+@pytest.mark.parametrize("name", ["clip", "vit"])
 @pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
-def test_lower_precisions_stay_close(clip, precision):
-    spec = describe(clip).spec
+def test_lower_precisions_stay_close(folders, name, precision):
+    spec = describe(folders[name]).spec
     exact, rough = (Encoder(spec=replace(spec, precision=p)).start()(pixels(spec)) for p in ("fp32", precision))
     assert 0.995 < least_cosine(exact, rough) < 1 - 1e-9
 
@@ -132,13 +136,14 @@ def test_int8_weights_cannot_saturate_a_pair_sum(seed):
     assert (np.abs(integers * scale - weight) <= scale * 0.5001).all()
 
 
-def test_a_model_that_does_not_convert_runs_in_torch(clip, monkeypatch, tmp_path):
+def test_a_model_that_does_not_convert_runs_in_torch_and_says_so(folders, monkeypatch, tmp_path, warned):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
-    assert isinstance(Encoder(spec=describe(clip).spec).start(), TorchRuntime)
+    assert isinstance(Encoder(spec=describe(folders["vit"]).spec).start(), TorchRuntime)
+    assert warned == ["The model does not convert to ONNX (division by zero), so PyTorch runs it, which is slower."]
 
 
-def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remembered(clip, tmp_path, monkeypatch):
+def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remembered(folders, tmp_path, monkeypatch):
     def half_written(model, example, path, **_):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -147,7 +152,7 @@ def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remember
     monkeypatch.setattr(torch.onnx, "export", half_written)
     for _ in range(2):
         with pytest.raises(StorageError, match=r"GRIC_RAY_CACHE.*No space left"):
-            Encoder(spec=describe(clip).spec).start()
+            Encoder(spec=describe(folders["vit"]).spec).start()
         assert list(tmp_path.rglob("*.onnx")) == []
 
 
@@ -158,13 +163,6 @@ def test_a_full_disk_is_not_taken_for_an_unknown_model(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
     with pytest.raises(StorageError, match="no space left to download some/model"):
         checkpoints.fetch("some/model")
-
-
-@pytest.mark.parametrize(("has_bf16", "least", "suits"), [(False, 0.9, False), (True, 0.9, True), (True, 1, False)])
-def test_bf16_is_chosen_only_where_the_processor_has_it_and_accuracy_holds(clip, monkeypatch, has_bf16, least, suits):
-    monkeypatch.setattr(bf16, "processor_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(bf16, "LEAST_COSINE", least)
-    assert bf16.suits(describe(clip).spec) == suits
 
 
 def test_out_of_memory_means_a_smaller_batch(clip):
@@ -264,3 +262,54 @@ def test_every_family_gives_a_grid_of_patches(tmp_path, kind):
     spec = describe(getattr(models, kind)(tmp_path)).spec
     patches = Patches(Encoder(spec=spec))([np.zeros((32, 32, 3), np.uint8)] * 2)
     assert patches.shape == (2, 4, 4, 32)
+
+
+def test_an_image_that_overflows_fp16_is_embedded_in_fp32(clip, tmp_path, warned):
+    folder = shutil.copytree(clip, tmp_path / "loud")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["vision_model.embeddings.patch_embedding.weight"].fill_(300).add_(torch.randn(32, 3, 8, 8))
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    spec = describe(str(folder)).spec
+    images = [np.full((32, 32, 3), level, np.uint8) for level in (115, 255, 120)]
+    half = Encoder(spec=replace(spec, precision="fp16"), on_gpu=True)
+    assert np.isfinite(half.start_torch()(images)).all(axis=1).tolist() == [True, False, True]
+    found = half.start()(images)
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(found[1], Encoder(spec=spec).start_torch()(images)[1], atol=1e-3)
+    assert sum(message.startswith("fp16 overflows") for message in warned) == 1
+
+
+@pytest.mark.parametrize(
+    ("apple", "nvidia", "fault", "expected"),
+    [
+        (True, False, None, ("mps", None)),
+        (False, True, None, ("cuda", None)),
+        (False, True, "CUDA error: no kernel image\nmore", ("cpu", "CUDA error: no kernel image")),
+        (False, False, None, ("cpu", f"torch {torch.__version__} is not built for it")),
+    ],
+)
+def test_a_gpu_counts_only_if_a_kernel_runs_on_it(monkeypatch, apple, nvidia, fault, expected):
+    def ones(*shape, device, **_):
+        if fault:
+            raise RuntimeError(fault)
+        return torch.zeros(shape)
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: nvidia)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert usable_gpu() == expected
+
+
+def test_the_gpus_jpeg_decoder_waits_for_the_stream_whose_memory_it_takes(clip, monkeypatch):
+    events = []
+
+    def decode_jpeg(files, *_):
+        events.append("decode")
+        return [torch.zeros(3, 40, 40, dtype=torch.uint8)] * len(files)
+
+    fake = types.SimpleNamespace(decode_jpeg=decode_jpeg, ImageReadMode=types.SimpleNamespace(RGB=3))
+    monkeypatch.setitem(sys.modules, "torchvision.io", fake)
+    stream = types.SimpleNamespace(synchronize=lambda: events.append("wait"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    found = decode_jpegs([np.zeros(9, np.uint8)], describe(clip).spec.preprocessing, torch.device("cuda"))
+    assert (events, found.shape) == (["wait", "decode"], (1, 32, 32, 3))

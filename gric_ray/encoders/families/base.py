@@ -46,6 +46,9 @@ class Family(ABC):
         """Like the vision tower, to (n, rows, columns, d) features."""
         raise NotImplementedError(f"{type(self).__name__} gives no patch features")
 
+    def tokenizer(self) -> Callable[[list[str]], torch.Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} has no tokenizer of its own")
+
     def text_tower(self, device: torch.device) -> TextTower:
         raise NotImplementedError(f"{type(self).__name__} has no text tower")
 

@@ -1,10 +1,11 @@
 """CLIP, SigLIP and SigLIP 2, through transformers."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from gric_ray.decoding.preprocessing import SHAPE_BASE, Preprocessing
 from gric_ray.encoders.families import pretrained
@@ -33,20 +34,18 @@ class ImageText(Family):
     def patch_tower(self) -> torch.nn.Module:
         return pretrained.PatchGrid(pretrained.load(AutoModel, self.folder).vision_model)
 
+    def tokenizer(self) -> Callable[[list[str]], torch.Tensor]:
+        config, tokenizer = AutoConfig.from_pretrained(self.folder), AutoTokenizer.from_pretrained(self.folder)
+        # SigLIP pools the last position, and was trained on lower case padded to full length with no mask.
+        padding = "longest" if config.model_type == "clip" else "max_length"
+        options = {"padding": padding, "truncation": True, "max_length": config.text_config.max_position_embeddings}
+        return lambda texts: tokenizer([text.lower() for text in texts], return_tensors="pt", **options)["input_ids"]
+
     def text_tower(self, device: torch.device) -> TextTower:
-        model, tokenizer = pretrained.load(AutoModel, self.folder), AutoTokenizer.from_pretrained(self.folder)
+        model, tokens = pretrained.load(AutoModel, self.folder), self.tokenizer()
         del model.vision_model
         model.to(device)
-        length = model.config.text_config.max_position_embeddings
-        # SigLIP pools the last position, and was trained on lower case padded to full length with no mask.
-        padding = "longest" if model.config.model_type == "clip" else "max_length"
-
-        def encode(texts: list[str]) -> torch.Tensor:
-            lowered = [text.lower() for text in texts]
-            tokens = tokenizer(lowered, padding=padding, truncation=True, max_length=length, return_tensors="pt")
-            return model.get_text_features(input_ids=tokens["input_ids"].to(device)).pooler_output
-
-        return encode
+        return lambda texts: model.get_text_features(input_ids=tokens(texts).to(device)).pooler_output
 
 
 class _ImageFeatures(torch.nn.Module):

@@ -1,0 +1,110 @@
+"""Whether the pipeline keeps a GPU fed. The encoder is a stand-in that only waits, on a GPU that is only a count."""
+
+import argparse
+import contextlib
+import io
+import tarfile
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import ray
+from PIL import Image
+from tabulate import tabulate
+
+import gric_ray
+from benchmarks import inputs
+from gric_ray.pipeline import choosing, encoding
+from gric_ray.pipeline.session import start_local
+
+
+class StandIn:
+    """Takes calls as the GPU's runtime does. A batch takes as long whether it is full or not."""
+
+    def __init__(self, log, rate, encoder):
+        self._log, self._rate, self._step, self._dimensions = log, rate, encoder.batch_size, encoder.spec.dimensions
+        self.batch_size = 4 * self._step
+
+    def __call__(self, images):
+        start, batches = time.time(), -(-len(images) // self._step)
+        time.sleep(batches * self._step / self._rate)
+        with open(self._log, "a") as log:
+            print(start, time.time(), len(images), batches * self._step, file=log)
+        return np.array([np.resize(image[0, :4], self._dimensions) for image in images], np.float32) + 1
+
+
+@dataclass
+class Fed:
+    images: int = 0
+    busy: float = 0  # from the first batch to the last
+    full: float = 0
+
+
+@contextlib.contextmanager
+def standing_in(rate):
+    """Jobs and datasets started in here use the stand-in. What it saw is there afterwards."""
+    fed = Fed()
+    with tempfile.NamedTemporaryFile() as log:
+
+        def made(*arguments, **options):
+            return replace(encoding.Encoding(*arguments, **options), start=partial(StandIn, log.name, rate))
+
+        with mock.patch.multiple(choosing, _hardware=lambda _: (1, "cuda"), Encoding=made):
+            yield fed
+        starts, ends, images, places = np.loadtxt(log.name, ndmin=2).T
+    fed.images, fed.full = int(images.sum()), images.sum() / places.sum()
+    fed.busy = (ends - starts).sum() / (ends.max() - starts.min())
+
+
+def small(jpeg):
+    data = io.BytesIO()
+    Image.open(io.BytesIO(jpeg)).resize((64, 48)).save(data, "JPEG")
+    return data.getvalue()
+
+
+def write_tars(folder, files, count, each):
+    """One image in a hundred is broken."""
+    folder.mkdir()
+    with tarfile.open(folder / "0.tar", "w") as tar:
+        for number in range(each):
+            data = b"broken" if number % 100 == 50 else files[number % len(files)]
+            member = tarfile.TarInfo(f"{number:05}.jpg")
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    for shard in range(1, count // each):
+        (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
+    return folder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=40, help="of work for the stand-in, in each case")
+    seconds, rows = parser.parse_args().seconds, []
+    start_local(num_gpus=1, log_to_driver=False)
+    photos = list(inputs.jpegs(200))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        # Each rate is about two thirds of what two cores can decode.
+        for side, files, rate in ((224, photos, 250), (32, list(map(small, photos)), 2500)):
+            settings = gric_ray.Settings(model=inputs.random_siglip(scratch / f"{side}", near_free=True, side=side))
+            for each in (2000, 300, None):
+                with standing_in(rate) as fed:
+                    if each:
+                        source = write_tars(scratch / f"{side}-{each}", files, rate * seconds, each)
+                        gric_ray.embed({"x": source}, out=f"{source}-out", settings=settings)
+                    else:
+                        dataset = ray.data.range(rate * seconds, override_num_blocks=rate * seconds // 1000)
+                        dataset = dataset.map(lambda row, files=files: {"image": files[row["id"] % len(files)]})
+                        gric_ray.embed_dataset(dataset, settings=settings).drop_columns(["image"]).materialize()
+                case = f"tars of {each:,}" if each else "embed_dataset"
+                rows.append([side, rate, case, fed.images, f"{fed.busy:.1%}", f"{fed.full:.1%}"])
+                print(rows[-1], flush=True)
+    print(inputs.hardware(), tabulate(rows, ["px", "images/s", "source", "images", "busy", "full"], "github"), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

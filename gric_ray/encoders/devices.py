@@ -1,0 +1,22 @@
+"""Whether torch can use the GPU that Ray counted."""
+
+from gric_ray.errors import first_line
+
+CPU, CUDA, APPLE = "cpu", "cuda", "mps"
+
+
+def usable_gpu() -> tuple[str, str | None]:
+    """The kind of GPU; or the CPU, and why. A kernel is run, since torch also lists a GPU that it has none for."""
+    import torch
+
+    if torch.backends.mps.is_available():
+        kind = APPLE
+    elif torch.backends.cuda.is_built():
+        kind = CUDA
+    else:
+        return CPU, f"torch {torch.__version__} is not built for it"
+    try:
+        torch.ones(8, 8, dtype=torch.float16, device=kind).square().sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return CPU, first_line(error)
+    return kind, None

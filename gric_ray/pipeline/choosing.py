@@ -1,0 +1,87 @@
+"""Settles where a model runs and in what precision. Whatever cannot be had as asked is said."""
+
+from dataclasses import replace
+from functools import partial
+
+from gric_ray.decoding.levels import Levels
+from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
+from gric_ray.encoders import precision as on_cpu
+from gric_ray.encoders import processor
+from gric_ray.encoders.checkpoints import checkpoint_of
+from gric_ray.encoders.devices import CPU, CUDA, usable_gpu
+from gric_ray.encoders.model import Model
+from gric_ray.encoders.plain.reading import is_plain
+from gric_ray.errors import InputError
+from gric_ray.pipeline import cluster, notices
+from gric_ray.pipeline.encoding import SMALL_MODEL_BYTES, Encoding
+from gric_ray.pipeline.growth import asking_for
+from gric_ray.pipeline.tasks import on_a_worker, wait_for_a_worker
+from gric_ray.settings import Settings
+
+SLIVER_OF_A_GPU = 0.1
+
+_MOST_THREADS = 16
+
+
+def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | None, *, binding: bool) -> Encoding:
+    """These embeddings must match the `earlier` ones; to the letter if `binding`, since they will share a folder."""
+    spec, precision = model.spec, settings.precision
+    if precision == "auto" and earlier:
+        precision = earlier.precision
+    if precision == "int8" and settings.gpus_per_actor:
+        raise InputError("int8 runs on CPUs; on a GPU use --precision fp16")
+    gpus, device = _hardware(replace(settings, gpus_per_actor=0) if precision == "int8" else settings)
+
+    if precision == "auto":
+        precision = "fp16" if device != CPU else "fp32" if model.weight_bytes < SMALL_MODEL_BYTES else _best(spec)
+    elif settings.precision == "auto" and precision == "fp16" and device == CPU and not binding:
+        precision = "fp32"  # fp16 would only be imitated; `check_alike` notes the change
+    spec = replace(spec, precision=precision)
+    if precision == "int8":
+        recipe = earlier.recipe if earlier and earlier.precision == "int8" else None
+        ask = partial(_int8_recipe, spec)
+        spec = replace(spec, recipe=recipe or (ask() if cluster.is_local() else on_a_worker(ask)))
+
+    if settings.gpu_decode and (device != CUDA or spec.preprocessing.patch):
+        notices.tell("--gpu-decode needs an NVIDIA GPU and a model with a fixed input size, so CPUs decode.")
+    if settings.compile == "on" and device != CUDA:
+        notices.tell("--compile needs an NVIDIA GPU, so the model is not compiled.")
+    if settings.value_range or settings.bands:
+        spec = replace(spec, levels=Levels(bands=settings.bands, given=settings.value_range))
+    return Encoding(spec, model.weight_bytes, gpus, settings, device=device)
+
+
+def threads_for_one_task() -> int:
+    """One CPU is asked for and more are used, as nothing else of the job runs yet."""
+    return min(cluster.most_cpus_of_a_node(), _MOST_THREADS)
+
+
+def _hardware(settings: Settings) -> tuple[float, str]:
+    """An encoder's share of a GPU, and its device. Waits for a first node, while asking for all that will be wanted."""
+    known = cluster.Cluster.now()
+    gpus = known.gpu_share(settings)
+    if not known.local and not known.total("GPU" if gpus else "CPU"):
+        with asking_for((settings.actor_range or (1,))[0], {"GPU": gpus} if gpus else {"CPU": 1}):
+            wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
+        gpus = cluster.Cluster.now().gpu_share(settings)  # a cluster that names no node types may have sent a GPU
+    if not gpus:
+        return 0, CPU
+    wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
+    device, why_not = on_a_worker(usable_gpu, gpus=min(gpus, SLIVER_OF_A_GPU))
+    if why_not:
+        notices.tell(f"Ray sees a GPU that torch cannot use ({why_not}), so the model runs on CPUs.")
+        return settings.gpus_per_actor or 0, CPU
+    return gpus, device
+
+
+def _best(spec: EncoderSpec) -> str:
+    if cluster.is_local() and on_cpu.is_known(spec):
+        name, note = on_cpu.best_on_cpu(spec)
+    else:
+        name, note = on_a_worker(partial(on_cpu.best_on_cpu, spec, threads_for_one_task()), alone=True)
+    notices.tell(note)
+    return name
+
+
+def _int8_recipe(spec: EncoderSpec) -> int:
+    return PLAIN_INT8 if processor.has_onednn_int8() and is_plain(checkpoint_of(spec).folder) else FIRST_RECIPE

@@ -1,0 +1,71 @@
+"""Leaves out the parts of Ray that only a cluster needs. Each is a process, or a wait, before the first image.
+
+Ray has no settings for these. If it renames one, `replaced` raises.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from uuid import uuid4
+
+import ray
+
+_LOOKS, _LOOK_EVERY_SECONDS = 200, 0.02
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def nothing(*_: object, **__: object) -> None:
+    return None
+
+
+@contextmanager
+def quick_start(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Around `ray.init`. While the node comes up, `meanwhile` runs; Ray would sleep, a whole second at a time."""
+    from ray._private import node, services, utils
+
+    def get_node(address: str, node_id: str, original: Callable[..., Any] = services.get_node) -> Any:
+        meanwhile()
+        store = ray._raylet.GcsClient(address)
+        for _ in range(_LOOKS):
+            if store.get_all_node_info():
+                break
+            time.sleep(_LOOK_EVERY_SECONDS)
+        return original(address, node_id)
+
+    with (
+        replaced(services, "get_node", get_node),
+        replaced(utils, "get_dashboard_dependency_error", ImportError),  # as in a minimal install of Ray
+        replaced(node.Node, "start_log_monitor", nothing),
+        replaced(node.Node, "start_monitor", nothing),  # the autoscaler
+    ):
+        yield
+
+
+@contextmanager
+def lone_data() -> Iterator[None]:
+    """Around a plan that has its Ray to itself: no actor that feeds a dashboard, and none that asks for nodes."""
+    from ray.data._internal.execution import streaming_executor
+    from ray.data._internal.stats import _StatsManager
+
+    total = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
+    fixed = SimpleNamespace(
+        try_trigger_scaling=nothing, on_executor_shutdown=nothing, get_total_resources=lambda: total
+    )
+    with (
+        replaced(streaming_executor, "create_cluster_autoscaler", lambda *_, **__: fixed),
+        replaced(_StatsManager, "gen_dataset_id_from_stats_actor", lambda: uuid4().hex),
+        replaced(_StatsManager, "register_dataset_to_stats_actor", nothing),
+        replaced(_StatsManager, "update_execution_metrics", nothing),
+    ):
+        yield

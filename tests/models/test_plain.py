@@ -1,0 +1,159 @@
+"""CLIP and SigLIP without transformers."""
+
+import json
+import shutil
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from gric_ray import InputError
+from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
+from gric_ray.encoders import precision, processor
+from gric_ray.encoders.encoder import Encoder
+from gric_ray.encoders.model import describe
+from gric_ray.encoders.onnx_runtime import OnnxRuntime
+from gric_ray.encoders.plain import kernels
+from gric_ray.encoders.plain.rounding import round_weights
+from gric_ray.encoders.plain.runtime import PlainRuntime
+from gric_ray.encoders.plain.stack import ATTENTIONS
+from gric_ray.encoders.probes import probe_images
+from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.vocabulary import wordnet
+from tests.models.test_encoders import least_cosine, pixels
+from tests.support import models
+
+needs_x86 = pytest.mark.skipif(not processor.has_onednn_int8(), reason="needs Linux on x86")
+
+
+def trained_like(folder, dtype=torch.float32, activation=None, **saving):
+    """Saved again with every gain and bias moved, since fresh ones are 1 and 0 and would hide a mistake."""
+    model = hf.AutoModel.from_pretrained(folder)
+    torch.manual_seed(1)
+    for weight in model.parameters():
+        weight.data += (0.3 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)
+    model.config.vision_config.hidden_act = activation or model.config.vision_config.hidden_act
+    (folder / "model.safetensors").unlink()
+    model.to(dtype).save_pretrained(folder, **saving)
+    return describe(str(folder)).spec
+
+
+@pytest.fixture(scope="module", params=["clip", "siglip"])
+def spec(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    getattr(models, request.param)(folder)
+    return trained_like(folder)
+
+
+def started(spec, name):
+    return Encoder(spec=replace(spec, precision=name, recipe=PLAIN_INT8 if name == "int8" else FIRST_RECIPE)).start()
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("fp32", 0.999999), ("fp16", 0.99999), ("bf16", 0.999), pytest.param("int8", 0.998, marks=needs_x86)],
+)
+def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(spec, name, least):
+    runtime, images = started(spec, name), [*pixels(spec), *probe_images(spec.preprocessing, few=False)]
+    found = runtime(images)
+    assert least_cosine(found, Encoder(spec=spec).start_torch()(images)) > least
+    assert np.array_equal(found, np.concatenate([runtime([image]) for image in images]))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_plain"),
+    [
+        ({"dtype": torch.bfloat16}, True),
+        ({"dtype": torch.float16, "max_shard_size": "40KB"}, True),
+        ({"activation": "gelu"}, True),
+        ({"activation": "relu"}, False),
+    ],
+)
+def test_checkpoints_as_they_are_saved(clip, tmp_path, options, is_plain):
+    spec = trained_like(shutil.copytree(clip, tmp_path / "model"), **options)
+    runtime = Encoder(spec=spec).start()
+    assert isinstance(runtime, PlainRuntime) == is_plain
+    np.testing.assert_allclose(runtime(pixels(spec)), Encoder(spec=spec).start_torch()(pixels(spec)), atol=1e-4)
+
+
+@needs_x86
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_int8_holds_with_whatever_another_processor_would_choose(spec, monkeypatch, attention):
+    monkeypatch.setattr(kernels, "_quickest_attention", lambda *_: ATTENTIONS[attention])
+    monkeypatch.setattr(kernels, "quickest_float", lambda: "bf16" if processor.has_bf16() else "fp32")
+    assert least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "int8"))) > 0.998
+
+
+def test_bf16_is_imitated_where_the_processor_lacks_it_and_that_is_said(spec, monkeypatch, warned):
+    monkeypatch.setattr(processor, "has_bf16", lambda: False)
+    assert 0.999 < least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "bf16"))) < 1 - 1e-7
+    assert warned == ["This processor has no bf16, so it is imitated, which is slower than fp32."]
+
+
+def test_an_int8_record_keeps_its_recipe(clip, monkeypatch):
+    record = replace(describe(clip).spec, precision="int8").to_json()
+    assert "recipe" not in record
+    old = EncoderSpec.from_json(json.loads(json.dumps(record)))
+    assert isinstance(Encoder(spec=old).start(), OnnxRuntime)
+    new = EncoderSpec.from_json(replace(old, recipe=PLAIN_INT8).to_json())
+    assert new.identity != old.identity
+    monkeypatch.setattr(processor, "has_onednn_int8", lambda: False)
+    with pytest.raises(InputError, match="x86 processor with AVX2"):
+        Encoder(spec=new).start()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_passing_errors_on_lowers_them_and_cannot_saturate_a_pair_sum(seed):
+    random = np.random.default_rng(seed)
+    weight = torch.tensor(random.standard_t(3, (50, 130)), dtype=torch.float32)
+    inputs = torch.tensor(random.normal(size=(500, 20)) @ random.normal(size=(20, 130)), dtype=torch.float32)
+    errors = []
+    for integers, scale in (round_weights(weight, None), round_weights(weight, inputs)):
+        pairs = integers.int().unflatten(1, (-1, 2))
+        assert 255 * max(pairs.clamp(min=0).sum(dim=2).max(), -pairs.clamp(max=0).sum(dim=2).min()) < 2**15
+        errors.append(((weight - integers * scale[:, None]) @ inputs.T).norm())
+    assert errors[1] < 0.6 * errors[0]
+
+
+@needs_x86
+def test_many_words_take_int8_and_never_stand_in_for_a_prompt(tmp_path):
+    models.siglip(tmp_path)
+    spec, words = trained_like(tmp_path), list(dict.fromkeys(wordnet.lexicon()))[:300]
+
+    def encode(texts, **options):
+        return encode_texts(spec, texts, 1, **options)
+
+    rough, exact = text_embeddings(spec, words, encode, rough=True), text_embeddings(spec, words, encode)
+    assert 0.998 < least_cosine(rough, exact) < 1 - 1e-6
+    assert least_cosine(exact, encode(words)) > 1 - 1e-6
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "quickest", "least", "expected"),
+    [
+        (False, "bf16", 0.9, "fp32"),
+        (True, "fp32", 0.9, "fp32"),
+        (True, "bf16", 0.999, "bf16"),
+        (True, "bf16", 1, "fp32"),
+    ],
+)
+def test_auto_takes_bf16_where_it_is_quicker_and_close(
+    clip, tmp_path, monkeypatch, has_bf16, quickest, least, expected
+):
+    monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
+    monkeypatch.setattr(precision, "processor", type("Fake", (), {"has_bf16": lambda: has_bf16, "key": lambda: 0}))
+    monkeypatch.setattr(kernels, "quickest_float", lambda: quickest)
+    monkeypatch.setattr(precision, "LEAST_COSINE", least)
+    name, note = precision.best_on_cpu(spec := describe(clip).spec)
+    assert (name, bool(note), precision.is_known(spec)) == (expected, least == 1, True)
+
+
+@pytest.mark.parametrize(("cost", "winner"), [(0.5, "second"), (0.9, "first"), (2, "first")])
+def test_a_race_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
+    ways = {"first": lambda: now.append(now[-1] + 1), "second": lambda: now.append(now[-1] + cost)}
+    assert processor.quickest(cost, lambda: ways) == processor.quickest(cost, dict) == winner
