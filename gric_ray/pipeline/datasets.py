@@ -146,7 +146,8 @@ def _embed(dataset: Dataset, column: str, encoding: Encoding) -> Dataset:
         raise InputError(f"the dataset has no column {column!r} of images; it has {dataset.columns()}")
     pool, decoder = encoding.pool(), replace(encoding.decoder, leave_jpegs=False)
     # The steps before and after ours need CPUs too, or the pipeline would hang.
-    cpus = min(pool.cpus, (cluster.cpu_count() - max(1, cluster.cpu_count() // 4)) / pool.fewest)
+    cores = cluster.cpu_count()
+    cpus = min(pool.cpus, (cores - max(1, cores // 4)) / min(pool.most, cores))
     options = actor_options(pool, math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100)
     if pool.gpus:  # a GPU needs many cores to decode for it; a CPU's actors are as many as the cores already
         decode = partial(_decode_column, column, decoder)

@@ -18,7 +18,7 @@ from gric_ray.pipeline.waiting import Stall, room_for
 
 @contextmanager
 def overseen(ledger: Any, pool: Pool, known: int, unlisted: int) -> Iterator[None]:
-    told, awaited = set[str](), "the workers"
+    told = set[str]()
 
     def count() -> int:
         totals: Totals = ray.get(ledger.totals.remote())
@@ -27,9 +27,7 @@ def overseen(ledger: Any, pool: Pool, known: int, unlisted: int) -> Iterator[Non
         return totals.images
 
     def waits_for() -> str:
-        nonlocal awaited
-        awaited = _awaited(ray.get(ledger.under_way.remote()), ray.get(ledger.totals.remote()), pool)
-        return awaited
+        return _awaited(ray.get(ledger.under_way.remote()), ray.get(ledger.totals.remote()), pool)
 
     try:
         with (
@@ -39,7 +37,7 @@ def overseen(ledger: Any, pool: Pool, known: int, unlisted: int) -> Iterator[Non
         ):
             yield
     except ExecutionTimeoutError:
-        raise Stall().error(awaited) from None
+        raise Stall().error(waits_for()) from None
     if count() and (used := ray.get(ledger.totals.remote()).encoders) < pool.wanted:
         notices.tell(
             f"Only {used} of the {pool.wanted} encoders that --actors asks for found room while there was work."

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ def run_pass(
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
     asked_at = time.time()
 
-    with running_ledger() as ledger, _configured((24 if pool.gpus else 8) * feeders * chunk_bytes):
+    with running_ledger() as ledger, _configured((24 if pool.gpus else 8) * feeders * chunk_bytes, pool):
         if guess <= FEW_ROWS and not has_data:  # a few lines of a listing are not worth a worker's start
             dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
         else:
@@ -130,12 +130,18 @@ def _chunking(encoding: Encoding, pool: cluster.Pool, images: int) -> Chunking:
 
 
 @contextlib.contextmanager
-def _configured(waiting_bytes: int) -> Iterator[None]:
+def _configured(waiting_bytes: int, pool: cluster.Pool) -> Iterator[None]:
     context = ray.data.DataContext.get_current().copy()
     # By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store.
     context.target_max_block_size = context.target_min_block_size = 1
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=waiting_bytes)
+    if pool.wanted:  # these actors were asked for by number, so they start as room comes, busy or not
+        context.autoscaling_config = replace(
+            context.autoscaling_config,
+            actor_pool_util_upscaling_threshold=1e-3,
+            actor_pool_util_downscaling_threshold=-1,
+        )
     context.enable_progress_bars = context.print_on_execution_start = False
     context.raise_original_map_exception = True
     context.issue_detectors_config.detectors = []  # they ask the dashboard

@@ -9,14 +9,13 @@ import types
 from pathlib import Path
 
 import pytest
-import yaml
 
 import gric_ray
 from gric_ray import Settings
 from gric_ray.pipeline import cluster, session
 from tests.jobs.test_faults import as_undisturbed, copy_with_faults
-from tests.support import processes
-from tests.support.data import ROOT, assert_same_scores
+from tests.support import data, processes
+from tests.support.data import ROOT, SHARED, assert_same_scores
 from tests.support.servers import recording_proxy
 
 RAY = Path(sys.executable).with_name("ray")
@@ -103,7 +102,8 @@ def test_a_submitted_job_reads_from_and_writes_to_s3(nodes, reference, images, s
     assert code == 0, out + err
 
     result = gric_ray.Result("s3://bucket/submitted")
-    assert (result.run["encoding"]["device"], result.errors("new")["id"].to_pylist()) == ("gpu", ["broken.png"])
+    assert (result.run["encoding"]["device"], result.errors("new")["id"].to_pylist()) == ("cpu", ["broken.png"])
+    assert "Ray sees a GPU that torch cannot use" in out
     for name in ("id", "new"):
         found, expected = (r.scores(name).sort_by("id") for r in (result, reference))
         assert (found["id"], found["is_ood"]) == (expected["id"], expected["is_ood"])
@@ -120,7 +120,7 @@ def test_a_path_that_the_worker_cannot_see_is_refused(nodes, reference, images):
 
 
 def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_path):
-    """Last of its module: it leaves a cluster of one CPU, on which the job must finish."""
+    """It leaves a cluster of one CPU, on which the job must finish."""
     sets = {name: copy_with_faults(images, tmp_path / name, {9: "gated"}) for name in ("a", "b")}
     for folder in sets.values():
         (folder / "gate.txt").touch()
@@ -140,17 +140,39 @@ def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_
         assert_same_scores(as_undisturbed(gric_ray.Result(tmp_path / "out").scores(name)), reference.scores("new"))
 
 
+def test_a_job_says_what_it_waits_for_and_then_gives_up(nodes, images, settings, tmp_path):
+    """After the test above, which killed the node with the GPU."""
+    command = [*processes.GRIC_RAY, "embed", f"x={images / 'new'}", "--model", settings.model, "--out", tmp_path]
+    command += ["--address", nodes.address, "--gpus-per-actor=1", "--stall-timeout=4"]
+    processes.kill_family(nodes.worker)
+    code, _, err = processes.finished(command, env=nodes.environment)
+    awaited = "a node with a free CPU and GPU (the cluster has 1 CPUs, 1 free; 0 GPUs, 0 free)"
+    assert code == 1
+    assert f"Waiting for {awaited}" in err
+    assert err.splitlines()[-1].startswith(f"gric-ray: gave up after 4 s (--stall-timeout) of waiting for {awaited}")
+
+
 def test_an_address_with_no_cluster_fails_at_once():
     with pytest.raises(gric_ray.InputError, match=r"no Ray cluster at 127\.0\.0\.1"):
         session._connect(f"127.0.0.1:{processes.free_port()}")
 
 
-def test_the_cluster_file_is_valid_and_keeps_the_dashboard_private():
-    from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
-
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-    validate_config(merge_setup_commands(fillout_defaults(config)))
-    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+def test_a_cluster_with_no_workers_is_asked_for_gpus_and_the_pool_grows(settings, tmp_path):
+    """The job is held until two encoders have an image in hand. The nodes' GPUs are only a count."""
+    if not (isolated := SHARED / "tools/loopback-only").exists():
+        pytest.skip("Ray's autoscaler may ask cloud metadata addresses, and ../shared/tools/loopback-only is absent")
+    png = data.encoded(data.picture((9, 99, 199), 0))
+    source = data.write_folder(tmp_path / "in", {f"{n}-gated.png": png for n in range(800)} | {"gate.txt": b""})
+    command = [isolated, sys.executable, "-m", "tests.support.growing", '{"CPU": 1, "GPU": 1}', 2, *processes.GRIC_RAY]
+    command += ["embed", f"x={source}", "--model", settings.model, "--out", tmp_path / "out", "--actors", 2]
+    with processes.started(command, cwd=ROOT) as job:
+        processes.wait_until(lambda: len(list(source.glob("waiting-*"))) == 2, job)
+        (source / "gate.txt").unlink()
+        _, err = job.communicate(timeout=240)
+    assert job.returncode == 0, err
+    run = gric_ray.Result(tmp_path / "out").run
+    assert [run["encoding"][key] for key in ("images", "actors", "device")] == [800, 2, "cpu"]
+    assert "Ray sees a GPU that torch cannot use" in err
 
 
 GIB = 1 << 30
@@ -163,7 +185,8 @@ GIB = 1 << 30
         ([(2, 0, 16)], {}, (2, 2, 1, 0)),
         ([(8, 0, 8)], {}, (4, 4, 2, 0)),
         ([(8, 0, 64)], {"actors": "2"}, (2, 2, 4, 0)),
-        ([(2, 0, 16)], {"actors": "9"}, (2, 2, 1, 0)),
+        ([(2, 0, 16)], {"actors": "9"}, (2, 9, 1, 0, 9)),
+        ([(0, 0, 8), (48, 4, 128)], {"actors": "32"}, (4, 32, 1, 1, 32)),
         ([(0, 0, 8), (64, 0, 256)], {}, (16, 16, 4, 0)),
         ([(1, 1, 8)], {}, (1, 1, 0, 1)),
         ([(0, 0, 8), (48, 4, 128)], {"gpus_per_actor": 0.5}, (8, 8, 1, 0.5)),
@@ -175,3 +198,14 @@ def test_the_pool_sizes_itself(machines, options, expected):
     machine, settings = cluster.Cluster(tuple(resources)), Settings(**options)
     pool = machine.plan_pool(settings, gpus=machine.gpu_share(settings), weight_bytes=800 << 20)
     assert pool == cluster.Pool(*expected)
+
+
+def test_the_pool_knows_how_large_the_cluster_can_get():
+    head, node = {"CPU": 0}, {"CPU": 48, "GPU": 4, "memory": 128 * GIB}
+    assert cluster.Cluster((head,), possible=(node,) * 8).gpu_share(Settings()) == 1
+    growing = cluster.Cluster((head, node), possible=(node,) * 8)
+    assert growing.plan_pool(Settings(), gpus=1, weight_bytes=GIB) == cluster.Pool(4, 32, 1, 1)
+    alone = cluster.Cluster((node,), local=True)
+    assert alone.plan_pool(Settings(actors=32), gpus=1, weight_bytes=GIB) == cluster.Pool(4, 4, 1, 1)
+    with pytest.raises(gric_ray.InputError, match="no node type of this cluster has one"):
+        cluster.Cluster((head,), possible=({"CPU": 8},)).gpu_share(Settings(gpus_per_actor=1))

@@ -16,6 +16,8 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 
 from tests.support import processes
 
+PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+
 
 def config(worker, most):
     kinds = {"ray.head.default": ({"CPU": 0}, 0), "worker": (worker | {"object_store_memory": 300_000_000}, most)}
@@ -24,7 +26,8 @@ def config(worker, most):
     return {
         "cluster_name": "growing",
         "max_workers": most,
-        "provider": {"type": "fake_multinode", "head_node_id": FAKE_HEAD_NODE_ID} | dict.fromkeys(switches, True),
+        "provider": {"type": "external", "module": PROVIDER, "head_node_id": FAKE_HEAD_NODE_ID}
+        | dict.fromkeys(switches, True),
         "available_node_types": {
             name: {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": count}
             for name, (resources, count) in kinds.items()
@@ -52,7 +55,7 @@ def main(worker, most, *command):
         head += ["--num-cpus=0", "--num-gpus=0", "--include-dashboard=false", "--object-store-memory=300000000"]
         with log.open("w") as out, processes.started(head, env=os.environ | fake, stdout=out, stderr=out) as node:
             processes.wait_until(lambda: "Ray runtime started" in log.read_text(), node)
-            return subprocess.run(command, env=os.environ | {"RAY_ADDRESS": "auto"}).returncode
+            return subprocess.run(command, env=os.environ | {"RAY_ADDRESS": "auto"}, timeout=240).returncode
 
 
 if __name__ == "__main__":
