@@ -13,7 +13,7 @@ from gric_ray.encoders import processor
 from gric_ray.encoders.checkpoints import checkpoint_of
 from gric_ray.encoders.devices import CPU, usable_gpu
 from gric_ray.encoders.plain.reading import is_plain, read_vision
-from gric_ray.encoders.plain.runtime import Ends, Patches, PlainRuntime
+from gric_ray.encoders.plain.runtime import Patches, PlainRuntime
 from gric_ray.errors import InputError
 from gric_ray.fitting.rows import Array
 
@@ -81,25 +81,23 @@ class Encoder:
         spec = self.spec
         tower = read_vision(checkpoint_of(spec).folder)
         patches = Patches(tower, spec.preprocessing)
-        if spec.precision == "fp32":
-            from gric_ray.encoders.plain.fp32 import Fp32Blocks
+        if spec.precision in ("fp16", "bf16"):
+            from gric_ray.encoders.plain import kernels
 
-            return PlainRuntime(Ends(tower, Fp32Blocks(tower, self.threads)), patches)
-        from gric_ray.encoders.plain import kernels
-
-        self.claim_device()
-        if spec.precision != "int8":
+            self.claim_device()
             return PlainRuntime(kernels.in_half(tower, spec.precision), patches)
-        if not processor.has_onednn_int8():
-            raise InputError("to match the int8 embeddings on record, this needs Linux on an x86 processor with AVX2")
+        from gric_ray.encoders.plain import session
+
+        if spec.precision == "fp32":
+            return PlainRuntime(session.in_fp32(tower, self.threads), patches)
 
         def probes() -> Array:
             from gric_ray.encoders.probes import probe_images
 
             return np.concatenate([patches(image) for image in probe_images(spec.preprocessing, few=False)])
 
-        tensors = kernels.rounded_once(tower, (spec.fingerprint, spec.preprocessing), probes)
-        return PlainRuntime(kernels.in_int8(tower, tensors), patches)
+        rounded = session.rounded_once(tower, (spec.fingerprint, spec.preprocessing), probes)
+        return PlainRuntime(session.in_int8(tower, rounded, self.threads), patches)
 
 
 class _Rescued:

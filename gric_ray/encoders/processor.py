@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -28,10 +27,6 @@ def key() -> object:
 def has_bf16() -> bool:
     is_held_back = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
     return "avx512_bf16" in _description() and not is_held_back
-
-
-def has_onednn_int8() -> bool:
-    return platform.machine() == "x86_64" and "avx2" in _description()
 
 
 def quickest(what: object, ways: Callable[[], Mapping[str, Callable[[], object]]]) -> str:

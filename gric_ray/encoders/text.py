@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 
 from gric_ray.embeddings.columns import embedding_array, vectors_of
 from gric_ray.embeddings.spec import EncoderSpec
-from gric_ray.encoders import processor
 from gric_ray.encoders.cache import cache_folder
 from gric_ray.encoders.checkpoints import checkpoint_of
 from gric_ray.encoders.encoder import Encoder
@@ -33,20 +32,20 @@ def encode_texts(
 
     device, folder = Encoder(spec=spec, threads=threads, on_gpu=on_gpu).claim_device(), checkpoint_of(spec).folder
     family, is_many = family_of(folder), len(texts) >= _FEWEST_FOR_INT8
-    if rough and is_many and device.type == "cpu" and processor.has_onednn_int8() and is_plain(folder, TEXT):
-        return _in_int8(spec, family.tokenizer()(list(texts)).numpy())
+    if rough and is_many and device.type == "cpu" and is_plain(folder, TEXT):
+        return _in_int8(spec, family.tokenizer()(list(texts)).numpy(), threads)
     tower = family.text_tower(device)
     with torch.inference_mode():
         batches = [tower(list(texts[start : start + _BATCH])) for start in range(0, len(texts), _BATCH)]
         return torch.cat(batches).float().cpu().numpy()
 
 
-def _in_int8(spec: EncoderSpec, tokens: Array) -> Array:
-    from gric_ray.encoders.plain.kernels import in_int8
+def _in_int8(spec: EncoderSpec, tokens: Array, threads: int) -> Array:
     from gric_ray.encoders.plain.rounding import rounded
+    from gric_ray.encoders.plain.session import in_int8
 
     (tower, rows), probes = read_text(checkpoint_of(spec).folder), tokens[:: len(tokens) // _BATCH][:_BATCH]
-    ends = in_int8(tower, rounded(tower, rows[probes]), at_once=_INT8_BATCH)
+    ends = in_int8(tower, rounded(tower, rows[probes]), threads)
     return ends(rows[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
 
 

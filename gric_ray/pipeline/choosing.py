@@ -6,7 +6,6 @@ from functools import partial
 from gric_ray.decoding.levels import Levels
 from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
 from gric_ray.encoders import precision as on_cpu
-from gric_ray.encoders import processor
 from gric_ray.encoders.checkpoints import checkpoint_of
 from gric_ray.encoders.devices import CPU, CUDA, usable_gpu
 from gric_ray.encoders.model import Model
@@ -38,9 +37,8 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
         precision = "fp32"  # fp16 would only be imitated; `check_alike` notes the change
     spec = replace(spec, precision=precision)
     if precision == "int8":
-        recipe = earlier.recipe if earlier and earlier.precision == "int8" else None
-        ask = partial(_int8_recipe, spec)
-        spec = replace(spec, recipe=recipe or (ask() if cluster.is_local() else on_a_worker(ask)))
+        newest = PLAIN_INT8 if is_plain(checkpoint_of(spec).folder) else FIRST_RECIPE
+        spec = replace(spec, recipe=earlier.recipe if earlier and earlier.precision == "int8" else newest)
 
     if settings.gpu_decode and (device != CUDA or spec.preprocessing.patch):
         notices.tell("--gpu-decode needs an NVIDIA GPU and a model with a fixed input size, so CPUs decode.")
@@ -81,7 +79,3 @@ def _best(spec: EncoderSpec) -> str:
         name, note = on_a_worker(partial(on_cpu.best_on_cpu, spec, threads_for_one_task()), alone=True)
     notices.tell(note)
     return name
-
-
-def _int8_recipe(spec: EncoderSpec) -> int:
-    return PLAIN_INT8 if processor.has_onednn_int8() and is_plain(checkpoint_of(spec).folder) else FIRST_RECIPE

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers as hf
 
-from gric_ray import InputError
 from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
 from gric_ray.encoders import precision, processor
 from gric_ray.encoders.encoder import Encoder
@@ -25,8 +24,6 @@ from gric_ray.encoders.text import encode_texts, text_embeddings
 from gric_ray.vocabulary import wordnet
 from tests.models.test_encoders import least_cosine, pixels
 from tests.support import models
-
-needs_x86 = pytest.mark.skipif(not processor.has_onednn_int8(), reason="needs Linux on x86")
 
 
 def trained_like(folder, dtype=torch.float32, activation=None, **saving):
@@ -54,7 +51,7 @@ def started(spec, name):
 
 @pytest.mark.parametrize(
     ("name", "least"),
-    [("fp32", 0.999999), ("fp16", 0.99999), ("bf16", 0.999), pytest.param("int8", 0.998, marks=needs_x86)],
+    [("fp32", 0.999999), ("fp16", 0.99999), ("bf16", 0.999), ("int8", 0.998)],
 )
 def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(spec, name, least):
     runtime, images = started(spec, name), [*pixels(spec), *probe_images(spec.preprocessing, few=False)]
@@ -79,12 +76,10 @@ def test_checkpoints_as_they_are_saved(clip, tmp_path, options, is_plain):
     np.testing.assert_allclose(runtime(pixels(spec)), Encoder(spec=spec).start_torch()(pixels(spec)), atol=1e-4)
 
 
-@needs_x86
 @pytest.mark.parametrize("attention", ATTENTIONS)
-def test_int8_holds_with_whatever_another_processor_would_choose(spec, monkeypatch, attention):
-    monkeypatch.setattr(kernels, "_quickest_attention", lambda *_: ATTENTIONS[attention])
-    monkeypatch.setattr(kernels, "quickest_float", lambda: "bf16" if processor.has_bf16() else "fp32")
-    assert least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "int8"))) > 0.998
+def test_bf16_holds_with_whichever_attention_a_processor_would_choose(spec, monkeypatch, attention):
+    monkeypatch.setattr(kernels, "ATTENTIONS", dict.fromkeys(ATTENTIONS, ATTENTIONS[attention]))
+    assert least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "bf16"))) > 0.999
 
 
 def test_bf16_is_imitated_where_the_processor_lacks_it_and_that_is_said(spec, monkeypatch, warned):
@@ -93,16 +88,14 @@ def test_bf16_is_imitated_where_the_processor_lacks_it_and_that_is_said(spec, mo
     assert warned == ["This processor has no bf16, so it is imitated, which is slower than fp32."]
 
 
-def test_an_int8_record_keeps_its_recipe(clip, monkeypatch):
+def test_an_int8_record_keeps_its_recipe(clip):
     record = replace(describe(clip).spec, precision="int8").to_json()
     assert "recipe" not in record
     old = EncoderSpec.from_json(json.loads(json.dumps(record)))
     assert isinstance(Encoder(spec=old).start(), OnnxRuntime)
     new = EncoderSpec.from_json(replace(old, recipe=PLAIN_INT8).to_json())
     assert new.identity != old.identity
-    monkeypatch.setattr(processor, "has_onednn_int8", lambda: False)
-    with pytest.raises(InputError, match="x86 processor with AVX2"):
-        Encoder(spec=new).start()
+    assert isinstance(Encoder(spec=new).start(), PlainRuntime)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -118,7 +111,6 @@ def test_passing_errors_on_lowers_them_and_cannot_saturate_a_pair_sum(seed):
     assert errors[1] < 0.6 * errors[0]
 
 
-@needs_x86
 def test_many_words_take_int8_and_never_stand_in_for_a_prompt(tmp_path):
     models.siglip(tmp_path)
     spec, words = trained_like(tmp_path), list(dict.fromkeys(wordnet.lexicon()))[:300]

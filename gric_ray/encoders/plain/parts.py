@@ -10,6 +10,9 @@ from gric_ray.fitting.rows import Array
 TANH_GELU, QUICK_GELU, GELU = "gelu_pytorch_tanh", "quick_gelu", "gelu"
 QUICK_GELU_SLOPE = 1.702
 
+MIDDLE = 128  # of int8's levels
+TURN = "turn"  # the name, among int8 weights, of the rotation that they expect
+
 
 @dataclass(frozen=True)
 class Affine:

@@ -7,20 +7,32 @@
   MLP's units are left alone: one that no probe woke may be the loudest for another image.
 - Each weight's rounding error is passed on to the inputs that go with its own (GPTQ, Frantar et al., 2023).
 - The mean of the error that remains goes into the bias.
-- Weights use as much of the 8 bits as AVX2's pair sums allow, so every x86 processor computes the same.
+- Weights use as much of the 8 bits as AVX2's pair sums allow, so every processor computes the same.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
+from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
-from gric_ray.encoders.plain.floats import rounded_linear, side_by_side
-from gric_ray.encoders.plain.int8 import MIDDLE
-from gric_ray.encoders.plain.parts import Affine, Block, Shape, Transformer
-from gric_ray.encoders.plain.stack import ACTIVATIONS, Stack, arranged, fused_attention
+from gric_ray.encoders.plain.floats import side_by_side
+from gric_ray.encoders.plain.parts import (
+    GELU,
+    MIDDLE,
+    QUICK_GELU,
+    QUICK_GELU_SLOPE,
+    TANH_GELU,
+    TURN,
+    Affine,
+    Block,
+    Shape,
+    Transformer,
+)
+from gric_ray.encoders.plain.stack import Stack
 from gric_ray.fitting.rows import Array
 
 PAIR_SUM = 128  # AVX2 adds the products of two neighbouring inputs, up to 255 each, in 16 bits
@@ -28,15 +40,20 @@ PAIR_SUM = 128  # AVX2 adds the products of two neighbouring inputs, up to 255 e
 _DEVIATIONS = 4.2  # that fit between the middle level and the last
 _DOUBT = 0.05  # the share of an input's variance that is taken to go with no other input
 _STRIP = 64
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    GELU: gelu,
+    TANH_GELU: partial(gelu, approximate="tanh"),
+    QUICK_GELU: lambda x: x * (QUICK_GELU_SLOPE * x).sigmoid(),
+}
 
 
-def rounded(tower: Transformer, probes: Array) -> dict[str, Tensor]:
-    """`probes` are what the stem takes. Keys are a block's number, a dot, and a key of `Int8Steps`; and `turn`."""
+def rounded(tower: Transformer, probes: Array) -> dict[str, Array]:
+    """`probes` are what the stem takes. The names are those of `graph.py`."""
     turn = _rotation(tower.stem.positions.shape[1])
     watched = [_Watched(block, tower.shape, turn, rounds_mlp=at > 0) for at, block in enumerate(tower.blocks)]
-    Stack(replace(tower.shape, pooled=None), watched, fused_attention)(tower.stem(probes, tower.shape))
+    Stack(replace(tower.shape, pooled=None), watched, scaled_dot_product_attention)(tower.stem(probes, tower.shape))
     tensors = {f"{at}.{key}": value for at, block in enumerate(watched) for key, value in block.tensors.items()}
-    return {key: value.contiguous() for key, value in (tensors | {"turn": turn}).items()}
+    return {key: value.contiguous().numpy() for key, value in (tensors | {TURN: turn}).items()}
 
 
 def _rotation(width: int) -> Tensor:
@@ -51,13 +68,13 @@ class _Watched:
     """Runs a block in fp32, and rounds each layer as it sees that layer's inputs."""
 
     def __init__(self, block: Block, shape: Shape, turn: Tensor, *, rounds_mlp: bool) -> None:
-        self._block, self._shape, self._turn, self._rounds_mlp = arranged(block, shape), shape, turn, rounds_mlp
+        self._block, self._shape, self._turn, self._rounds_mlp = block, shape, turn, rounds_mlp
         self.tensors: dict[str, Tensor] = {}
 
     def project(self, x: Tensor) -> Tensor:
         weight, bias = _tensors(side_by_side(self._block).after(self._block.attention_norm))
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
-        self._after_norm("project", weight, bias, normed)
+        self._after_norm("attention_norm", ["query", "key", "value"], weight, bias, normed)
         return torch.addmm(bias, normed, weight.T)
 
     def add_attention(self, x: Tensor, mixed: Tensor) -> None:
@@ -65,44 +82,44 @@ class _Watched:
         x += torch.addmm(bias, mixed, weight.T)
         # Attention takes means of the values, so what is done to them is done to its result.
         centre = mixed.mean(dim=0)
-        damping, values = _damping(mixed - centre, weight), slice(-len(centre), None)
-        self.tensors["project.bias"][values].sub_(centre).mul_(damping)
-        self.tensors["project.scale"][values].mul_(damping)
+        damping = _damping(mixed - centre, weight)
+        self.tensors["value.bias"].sub_(centre).mul_(damping)
+        self.tensors["value.scale"].mul_(damping)
         self._into_sum("out", weight / damping, bias + weight @ centre, (mixed - centre) * damping)
 
     def add_mlp(self, x: Tensor) -> None:
-        up, normed = self._block.up.after(self._block.mlp_norm), layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
-        wide = rounded_linear(torch.float32, up, ACTIVATIONS[self._shape.activation])(normed)
-        weight, bias = _tensors(self._block.down)
-        x += torch.addmm(bias, wide, weight.T)
+        up, up_bias = _tensors(self._block.up.after(self._block.mlp_norm))
+        down, down_bias = _tensors(self._block.down)
+        normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
+        wide = _ACTIVATIONS[self._shape.activation](torch.addmm(up_bias, normed, up.T))
+        x += torch.addmm(down_bias, wide, down.T)
         if self._rounds_mlp:
-            self._after_norm("up", *_tensors(up), normed)
-            self._into_sum("down", weight, bias, wide)
+            self._after_norm("mlp_norm", ["up"], up, up_bias, normed)
+            self._into_sum("down", down, down_bias, wide)
         else:
-            self.tensors |= {
-                "up.weight": torch.from_numpy(up.weight) @ self._turn,
-                "up.bias": torch.from_numpy(up.bias),
-            }
-            self.tensors |= {"down.weight": self._turn.T @ weight, "down.bias": bias @ self._turn}
+            self._keep("mlp_norm", weight=torch.ones_like(down_bias), bias=torch.zeros_like(down_bias))
+            self._keep("up", weight=up @ self._turn, bias=up_bias.clone())
+            self._keep("down", weight=self._turn.T @ down, bias=down_bias @ self._turn)
 
-    def _after_norm(self, name: str, weight: Tensor, bias: Tensor, normed: Tensor) -> None:
+    def _after_norm(self, norm: str, layers: list[str], weight: Tensor, bias: Tensor, normed: Tensor) -> None:
         centre = normed.mean(dim=0)
         inputs = (normed - centre) @ self._turn
         step = _DEVIATIONS * inputs.square().mean(dim=1).sqrt().quantile(0.9).clamp(min=1e-3) / (MIDDLE - 1)
-        self.tensors[f"{name}.gain"] = torch.ones_like(centre) / step
-        self.tensors[f"{name}.shift"] = (
-            MIDDLE + 0.5 - centre @ self._turn / step
-        )  # the half turns cutting into rounding
-        self._round(name, weight @ self._turn * step, bias + weight @ centre, inputs / step)
+        self._keep(norm, weight=torch.ones_like(centre) / step, bias=-centre @ self._turn / step)
+        self._round(layers, weight @ self._turn * step, bias + weight @ centre, inputs / step)
 
-    def _into_sum(self, name: str, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
-        self._round(name, self._turn.T @ weight, bias @ self._turn, inputs)
+    def _into_sum(self, layer: str, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
+        self._round([layer], self._turn.T @ weight, bias @ self._turn, inputs)
 
-    def _round(self, name: str, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
+    def _round(self, layers: list[str], weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
         # A few probes say too little about the many units of an MLP.
-        integers, scale = round_weights(weight, None if name == "down" else inputs)
+        integers, scale = round_weights(weight, None if layers == ["down"] else inputs)
         bias = bias + (weight - integers * scale[:, None]) @ inputs.mean(dim=0)
-        self.tensors |= {f"{name}.weight": integers, f"{name}.scale": scale, f"{name}.bias": bias}
+        for layer, *own in zip(layers, *(whole.chunk(len(layers)) for whole in (integers, scale, bias)), strict=True):
+            self._keep(layer, weight=own[0].T, scale=own[1].clone(), bias=own[2].clone())
+
+    def _keep(self, layer: str, **tensors: Tensor) -> None:
+        self.tensors |= {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def _tensors(layer: Affine) -> tuple[Tensor, Tensor]:
