@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from gric_ray.decoding.decoder import Decoder
+from gric_ray.encoders.devices import CUDA, usable_gpu
 from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.model import describe
 from gric_ray.fitting.rows import unit
@@ -35,7 +36,8 @@ def encoder_rows(model, arguments):
         runtime = replace(plan, threads=torch.get_num_threads()).start()
         images = list(map(replace(decoder, leave_jpegs=True), jpegs)) if on_device else pixels
         work, start = images * (runtime.batch_size // len(images)), time.perf_counter()
-        cosine = (unit(runtime(work)[: len(images)]) * reference).sum(axis=1).min()
+        # Every batch of the call is checked: a race between streams spoils only those that overlap.
+        cosine = (unit(runtime(work)).reshape(-1, *reference.shape) * reference).sum(axis=2).min()
         first_call, done, start = time.perf_counter() - start, 0, time.perf_counter()
         while time.perf_counter() - start < arguments.seconds:
             done += len(runtime(work))
@@ -56,9 +58,10 @@ def main():
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--rehearse", action="store_true", help="run the same code on a CPU, with a tiny model")
     arguments = parser.parse_args()
-    if not (torch.cuda.is_available() or arguments.rehearse):
-        sys.exit("torch finds no GPU; --rehearse runs the same code on the CPU")
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", inputs.hardware(), sep="; ")
+    kind, why_not = usable_gpu()
+    if why_not and not arguments.rehearse:
+        sys.exit(f"no usable GPU ({why_not}); --rehearse runs the same code on the CPU")
+    print(torch.cuda.get_device_name() if kind == CUDA else kind, inputs.hardware(), sep="; ")
     with tempfile.TemporaryDirectory() as scratch:
         model = inputs.random_siglip(Path(scratch, "model"), near_free=arguments.rehearse)
         rows = list(encoder_rows(model, arguments))

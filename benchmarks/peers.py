@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 os.environ |= {"DO_NOT_TRACK": "true", "SCARF_NO_ANALYTICS": "true", "DAFT_ANALYTICS_ENABLED": "0"}
@@ -17,19 +18,20 @@ BATCH = 32
 
 
 class Model:
-    def __init__(self, name, out):
+    def __init__(self, name, out, dtype="float32"):
         import torch
         from transformers import AutoModel
 
         torch.set_num_threads(os.cpu_count())  # Ray's default would leave its actor one core
-        self.model, self.out = AutoModel.from_pretrained(name, dtype=torch.float32).eval(), out
+        self.model, self.out = AutoModel.from_pretrained(name, dtype=dtype).eval(), out
 
     def embed(self, paths, pixels):
         import torch
 
         began = time.time()
         with torch.inference_mode():
-            vectors = self.model.get_image_features(pixel_values=torch.as_tensor(pixels)).pooler_output.numpy()
+            pixels = torch.as_tensor(pixels).to(self.model.dtype)
+            vectors = self.model.get_image_features(pixel_values=pixels).pooler_output.float().numpy()
         names = [Path(path).name for path in paths]
         np.savez(f"{self.out}/{uuid.uuid4().hex}.npz", names=names, vectors=vectors, times=[began, time.time()])
         return vectors
@@ -41,12 +43,12 @@ def processor_of(model):
     return AutoImageProcessor.from_pretrained(model)
 
 
-def plain(model, images, out):
+def plain(model, images, out, dtype="float32"):
     """A DataLoader with a worker a core, and the model's own processor."""
     from PIL import Image
     from torch.utils.data import DataLoader
 
-    processor, encoder = processor_of(model), Model(model, out)
+    processor, encoder = processor_of(model), Model(model, out, dtype)
 
     def load(paths):
         return paths, processor([Image.open(p).convert("RGB") for p in paths], return_tensors="pt")["pixel_values"]
@@ -102,7 +104,12 @@ def daft_native(model, images, out):
     frame.with_column("image", pictures).select(Predictor().embed(daft.col("path"), daft.col("image"))).collect()
 
 
-PEERS = {"plain loop": plain, "Ray recipe": ray_recipe, "Daft": daft_native}
+PEERS = {
+    "plain loop": plain,
+    "plain bf16 loop": partial(plain, dtype="bfloat16"),
+    "Ray recipe": ray_recipe,
+    "Daft": daft_native,
+}
 
 if __name__ == "__main__":
     PEERS[sys.argv[1]](*sys.argv[2:])

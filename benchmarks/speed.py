@@ -1,4 +1,4 @@
-"""gric-ray against a plain loop, Ray's recipe and Daft, interleaved, on the same JPEGs and model."""
+"""gric-ray against plain loops, Ray's recipe and Daft, interleaved, on the same JPEGs and model."""
 
 import argparse
 import tempfile
@@ -7,24 +7,38 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from benchmarks.peers import PEERS
+from gric_ray.encoders.processor import has_bf16
 from gric_ray.settings import DEFAULT_MODEL
 
-# Two operations a multiply-add: 12 blocks over 196 tokens of width 768, the patch embedding and the pooling head.
-B16_OPERATIONS = 2 * 196 * 768 * (12 * (12 * 768 + 2 * 196) + 3 * 768)
+# Two operations a multiply-add: 12 blocks over 196 tokens of width 768, and the patch embedding.
+B16_OPERATIONS = 2 * 196 * 768 * (12 * (12 * 768 + 2 * 196) + 768)
+SIDE = 2048
 
 
-def ceiling():
-    """fp32 operations a second of a large matrix product on all cores, at its best."""
-    matrix, best = np.ones((2048, 2048), np.float32), np.inf
-    for _ in range(12):
+def ceilings():
+    """Images a second, if the whole model ran as the best of some large matrix products on all cores."""
+    x = torch.ones(SIDE, SIDE)
+    packed, scale = torch.ops.onednn.qlinear_prepack(x.char(), x.shape), x[0]
+    rest = (1.0, 0, packed, scale, 0 * scale.int(), None, 1.0, 0, torch.float32, "none", [], "")
+    products = {"fp32": partial(np.matmul, x.numpy(), x.numpy())}
+    products |= {"bf16": partial(torch.matmul, x.bfloat16(), x.bfloat16())} if has_bf16() else {}
+    products["int8"] = partial(torch.ops.onednn.qlinear_pointwise, x.byte(), *rest)
+    best = dict.fromkeys(products, np.inf)
+    for name in sorted(list(products) * 12):
         start = time.perf_counter()
-        matrix @ matrix
-        best = min(best, time.perf_counter() - start)
-    return 2 * 2048**3 / best
+        products[name]()
+        best[name] = min(best[name], time.perf_counter() - start)
+    return {name: 2 * SIDE**3 / seconds / B16_OPERATIONS for name, seconds in best.items()}
+
+
+def ratios(runs, others):
+    found = [run.rate / other.rate for run, other in zip(runs, others, strict=True)]
+    return f"{np.median(found):.2f} ({min(found):.2f}–{max(found):.2f})"
 
 
 def main():
@@ -38,39 +52,41 @@ def main():
         count = arguments.images or (4000 if arguments.near_free else 128)
         images = inputs.write_jpegs(Path(scratch, "images"), count)
         model = inputs.random_siglip(Path(scratch, "model"), near_free=True) if arguments.near_free else DEFAULT_MODEL
-        variant = ("--decoding", "exact") if arguments.near_free else ("--precision", "int8")
-        flags = {"gric-ray": ("--precision", "fp32"), f"gric-ray {' '.join(variant)}": variant}
+        with_bf16 = has_bf16() and not arguments.near_free
+        variants = ["", "--decoding exact" if arguments.near_free else "--precision int8"]
+        variants += ["--precision bf16"] * with_bf16
+        ours = [
+            (f"gric-ray {flags}".strip(), partial(measure.ours, model, images, *flags.split())) for flags in variants
+        ]
+        left_out = [*arguments.without, *["plain bf16 loop"] * (not with_bf16)]
+        plain, *others = ((name, partial(measure.peer, name, model, images)) for name in PEERS if name not in left_out)
         # Ours run on either side of the plain loop, because a shared machine's speed drifts.
-        first, second = ((name, partial(measure.ours, model, images, *given)) for name, given in flags.items())
-        plain, *others = ((n, partial(measure.peer, n, model, images)) for n in PEERS if n not in arguments.without)
-        contenders = dict([first, plain, second, *others])
-        measure.ours(model, images / "0000000.jpg", *variant)  # converts the model, which happens once a machine
+        contenders = dict([ours[0], plain, *ours[1:], *others])
+        for flags in variants:  # prepares the model, which happens once a machine
+            measure.ours(model, images / "0000000.jpg", *flags.split())
 
-        results, ceilings = {name: [] for name in contenders}, []
+        results, limits = {name: [] for name in contenders}, []
         for _ in range(arguments.rounds):
-            ceilings.append(ceiling())
+            limits.append(ceilings())
             for name, run in contenders.items():
                 results[name].append(run())
                 print(f"{name}: {results[name][-1].rate:.2f} images/s", flush=True)
 
     rows = []
     for name, runs in results.items():
-        ratios = [run.rate / base.rate for run, base in zip(runs, results["plain loop"], strict=True)]
         cosines = (runs[0].embeddings * results["plain loop"][0].embeddings).sum(axis=1)
-        rate = np.median([run.rate for run in runs])
         rows.append(
-            {
-                "": name,
-                "images/s": f"{rate:.4g}",
-                "× plain (range)": f"{np.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})",
+            {"": name, "images/s": f"{np.median([run.rate for run in runs]):.4g}"}
+            | {f"× {loop}": ratios(runs, results[loop]) for loop in results if loop.startswith("plain")}
+            | {
                 "start-up s": f"{np.median([run.start_up for run in runs]):.0f}",
                 "whole job s": f"{np.median([run.wall for run in runs]):.0f}",
                 "peak GB": f"{max(run.memory for run in runs) / 1e9:.1f}",
                 "cosine mean / least": f"{cosines.mean():.5f} / {cosines.min():.5f}",
             }
-            | ({} if arguments.near_free else {"of ceiling": f"{rate * B16_OPERATIONS / np.median(ceilings):.0%}"})
         )
-    print(f"\n{inputs.hardware()}; fp32 ceiling {np.median(ceilings) / 1e9:.0f} GFLOP/s; {count} images")
+    limit = ", ".join(f"{name} {np.median([some[name] for some in limits]):.1f}" for name in limits[0])
+    print(f"\n{inputs.hardware()}; {count} images; ceilings for B/16 in images/s: {limit}")
     print(tabulate(rows, "keys", "github", disable_numparse=True))
 
 

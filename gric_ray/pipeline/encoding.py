@@ -9,6 +9,7 @@ from gric_ray.decoding.levels import Levels
 from gric_ray.embeddings.spec import EncoderSpec
 from gric_ray.encoders.devices import CPU, CUDA
 from gric_ray.encoders.encoder import Encoder, Runtime
+from gric_ray.pipeline import notices
 from gric_ray.pipeline.cluster import Cluster, Pool
 from gric_ray.settings import Settings
 
@@ -50,7 +51,10 @@ class Encoding:
         return replace(self, spec=replace(self.spec, levels=levels))
 
     def pool(self) -> Pool:
-        return Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
+        pool = Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
+        if (asked := self.settings.actor_range) and pool.most < asked[0]:
+            notices.tell(f"--actors asks for {asked[0]} encoders, and this machine has room for {pool.most}.")
+        return pool
 
     def fills(self, pool: Pool) -> int | None:
         return self.settings.batch_size if pool.gpus else None

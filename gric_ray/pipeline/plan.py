@@ -126,7 +126,8 @@ def _chunking(encoding: Encoding, pool: cluster.Pool, images: int) -> Chunking:
         return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.most)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
     largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MOST_WRITES)
-    return Chunking(smallest, int(min(largest, _LARGEST_CHUNK)), pool.most)
+    in_minutes = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
+    return Chunking(smallest, int(min(largest, in_minutes, _LARGEST_CHUNK)), pool.most)
 
 
 @contextlib.contextmanager

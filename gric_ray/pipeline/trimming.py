@@ -36,7 +36,7 @@ def quick_start(meanwhile: Callable[[], object]) -> Iterator[None]:
 
     def get_node(address: str, node_id: str, original: Callable[..., Any] = services.get_node) -> Any:
         meanwhile()
-        store = ray._raylet.GcsClient(address)
+        store = ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
         for _ in range(_LOOKS):
             if store.get_all_node_info():
                 break
