@@ -96,14 +96,14 @@ class Settings:
         "auto",
         ENCODE,
         "fp32 is exact; fp16 is for GPUs; bf16 keeps cosine 0.999, and is quicker only on some processors; "
-        "int8 is for CPUs, 2 to 3 times as quick as fp32, and may cost cosine 0.005 and half a point of AUROC; "
+        "int8 is for CPUs, about twice as quick as fp32, and may cost cosine 0.005 and half a point of AUROC; "
         "auto is fp16 on a GPU, and on a CPU bf16 where that is quicker, else fp32",
         choices=("auto", "fp32", "fp16", "bf16", "int8"),
     )
     decoding: str = _option(
         "auto",
         ENCODE,
-        "exact gives the model's own pixels; auto is exact for fp32, and for bf16 on a CPU, unless the model is tiny",
+        "exact gives the model's own pixels; auto is exact where the model takes far longer than decoding",
         choices=("auto", "exact", "fast"),
     )
     value_range: tuple[float, float] | None = _option(

@@ -6,7 +6,7 @@ from functools import partial
 
 from gric_ray.decoding.decoder import Decoder
 from gric_ray.decoding.levels import Levels
-from gric_ray.embeddings.spec import EncoderSpec
+from gric_ray.embeddings.spec import FIRST_RECIPE, EncoderSpec
 from gric_ray.encoders.devices import CPU, CUDA
 from gric_ray.encoders.encoder import Encoder, Runtime
 from gric_ray.pipeline import notices
@@ -34,8 +34,9 @@ class Encoding:
     @property
     def decoder(self) -> Decoder:
         settings = self.settings
-        precise = ("fp32", "bf16") if self.device == CPU else ("fp32",)
-        model_dominates = self.spec.precision in precise and self.weight_bytes >= SMALL_MODEL_BYTES
+        # The first int8 recipe keeps the fast pixels on which its detectors were calibrated.
+        is_slow = self.device == CPU and (self.spec.precision == "bf16" or self.spec.recipe != FIRST_RECIPE)
+        model_dominates = (is_slow or self.spec.precision == "fp32") and self.weight_bytes >= SMALL_MODEL_BYTES
         return Decoder(
             self.spec.preprocessing,
             settings.max_pixels,

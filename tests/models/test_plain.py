@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
+from gric_ray import Settings
 from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
 from gric_ray.encoders import precision, processor
 from gric_ray.encoders.encoder import Encoder
@@ -21,6 +22,7 @@ from gric_ray.encoders.plain.runtime import PlainRuntime
 from gric_ray.encoders.plain.stack import ATTENTIONS
 from gric_ray.encoders.probes import probe_images
 from gric_ray.encoders.text import encode_texts, text_embeddings
+from gric_ray.pipeline.encoding import Encoding
 from gric_ray.vocabulary import wordnet
 from tests.models.test_encoders import least_cosine, pixels
 from tests.support import models
@@ -149,3 +151,18 @@ def test_a_race_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
     monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
     ways = {"first": lambda: now.append(now[-1] + 1), "second": lambda: now.append(now[-1] + cost)}
     assert processor.quickest(cost, lambda: ways) == processor.quickest(cost, dict) == winner
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "device", "is_fast"),
+    [
+        ("fp32", FIRST_RECIPE, "cpu", False),
+        ("bf16", FIRST_RECIPE, "cpu", False),
+        ("int8", PLAIN_INT8, "cpu", False),
+        ("int8", FIRST_RECIPE, "cpu", True),
+        ("fp16", FIRST_RECIPE, "cuda", True),
+    ],
+)
+def test_auto_decodes_exactly_where_the_model_takes_far_longer(clip, name, recipe, device, is_fast):
+    spec = replace(describe(clip).spec, precision=name, recipe=recipe)
+    assert Encoding(spec, 800 << 20, 0, Settings(), device=device).decoder.fast == is_fast
