@@ -58,6 +58,9 @@ def asking_for(count: int, each: Resources) -> Iterator[None]:
         return
     from ray.autoscaler.sdk import request_resources
 
+    if workers := possible_workers():  # the autoscaler grants nothing of a request that it cannot grant whole
+        count = min(count, sum(min(int(node.get(kind, 0) / n) for kind, n in each.items()) for node in workers))
+
     def ask() -> None:
         with contextlib.suppress(Exception):  # Ray went down, and the job itself reports that
             # Again and again: a cluster has one such request, and Ray Data puts its own in that place.

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -152,7 +153,13 @@ def _configured(waiting_bytes: int, pool: cluster.Pool) -> Iterator[None]:
     level = log.level
     log.setLevel(logging.CRITICAL + 1)
     try:
-        with ray.data.DataContext.current(context), lone_data() if is_ours() else contextlib.nullcontext():
+        with (
+            ray.data.DataContext.current(context),
+            lone_data() if is_ours() else contextlib.nullcontext(),
+            warnings.catch_warnings(),
+        ):
+            # Its advice, when there are fewer shards than workers, is for whoever wrote the plan.
+            warnings.filterwarnings("ignore", "The (minimum|maximum) number of concurrent")
             yield
     finally:
         log.setLevel(level)

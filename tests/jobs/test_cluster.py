@@ -12,7 +12,7 @@ import pytest
 
 import gric_ray
 from gric_ray import Settings
-from gric_ray.pipeline import cluster, session
+from gric_ray.pipeline import cluster, growth, session
 from tests.jobs.test_faults import as_undisturbed, copy_with_faults
 from tests.support import data, processes
 from tests.support.data import ROOT, SHARED, assert_same_scores
@@ -209,3 +209,13 @@ def test_the_pool_knows_how_large_the_cluster_can_get():
     assert alone.plan_pool(Settings(actors=32), gpus=1, weight_bytes=GIB) == cluster.Pool(4, 4, 1, 1)
     with pytest.raises(gric_ray.InputError, match="no node type of this cluster has one"):
         cluster.Cluster((head,), possible=({"CPU": 8},)).gpu_share(Settings(gpus_per_actor=1))
+
+
+def test_a_cluster_is_asked_for_no_more_than_it_can_grant(monkeypatch):
+    requests = []
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 4})
+    monkeypatch.setattr("ray.autoscaler.sdk.request_resources", lambda bundles=(): requests.append(list(bundles)))
+    monkeypatch.setattr(growth, "possible_workers", lambda: ({"CPU": 48, "GPU": 4},) * 3)
+    with growth.asking_for(64, {"GPU": 0.5}):
+        processes.wait_until(lambda: requests)
+    assert (requests[0], requests[-1]) == ([{"GPU": 0.5}] * 24, [])

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 
+import gric_ray
 from tests.jobs.test_faults import copy_with_faults
 from tests.support import processes
 from tests.support.data import ROOT
@@ -44,7 +45,8 @@ def test_a_local_run_stays_on_loopback_asks_nobody_and_leaves_home_alone(images,
     assert requests == []
     assert list(home.iterdir()) == []
     assert "Encoding 114 images" in err
-    assert all(line.startswith(("Encoding", "Fitting", "Scoring", "Nothing", "  ")) for line in err.splitlines()), err
+    ours = ("Encoding", "Fitting", "Scoring", "Nothing", "  ", *gric_ray.Result(tmp_path / "out").run["notes"])
+    assert all(line.startswith(ours) and "On a worker" not in line for line in err.splitlines()), err
     assert "The limit was" in out
 
 
