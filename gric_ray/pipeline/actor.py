@@ -3,8 +3,10 @@
 import gc
 import itertools
 import logging
+import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -29,6 +31,7 @@ T = TypeVar("T")
 Outcome = Array | BadImageError
 Feed = Callable[[pa.Table, "EncodingActor"], pa.Table]
 
+_EXIT_SECONDS = 10
 _TABLES_AT_ONCE_ON_GPU = 8
 _PAUSES = (0.0, 1.0)  # seconds before each further try
 
@@ -77,6 +80,10 @@ class EncodingActor:
         self._runtime: Runtime | None = None
         self._batcher: Batcher[Outcome, Outcome] | None = None
         self._lock = threading.Lock()
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            # Ray Data drops this object as its actor ends. Now and then Ray then hangs in its own teardown, and the
+            # process would outlive the job with the model's memory. The alarm ends it.
+            weakref.finalize(self, signal.alarm, _EXIT_SECONDS)
 
     def __call__(self, table: pa.Table) -> pa.Table:
         return self._feed(table, self)
