@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import io
-import tarfile
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -68,16 +67,8 @@ def small(jpeg):
 
 def write_tars(folder, files, count, each):
     """One image in a hundred is broken."""
-    folder.mkdir()
-    with tarfile.open(folder / "0.tar", "w") as tar:
-        for number in range(each):
-            data = b"broken" if number % 100 == 50 else files[number % len(files)]
-            member = tarfile.TarInfo(f"{number:05}.jpg")
-            member.size = len(data)
-            tar.addfile(member, io.BytesIO(data))
-    for shard in range(1, count // each):
-        (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
-    return folder
+    members = (b"broken" if number % 100 == 50 else files[number % len(files)] for number in range(each))
+    return inputs.write_shards(folder, members, count // each)
 
 
 def main():

@@ -18,6 +18,7 @@ from gric_ray.encoders.encoder import Encoder
 from gric_ray.encoders.model import describe
 from gric_ray.fitting.rows import unit
 
+SHARD = 2000
 LEAST_COSINE = {"fp32": 0.9999, "fp16": 0.999, "bf16": 0.99}
 
 
@@ -68,7 +69,9 @@ def main():
         print(tabulate(rows, "keys", "github", disable_numparse=True), flush=True)
         if arguments.images and importlib.util.find_spec("ray"):
             torch.cuda.empty_cache()
-            shards = inputs.write_shards(Path(scratch, "shards"), arguments.images)
+            shards = inputs.write_shards(
+                Path(scratch, "shards"), inputs.jpegs(min(arguments.images, SHARD)), arguments.images // SHARD
+            )
             job = measure.ours(model, shards, "--batch-size", arguments.batch_size)
             print(f"From JPEG shards to Parquet: {job.rate:,.0f} images/s, after {job.start_up:.0f} s of start-up")
     sys.exit(any(row["check"] != "ok" for row in rows))

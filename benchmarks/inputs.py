@@ -4,7 +4,7 @@ import io
 import platform
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -32,15 +32,15 @@ def write_jpegs(folder: Path, count: int) -> Path:
     return folder
 
 
-def write_shards(folder: Path, count: int, each: int = 2000) -> Path:
-    """Every shard holds the same JPEGs, as links to one file."""
+def write_shards(folder: Path, files: Iterable[bytes], shards: int) -> Path:
+    """Every shard holds the same files, as links to one file."""
     folder.mkdir(parents=True)
     with tarfile.open(folder / "0.tar", "w") as tar:
-        for number, data in enumerate(jpegs(min(count, each))):
+        for number, data in enumerate(files):
             member = tarfile.TarInfo(f"{number:05}.jpg")
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
-    for shard in range(1, count // each):
+    for shard in range(1, shards):
         (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
     return folder
 

@@ -147,7 +147,7 @@ def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """How decoded images travel to a GPU's actor."""
     pixels = [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes]
     return {
-        "problem": pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string()),
+        "problem": _reasons(outcomes),
         "pixels": pa.array(pixels, pa.large_binary()),
         "is_jpeg": pa.array([isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes], pa.bool_()),
     }
@@ -168,4 +168,8 @@ def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.
     vectors = np.zeros((len(outcomes), dimensions), np.float32)
     if good := [row for row, outcome in enumerate(outcomes) if isinstance(outcome, np.ndarray)]:
         vectors[good] = np.array([outcomes[row] for row in good])
-    return vectors, pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string())
+    return vectors, _reasons(outcomes)
+
+
+def _reasons(outcomes: Sequence[Outcome]) -> pa.Array:
+    return pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string())

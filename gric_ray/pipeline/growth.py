@@ -49,11 +49,16 @@ def workers_in(config: Mapping) -> tuple[Resources, ...]:
     return tuple(sorted(nodes, key=lambda node: -node.get("GPU", 0))[:most])
 
 
+def _has_room(count: int, each: Resources) -> bool:
+    total = ray.cluster_resources()
+    return all(total.get(kind, 0) >= count * amount for kind, amount in each.items())
+
+
 @contextlib.contextmanager
 def asking_for(count: int, each: Resources) -> Iterator[None]:
     """Has the autoscaler make room for all at once. By itself, Ray Data would ask for a little at a time."""
-    ended, total = threading.Event(), ray.cluster_resources
-    if all(total().get(kind, 0) >= count * amount for kind, amount in each.items()):
+    ended = threading.Event()
+    if _has_room(count, each):
         yield
         return
     from ray.autoscaler.sdk import request_resources
@@ -64,7 +69,7 @@ def asking_for(count: int, each: Resources) -> Iterator[None]:
     def ask() -> None:
         with contextlib.suppress(Exception):  # Ray went down, and the job itself reports that
             # Again and again: a cluster has one such request, and Ray Data puts its own in that place.
-            while any(total().get(kind, 0) < count * amount for kind, amount in each.items()):
+            while not _has_room(count, each):
                 request_resources(bundles=[dict(each)] * count)
                 if ended.wait(_ASK_EVERY_SECONDS):
                     break
