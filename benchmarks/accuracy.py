@@ -8,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.suites import INPUTS, suites
-from gric_ray.evaluation.metrics import separation
+from gric_ray.detection.evaluation.metrics import separation
 
 
 def main():

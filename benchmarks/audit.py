@@ -17,9 +17,9 @@ from tabulate import tabulate
 
 import gric_ray
 from benchmarks.suites import read, suites
-from gric_ray.auditing.jury import Jury
-from gric_ray.fitting.knowledge import Knowledge
-from gric_ray.fitting.rows import Batch, unit
+from gric_ray.auditing.ensemble import FoldEnsemble
+from gric_ray.data.rows import Batch, unit
+from gric_ray.detection.fitting.priors import Priors
 
 
 def cleanlab(rows):
@@ -47,8 +47,8 @@ def embeddings(shared):
             found = {}
             for inputs in ("names", "labels only", "neither"):
                 some = Batch(np.arange(len(rows)), np.where(inputs == "neither", "", rows.labels), rows.features)
-                knowledge = suite.knowledge if inputs == "names" else Knowledge()
-                said = Jury.fit(some, knowledge, gric_ray.Settings()).judge(some)
+                priors = suite.priors if inputs == "names" else Priors()
+                said = FoldEnsemble.fit(some, priors, gric_ray.Settings()).judge(some)
                 found[f"gric-ray, {inputs}"] = said.stray_scores, said.label_scores, said.suggested
             lab, suggested = cleanlab(rows)
             issues = lab.get_issues()

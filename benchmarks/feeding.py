@@ -17,8 +17,8 @@ from tabulate import tabulate
 
 import gric_ray
 from benchmarks import inputs
-from gric_ray.pipeline import choosing, encoding
-from gric_ray.pipeline.session import start_local
+from gric_ray.engine.cluster.session import start_local
+from gric_ray.engine.encode import config, selection
 
 
 class StandIn:
@@ -50,9 +50,9 @@ def standing_in(rate):
     with tempfile.NamedTemporaryFile() as log:
 
         def made(*arguments, **options):
-            return replace(encoding.Encoding(*arguments, **options), start=partial(StandIn, log.name, rate))
+            return replace(config.EncodingConfig(*arguments, **options), start=partial(StandIn, log.name, rate))
 
-        with mock.patch.multiple(choosing, _hardware=lambda _: (1, "cuda"), Encoding=made):
+        with mock.patch.multiple(selection, _hardware=lambda _: (1, "cuda"), EncodingConfig=made):
             yield fed
         starts, ends, images, places = np.loadtxt(log.name, ndmin=2).T
     fed.images, fed.full = int(images.sum()), images.sum() / places.sum()

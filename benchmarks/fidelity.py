@@ -15,9 +15,9 @@ from PIL import Image
 from tabulate import tabulate
 
 from gric_ray import Result
-from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.fitting.rows import unit
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.rows import unit
+from gric_ray.models.encoder import Encoder
 
 
 def embeddings(result):

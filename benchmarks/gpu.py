@@ -12,11 +12,11 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import inputs, measure
-from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.devices import CUDA, usable_gpu
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.model import describe
-from gric_ray.fitting.rows import unit
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.rows import unit
+from gric_ray.models.devices import CUDA, usable_gpu
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.model import describe
 
 SHARD = 2000
 LEAST_COSINE = {"fp32": 0.9999, "fp16": 0.999, "bf16": 0.99}

@@ -20,9 +20,9 @@ from playwright.sync_api import sync_playwright
 import gric_ray
 from benchmarks import inputs
 from benchmarks.scale import ROWS_A_FILE, made, watch
-from gric_ray.embeddings.columns import embedding_array
-from gric_ray.fitting.rows import unit
-from gric_ray.pipeline.session import environment, session
+from gric_ray.data.embeddings.columns import embedding_array
+from gric_ray.data.rows import unit
+from gric_ray.engine.cluster.session import environment, session
 
 CLASSES, DIMENSIONS, COPY_EVERY = 1000, 768, 100
 CHECKOUT = Path(__file__).parents[1]

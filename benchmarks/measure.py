@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 
-from gric_ray.fitting.rows import unit
+from gric_ray.data.rows import unit
 
 
 @dataclass

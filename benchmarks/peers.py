@@ -63,7 +63,7 @@ def ray_recipe(model, images, out):
     """read_images, map and map_batches, as in Ray's guide to batch inference."""
     import ray
 
-    from gric_ray.pipeline.session import start_local
+    from gric_ray.engine.cluster.session import start_local
 
     processor = processor_of(model)
 

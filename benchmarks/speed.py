@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from benchmarks.peers import PEERS
-from gric_ray.encoders.processor import has_bf16
+from gric_ray.models.cpu import has_bf16
 from gric_ray.settings import DEFAULT_MODEL
 
 # Two operations a multiply-add: 12 blocks over 196 tokens of width 768, and the patch embedding.

@@ -12,11 +12,11 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from gric_ray import Settings
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.text import encode_texts, text_embeddings
-from gric_ray.fitting.rows import unit
+from gric_ray.data.rows import unit
+from gric_ray.data.vocabulary import wordnet
+from gric_ray.models.model import describe
+from gric_ray.models.text import encode_texts, text_embeddings
 from gric_ray.settings import DEFAULT_MODEL
-from gric_ray.vocabulary import wordnet
 
 
 def lexicon():

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from gric_ray import Settings
-from gric_ray.encoders.briefing import brief
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.text import encode_texts
-from gric_ray.fitting.knowledge import Knowledge
-from gric_ray.fitting.rows import Batch
+from gric_ray.data.rows import Batch
+from gric_ray.data.sources.discovery import SourceSpec, discover
+from gric_ray.data.vocabulary.classes import Vocabulary
+from gric_ray.detection.fitting.priors import Priors
+from gric_ray.detection.training import fit_detector
+from gric_ray.models.fit_setup import build_fit_setup
+from gric_ray.models.model import describe
+from gric_ray.models.text import encode_texts
 from gric_ray.settings import DEFAULT_MODEL
-from gric_ray.sources.discovery import Origin, discover
-from gric_ray.training import fit_detector
-from gric_ray.vocabulary.classes import Vocabulary
 
 INPUTS = ("names", "labels only", "neither")
 
@@ -25,20 +25,20 @@ INPUTS = ("names", "labels only", "neither")
 @dataclass
 class Suite:
     name: str
-    knowledge: Knowledge
+    priors: Priors
     trusted: Batch
     normal: dict[str, Batch]
     strays: dict[str, Batch]
 
-    def fit(self, rows=None, inputs="names", lessons=None, **settings):
+    def fit(self, rows=None, inputs="names", feedback=None, **settings):
         rows = self.trusted if rows is None else rows
-        knowledge = self.knowledge if inputs == "names" else Knowledge(lexicon=self.knowledge.lexicon)
+        priors = self.priors if inputs == "names" else Priors(lexicon=self.priors.lexicon)
         rows = Batch.of(rows.features, ids=rows.ids) if inputs == "neither" else rows
-        return fit_detector(rows, knowledge, Settings(**{"detectors": "fused"} | settings), lessons=lessons).detector
+        return fit_detector(rows, priors, Settings(**{"detectors": "fused"} | settings), feedback=feedback).detector
 
 
 def read(path):
-    files = discover(Origin.of(str(path.resolve()))).embeddings.files
+    files = discover(SourceSpec.of(str(path.resolve()))).embeddings.files
     return Batch.concatenate([batch for batch, _ in files.read()])
 
 
@@ -49,6 +49,8 @@ def suites(root):
         sets = {path.stem: read(path) for path in sorted(folder.glob("*.parquet"))}
         trusted, settings = sets.pop("fit"), Settings(classes=folder / "classes.csv")
         vocabulary, labels = Vocabulary(settings), set(trusted.labels)
-        knowledge = brief(model, vocabulary.prompts(labels, {}), vocabulary.lexicon, labels, settings, encode).knowledge
+        priors = build_fit_setup(
+            model, vocabulary.prompts(labels, {}), vocabulary.lexicon, labels, settings, encode
+        ).priors
         normal = {name: sets.pop(name) for name in list(sets) if name.startswith("id_")}
-        yield Suite(folder.name, knowledge, trusted, normal, sets)
+        yield Suite(folder.name, priors, trusted, normal, sets)

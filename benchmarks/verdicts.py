@@ -7,9 +7,9 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.suites import read, suites
-from gric_ray.evaluation.metrics import separation
-from gric_ray.fitting.lessons import Lessons
-from gric_ray.fitting.rows import Batch
+from gric_ray.data.rows import Batch
+from gric_ray.detection.evaluation.metrics import separation
+from gric_ray.detection.fitting.feedback import Feedback
 
 DAY = 150
 
@@ -88,7 +88,7 @@ def teach(suite, _):
         for seed in range(10):
             mixed = np.vstack([normal, np.random.default_rng(seed).permutation(strays.features)[: len(normal) // 4]])
             top, rest = np.split(np.argsort(-before.method_scores(mixed)["fused"]), [20])
-            after = suite.fit(lessons=Lessons.of(mixed[top[top >= len(normal)]], mixed[top[top < len(normal)]]))
+            after = suite.fit(feedback=Feedback.of(mixed[top[top >= len(normal)]], mixed[top[top < len(normal)]]))
             inliers, outliers = mixed[rest[rest < len(normal)]], mixed[rest[rest >= len(normal)]]
             scores = [[d.method_scores(x)["fused"] for x in (inliers, outliers)] for d in (before, after)]
             found.append([*(100 * separation(*s)["fpr95"] for s in scores), flagged(after, Batch.of(inliers))])

@@ -9,15 +9,15 @@ from gric_ray.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gric_ray.api import Result, audit, embed, fit, run, score
-    from gric_ray.cleaning import clean
-    from gric_ray.detector import Detector
-    from gric_ray.estimator import OutlierDetector
-    from gric_ray.exporting import export, export_pieces
-    from gric_ray.monitoring import history
-    from gric_ray.pipeline.datasets import embed_dataset, fit_dataset, score_dataset
+    from gric_ray.detection.detector import Detector
+    from gric_ray.detection.estimator import OutlierDetector
+    from gric_ray.detection.verdicts.sets import Verdict
+    from gric_ray.engine.datasets import embed_dataset, fit_dataset, score_dataset
     from gric_ray.reporting import report
+    from gric_ray.results.clean import clean
+    from gric_ray.results.daily import history
+    from gric_ray.results.export import export, export_pieces
     from gric_ray.reviewing import review
-    from gric_ray.verdicts.sets import Verdict
 
 __all__ = [
     "AbnormalError",
@@ -49,15 +49,15 @@ __all__ = [
 # Imported on first use: `--help` and every Ray worker import this package, and few need Ray Data or scikit-learn.
 _HOMES = {
     "api": ("Result", "audit", "embed", "fit", "run", "score"),
-    "cleaning": ("clean",),
-    "detector": ("Detector",),
-    "estimator": ("OutlierDetector",),
-    "exporting": ("export", "export_pieces"),
-    "monitoring": ("history",),
+    "results.clean": ("clean",),
+    "detection.detector": ("Detector",),
+    "detection.estimator": ("OutlierDetector",),
+    "results.export": ("export", "export_pieces"),
+    "results.daily": ("history",),
     "reviewing": ("review",),
-    "pipeline.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
+    "engine.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
     "reporting": ("report",),
-    "verdicts.sets": ("Verdict",),
+    "detection.verdicts.sets": ("Verdict",),
 }
 
 

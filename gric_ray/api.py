@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from gric_ray import files
-from gric_ray.detector import Detector
+from gric_ray.detection.detector import Detector
+from gric_ray.detection.verdicts.sets import Verdict
 from gric_ray.errors import AbnormalError, InputError
+from gric_ray.io import files
+from gric_ray.results.audits import read_findings
+from gric_ray.results.failures import read_failures
+from gric_ray.results.folder import CALIBRATION, ID, ID_TEST, TRUSTED, Output
 from gric_ray.settings import Settings
-from gric_ray.storage.audits import read_findings
-from gric_ray.storage.failures import read_failures
-from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, TRUSTED, Output
-from gric_ray.verdicts.sets import Verdict
 
 if TYPE_CHECKING:
-    from gric_ray.job.job import Job
+    from gric_ray.jobs.run import Job
 
 Path = str | os.PathLike[str]
 
@@ -128,8 +128,8 @@ def _unless_abnormal(result: Result, settings: Settings | None) -> Result:
 
 @contextmanager
 def _job(sources: Mapping[str, Path], out: Path, settings: Settings | None) -> Iterator["Job"]:
-    from gric_ray.job.job import Job  # imports Ray, which opening a Result does without
-    from gric_ray.pipeline.session import environment
+    from gric_ray.engine.cluster.session import environment
+    from gric_ray.jobs.run import Job  # imports Ray, which opening a Result does without
 
     settings = settings or Settings()
     with environment(settings.address):

@@ -63,7 +63,7 @@ def settings(clip, tmp_path_factory):
 def real_model():
     """The default model, downloaded if need be."""
     from gric_ray import InputError
-    from gric_ray.encoders.model import describe
+    from gric_ray.models.model import describe
     from gric_ray.settings import DEFAULT_MODEL
 
     try:
@@ -76,7 +76,7 @@ def real_model():
 def local_ray():
     import ray
 
-    from gric_ray.pipeline.session import start_local
+    from gric_ray.engine.cluster.session import start_local
 
     start_local(num_cpus=2, num_gpus=0, log_to_driver=False)
     yield
@@ -180,3 +180,14 @@ def warned():
     log.addHandler(handler)
     yield messages
     log.removeHandler(handler)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = require_program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )

@@ -1,4 +1,4 @@
-"""Encode the lexicon with the default model, into gric_ray/vocabulary/data. Run it after build_wordnet.py."""
+"""Encode the lexicon with the default model, into gric_ray/data/vocabulary/data. Run it after build_wordnet.py."""
 
 import os
 
@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.probes import probe_images
-from gric_ray.encoders.text import IMAGE_DIRECTION, encode_texts, shipped_lexicon, text_embeddings
-from gric_ray.fitting.rows import unit
+from gric_ray.data.rows import unit
+from gric_ray.data.vocabulary.wordnet import lexicon
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.model import describe
+from gric_ray.models.probe_images import probe_images
+from gric_ray.models.text import IMAGE_DIRECTION, encode_texts, shipped_lexicon, text_embeddings
 from gric_ray.settings import DEFAULT_MODEL, Settings
-from gric_ray.vocabulary.wordnet import lexicon
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Build the WordNet tables that ship in gric_ray/vocabulary/data.
+"""Build the WordNet tables that ship in gric_ray/data/vocabulary/data.
 
 usage: python tools/build_wordnet.py /usr/share/wordnet      (WordNet 3.0; Debian: wordnet-base)
 """
@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-DATA = Path(__file__).parents[1] / "gric_ray" / "vocabulary" / "data"
+DATA = Path(__file__).parents[1] / "gric_ray" / "data" / "vocabulary" / "data"
 LEXICON_SIZE = 4000
 
 # Lexicographer files, by WordNet's numbers.

@@ -7,8 +7,8 @@ Two shots of one thing differ by more than such a map, and by more than brightne
 import numpy as np
 from scipy.fft import dctn
 
-from gric_ray.decoding.looks import SIDE
-from gric_ray.fitting.rows import Array
+from gric_ray.data.decoding.image_stats import SIDE
+from gric_ray.data.rows import Array
 
 _COARSE, _LEAST_COARSE = 12, 0.55
 _SPANS = np.array([(start, 1 - end) for start in (0, 0.06, 0.12) for end in (0, 0.06, 0.12)], np.float32)

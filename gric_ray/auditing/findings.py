@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.auditing import quality
-from gric_ray.auditing.jury import STRAY_FROM, Jury, Opinions
-from gric_ray.fitting.rows import UNLABELLED, Array, Batch
+from gric_ray.auditing.ensemble import STRAY_FROM, AuditScores, FoldEnsemble
+from gric_ray.data.rows import UNLABELLED, Array, Batch
 
 _TEXT, _NUMBER, _FLAG = pa.string(), pa.float64(), pa.bool_()
 FINDINGS = pa.schema(
@@ -72,35 +72,39 @@ _SPOILS = {
 }
 
 
-def own_findings(rows: Batch, opinions: Opinions, looks: Array, norms: quality.Norms) -> pa.Table:
+def own_findings(
+    rows: Batch, audit_scores: AuditScores, image_stats: Array, norms: quality.QualityBaseline
+) -> pa.Table:
     """What can be said of each image without its copies, and what ranks it among them."""
-    badness = norms.badness(looks)
-    spoils, is_unreadable = badness > 1, norms.are_unreadable(looks)
-    is_wrong = (opinions.label_scores > 0) & (opinions.suggested != rows.labels) & ~is_unreadable
-    is_stray = (opinions.stray_scores > STRAY_FROM) & ~is_unreadable
+    badness = norms.badness(image_stats)
+    spoils, is_unreadable = badness > 1, norms.are_unreadable(image_stats)
+    is_wrong = (audit_scores.label_scores > 0) & (audit_scores.suggested != rows.labels) & ~is_unreadable
+    is_stray = (audit_scores.stray_scores > STRAY_FROM) & ~is_unreadable
     # Most strays have a wrong label too. Such an image is a stray if it stands out under any label, and both in doubt.
-    whatever_label = opinions.stray_scores - opinions.label_share
+    whatever_label = audit_scores.stray_scores - audit_scores.label_share
     is_stray = np.where(is_wrong, whatever_label > STRAY_FROM / 2, is_stray)
     is_wrong &= whatever_label <= STRAY_FROM
     entries = np.array(quality.FLAGS)[np.nonzero(spoils)[1]]
     columns = {
         "id": pa.array(rows.ids, _TEXT),
         "label": pa.array(rows.labels, _TEXT, mask=rows.labels == UNLABELLED),
-        "stray_score": opinions.stray_scores,
+        "stray_score": audit_scores.stray_scores,
         "is_stray": is_stray,
-        "label_score": pa.array(opinions.label_scores, from_pandas=True),
+        "label_score": pa.array(audit_scores.label_scores, from_pandas=True),
         "is_wrong_label": is_wrong,
-        "suggested_label": pa.array(opinions.suggested, _TEXT),
+        "suggested_label": pa.array(audit_scores.suggested, _TEXT),
         "quality": pa.ListArray.from_arrays(np.append(0, spoils.sum(axis=1).cumsum()), pa.array(entries, _TEXT)),
-        "quality_score": pa.array(badness.max(axis=1), mask=looks["width"] == 0),
+        "quality_score": pa.array(badness.max(axis=1), mask=image_stats["width"] == 0),
         "faults": spoils.any(axis=1) * 2 + is_wrong,
     }
-    return pa.table(columns | {name: looks[name].astype(np.int64) for name in ("width", "height", "bytes")})
+    return pa.table(columns | {name: image_stats[name].astype(np.int64) for name in ("width", "height", "bytes")})
 
 
-def opinions_of(jury: Jury | None, rows: Batch) -> Opinions:
-    nothing = Opinions(np.zeros(len(rows)), np.full(len(rows), np.nan), np.full(len(rows), None), np.zeros(len(rows)))
-    return jury.judge(rows) if jury else nothing
+def score_images(ensemble: FoldEnsemble | None, rows: Batch) -> AuditScores:
+    nothing = AuditScores(
+        np.zeros(len(rows)), np.full(len(rows), np.nan), np.full(len(rows), None), np.zeros(len(rows))
+    )
+    return ensemble.judge(rows) if ensemble else nothing
 
 
 def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp
 
-from gric_ray.fitting.rows import Array
+from gric_ray.data.rows import Array
 
 # Without a floor, a few errors pass as well for classes that overlap, and none is flagged.
 _ERROR_RATES = (0.04, 0.4)
@@ -48,5 +48,5 @@ class LabelModel:
         """That the given label is wrong. With `given` −1 nothing is known of its class, and they are the prior's."""
         own, others = np.take_along_axis(logits, given[:, None], 1)[:, 0], logits.copy()
         np.put_along_axis(others, given[:, None], -np.inf, 1)
-        evidence = logsumexp(others, axis=1) - np.log(logits.shape[1] - 1) - own
-        return np.asarray(np.log(self.error_rate / (1 - self.error_rate)) + np.where(given < 0, 0, evidence))
+        fit_inputs = logsumexp(others, axis=1) - np.log(logits.shape[1] - 1) - own
+        return np.asarray(np.log(self.error_rate / (1 - self.error_rate)) + np.where(given < 0, 0, fit_inputs))

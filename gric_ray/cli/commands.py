@@ -70,7 +70,7 @@ def embed(arguments: Namespace) -> None:
 
 def demo(arguments: Namespace) -> None:
     settings = _settings(arguments)
-    from gric_ray.demo import run_demo
+    from gric_ray.cli.demo import run_demo
 
     with _summarised(arguments.out):
         run_demo(arguments.out, settings)
@@ -82,8 +82,8 @@ def report(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     settings = _settings(arguments)
-    from gric_ray.exporting import Selection, copy_images, pieces_of
-    from gric_ray.files.lists import write_lines, write_list
+    from gric_ray.io.row_writer import write_lines, write_list
+    from gric_ray.results.export import Selection, copy_images, pieces_of
 
     selection = Selection.of(
         arguments.folder,
@@ -127,14 +127,14 @@ def clean(arguments: Namespace) -> None:
 
 
 def experiment(arguments: Namespace) -> None:
-    from gric_ray.evaluation.experiments import run_experiment
+    from gric_ray.jobs.experiments import run_experiment
 
     print(summary.of_rows(run_experiment(arguments.folder, arguments.name, arguments.values, to=arguments.to)))
 
 
 def imagenet(arguments: Namespace) -> None:
     settings = _settings(arguments, classes="imagenet-1k")
-    from gric_ray.evaluation.published import beside_published
+    from gric_ray.detection.evaluation.published import beside_published
 
     sets = {name: getattr(arguments, name) for name in IMAGENET_OOD_SETS}
     result = gric_ray.run(arguments.train, id_test=arguments.val, score=sets, out=arguments.out, settings=settings)

@@ -6,15 +6,15 @@ from typing import Any
 
 import jinja2
 
-from gric_ray import files
-from gric_ray.detector import Detector
-from gric_ray.embeddings.stored import EmbeddingFiles
+from gric_ray.data.embeddings.stored import EmbeddingFiles
+from gric_ray.data.rows import Rows
+from gric_ray.detection.detector import Detector
 from gric_ray.errors import InputError
-from gric_ray.fitting.rows import Rows
+from gric_ray.io import files
 from gric_ray.reporting.audit import gather_audit
 from gric_ray.reporting.scores import gather_scores
-from gric_ray.storage.failures import examples_of
-from gric_ray.storage.output import Output
+from gric_ray.results.failures import examples_of
+from gric_ray.results.folder import Output
 
 
 def report(folder: str | os.PathLike[str]) -> str:

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
 from gric_ray.reporting.pictures import paths_of, thumbnails
-from gric_ray.storage.audits import read_findings
-from gric_ray.storage.images import Images
-from gric_ray.storage.output import Output, Record
+from gric_ray.results.audits import read_findings
+from gric_ray.results.folder import Output, Record
+from gric_ray.results.images import Images
 
 _CARDS, _A_SPOIL = 18, 3
 _SHOWN = ["id", "reason", "is_duplicate", "best_set", "best_id"]

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from gric_ray.decoding.preprocessing import Preprocessing
-from gric_ray.detector import Detector
-from gric_ray.detectors import PatchKnn
-from gric_ray.files import tables
-from gric_ray.fitting.rows import Array
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.data.rows import Array
+from gric_ray.data.sources.parquet_embeddings import stored_embeddings
+from gric_ray.detection.detector import Detector
+from gric_ray.detection.methods import PatchKnn
+from gric_ray.io import tables
 from gric_ray.reporting.pictures import Painter
-from gric_ray.sources.parquet_embeddings import stored_embeddings
-from gric_ray.storage.output import Output, pixel_score_folders
+from gric_ray.results.folder import Output, pixel_score_folders
 
 _RED, _MOST_OPAQUE = (255, 30, 0), 170
 

@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from gric_ray.decoding.decode import decode
-from gric_ray.decoding.levels import Levels, NoWindowError
+from gric_ray.data.decoding.decode import decode
+from gric_ray.data.decoding.levels import Levels, NoWindowError
+from gric_ray.data.sources.columns import PATH
+from gric_ray.data.sources.kinds import EMBEDDINGS
 from gric_ray.errors import BadImageError, GricRayError
-from gric_ray.files import tables
+from gric_ray.io import tables
+from gric_ray.results.folder import Record
+from gric_ray.results.images import Images
 from gric_ray.settings import Settings
-from gric_ray.sources.columns import PATH
-from gric_ray.sources.kinds import EMBEDDINGS
-from gric_ray.storage.images import Images
-from gric_ray.storage.output import Record
 
 SIDE = 144
 

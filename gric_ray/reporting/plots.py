@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gric_ray.fitting.mask import Mask
-from gric_ray.fitting.rows import Array
+from gric_ray.data.rows import Array
+from gric_ray.detection.fitting.mask import Mask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gric_ray.detector import Detector
-from gric_ray.embeddings.stored import EmbeddingFiles
+from gric_ray.data.embeddings.stored import EmbeddingFiles
+from gric_ray.data.rows import Array, Batch, Rows
+from gric_ray.detection.detector import Detector
+from gric_ray.detection.fitting.calibration import achieved_rate, threshold
+from gric_ray.detection.verdicts.sets import LEVEL
 from gric_ray.errors import GricRayError
-from gric_ray.evaluation.comparison import read_column
-from gric_ray.fitting.calibration import achieved_rate, threshold
-from gric_ray.fitting.rows import Array, Batch, Rows
 from gric_ray.reporting import heat, pictures, plots, similarity
-from gric_ray.storage.finished import embeddings_of, trusted_set
-from gric_ray.storage.history import verdicts_of
-from gric_ray.storage.images import Images
-from gric_ray.storage.output import CALIBRATION, ID, ID_TEST, Output, Record
-from gric_ray.verdicts.sets import LEVEL
+from gric_ray.results.finished import embeddings_of, trusted_set
+from gric_ray.results.folder import CALIBRATION, ID, ID_TEST, Output, Record
+from gric_ray.results.history import verdicts_of
+from gric_ray.results.images import Images
+from gric_ray.results.metrics import read_column
 
 DETAILED_SETS = 8
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gric_ray.detector import Lexicon
-from gric_ray.fitting.rows import Array, Batch, Rows, unit
+from gric_ray.data.rows import Array, Batch, Rows, unit
+from gric_ray.detection.detector import Lexicon
 
 MOST_GROUPS = 6
 _IMAGES_A_GROUP = 10

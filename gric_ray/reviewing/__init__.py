@@ -10,9 +10,9 @@ from waitress import wasyncore
 from waitress.server import create_server
 
 from gric_ray.errors import InputError
-from gric_ray.reviewing.desk import Desk
+from gric_ray.results.folder import Output
 from gric_ray.reviewing.routes import application
-from gric_ray.storage.output import Output
+from gric_ray.reviewing.session import ReviewSession
 
 
 class Review:
@@ -21,15 +21,15 @@ class Review:
     def __init__(self, folder: str | os.PathLike[str], port: int) -> None:
         if not 0 <= port < 2**16:
             raise InputError(f"--port must be from 0 to 65535, not {port}")
-        self._desk, token = Desk(Output.at(folder)), secrets.token_urlsafe(24)
+        self._session, token = ReviewSession(Output.at(folder)), secrets.token_urlsafe(24)
         self._sockets: dict[int, Any] = {}
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a screen of thumbnails always queues
         try:
             server = create_server(
-                application(self._desk, token), self._sockets, host="127.0.0.1", port=port, threads=6
+                application(self._session, token), self._sockets, host="127.0.0.1", port=port, threads=6
             )
         except OSError as error:
-            self._desk.close()
+            self._session.close()
             raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from error
         self._server = cast(Any, server)
         self.url = f"http://127.0.0.1:{self._server.socket.getsockname()[1]}/?token={token}"
@@ -43,7 +43,7 @@ class Review:
         self._server.task_dispatcher.shutdown()
         self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
         self._thread.join()
-        self._desk.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self

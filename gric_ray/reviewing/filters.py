@@ -7,7 +7,7 @@ from typing import Any, Self
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
 from gric_ray.errors import InputError
-from gric_ray.storage.output import AUDIT, SCORES
+from gric_ray.results.folder import AUDIT, SCORES
 
 _CONDITIONS = {
     SCORES: {"": "true", "flagged": "is_ood", "clean": "NOT is_ood"},

@@ -13,21 +13,21 @@ from werkzeug.exceptions import HTTPException
 
 from gric_ray.auditing.findings import KINDS
 from gric_ray.errors import GricRayError, InputError, first_line
-from gric_ray.reviewing.album import TRUSTED_PART
-from gric_ray.reviewing.catalogue import PAGE_ROWS, Row
-from gric_ray.reviewing.desk import BusyError, Desk
+from gric_ray.results.decisions import CHOICES, KEEP, RELABEL
+from gric_ray.results.folder import AUDIT, ID
+from gric_ray.reviewing.access import guard
 from gric_ray.reviewing.filters import Filter
-from gric_ray.reviewing.guard import guard
-from gric_ray.storage.decisions import CHOICES, KEEP, RELABEL
-from gric_ray.storage.output import AUDIT, ID
+from gric_ray.reviewing.queries import PAGE_ROWS, Row
+from gric_ray.reviewing.session import BusyError, ReviewSession
+from gric_ray.reviewing.thumbnails import TRUSTED_PART
 
 MOST_AT_ONCE, RECENT = 50_000, 20
 _NEIGHBOURS = 8
 _SIDES = {"small": 320, "large": 1280}
 
 
-def application(desk: Desk, token: str) -> Flask:
-    app, routes = Flask(__name__, static_folder="page", static_url_path="/page"), _Routes(desk)
+def application(session: ReviewSession, token: str) -> Flask:
+    app, routes = Flask(__name__, static_folder="page", static_url_path="/page"), _Routes(session)
     app.config["MAX_CONTENT_LENGTH"] = 32 << 20
     guard(app, token)
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
@@ -51,35 +51,35 @@ def application(desk: Desk, token: str) -> Flask:
 
 
 class _Routes:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, session: ReviewSession) -> None:
+        self._session = session
 
     def folder(self) -> Row:
-        result = self._desk.result()
+        result = self._session.result()
         parts = [
             {
                 "part": part,
                 "sets": list(sets),
-                "usual": result.catalogue.sets_of(part),
+                "usual": result.queries.sets_of(part),
                 "kinds": [
                     (key, kind.title)
                     for key, kind in KINDS.items()
                     if part == AUDIT and any(record["findings"][key] for record in sets.values())
                 ],
             }
-            for part, sets in result.catalogue.parts.items()
+            for part, sets in result.queries.parts.items()
         ]
         # An audit comes first where the only scores are those of the fit.
         parts.sort(key=lambda entry: ID in entry["usual"] and entry["part"] != AUDIT)
-        root = self._desk.output.root
-        return {"name": os.path.basename(root), "folder": root, "parts": parts, "has_text": result.likeness.has_text}
+        root = self._session.output.root
+        return {"name": os.path.basename(root), "folder": root, "parts": parts, "has_text": result.search.has_text}
 
     def choices(self) -> Row:
-        asked, catalogue, decided = Filter.of(request.args), self._desk.result().catalogue, self._desk.decided()
+        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
         whole = Filter(asked.part, asked.set)
-        own = catalogue.own_columns(asked.part, asked.set)
-        found = {column: catalogue.choices(whole, decided, column) for column in ("label", "stray_group", *own)}
-        suggested = catalogue.choices(whole, decided, "suggested_label" if asked.part == AUDIT else "predicted_label")
+        own = queries.own_columns(asked.part, asked.set)
+        found = {column: queries.choices(whole, decided, column) for column in ("label", "stray_group", *own)}
+        suggested = queries.choices(whole, decided, "suggested_label" if asked.part == AUDIT else "predicted_label")
         every = sorted({*found["label"], *suggested, *pc.unique(decided["label"].drop_null()).to_pylist()})
         return {
             "labels": found["label"],
@@ -90,24 +90,29 @@ class _Routes:
 
     def images(self) -> Row:
         """A page, and where the next starts. A search by likeness comes whole."""
-        asked, result, decided, args = Filter.of(request.args), self._desk.result(), self._desk.decided(), request.args
+        asked, result, decided, args = (
+            Filter.of(request.args),
+            self._session.result(),
+            self._session.decided(),
+            request.args,
+        )
         if args.get("text") or args.get("like"):
-            likeness, text = result.likeness, args.get("text")
-            vector = likeness.of_text(text) if text else likeness.vector(asked.part, args["like_set"], args["like"])
-            rows = result.catalogue.among(asked, decided, likeness.nearest(asked.part, asked.set, vector))
+            search, text = result.search, args.get("text")
+            vector = search.of_text(text) if text else search.vector(asked.part, args["like_set"], args["like"])
+            rows = result.queries.among(asked, decided, search.nearest(asked.part, asked.set, vector))
             return {"images": self._served(asked, rows), "next": None}
         after = (args.get("rank", 0.0, float), args["tie"]) if "tie" in args else None
-        rows = result.catalogue.page(asked, decided, after)
+        rows = result.queries.page(asked, decided, after)
         following = {"rank": repr(rows[-1]["rank"]), "tie": rows[-1]["tie"]} if len(rows) == PAGE_ROWS else None
         return {"images": self._served(asked, rows), "next": following}
 
     def progress(self) -> Row:
-        asked, catalogue, decided = Filter.of(request.args), self._desk.result().catalogue, self._desk.decided()
+        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
         whole = replace(asked, decision="", kind=asked.kind if asked.kind in KINDS else "flagged")
-        flags = [row["decision"] != KEEP for row in catalogue.progress(whole, decided) if row["flagged"]]
+        flags = [row["decision"] != KEEP for row in queries.progress(whole, decided) if row["flagged"]]
         return {
-            "images": catalogue.counts(asked, decided)["images"],
-            "flagged": catalogue.counts(whole, decided)["flagged"],
+            "images": queries.counts(asked, decided)["images"],
+            "flagged": queries.counts(whole, decided)["flagged"],
             "decided": len(flags),
             "recent": len(flags[-RECENT:]),
             "right": sum(flags[-RECENT:]),
@@ -115,23 +120,23 @@ class _Routes:
 
     def beside(self) -> Row:
         """An image's copies; or else its nearest trusted images, or in an audit its nearest clean ones."""
-        asked, result, decided = Filter.of(request.args), self._desk.result(), self._desk.decided()
+        asked, result, decided = Filter.of(request.args), self._session.result(), self._session.decided()
         key, whole = (asked.set, request.args["id"]), Filter(asked.part)
-        rows = result.catalogue.among(Filter(asked.part, asked.set), decided, [key])
+        rows = result.queries.among(Filter(asked.part, asked.set), decided, [key])
         if not rows:
             abort(404, "This folder has no such image.")
         if group := rows[0].get("duplicate_group"):
-            copies = result.catalogue.page(replace(whole, kind="duplicate", group=group), decided, None)
+            copies = result.queries.page(replace(whole, kind="duplicate", group=group), decided, None)
             others = [row for row in copies if (row["set"], row["id"]) != key]
             return {"title": "Its copies", "part": asked.part, "images": self._served(whole, others)}
-        vector = result.likeness.vector(asked.part, *key)
+        vector = result.search.vector(asked.part, *key)
         if asked.part != AUDIT:
             with contextlib.suppress(GricRayError):  # the trusted images are not at hand
-                ids = [i for i in result.likeness.nearest_trusted(vector, _NEIGHBOURS + 1) if (ID, i) != key]
-                trusted = result.album.expect_trusted(ids[:_NEIGHBOURS])
+                ids = [i for i in result.search.nearest_trusted(vector, _NEIGHBOURS + 1) if (ID, i) != key]
+                trusted = result.thumbnails.expect_trusted(ids[:_NEIGHBOURS])
                 return {"title": "Nearest trusted images", "part": TRUSTED_PART, "images": trusted}
-        near = [other for other in result.likeness.nearest(asked.part, "", vector, 10 * _NEIGHBOURS) if other != key]
-        clean = result.catalogue.among(replace(whole, kind="clean"), decided, near)[:_NEIGHBOURS]
+        near = [other for other in result.search.nearest(asked.part, "", vector, 10 * _NEIGHBOURS) if other != key]
+        clean = result.queries.among(replace(whole, kind="clean"), decided, near)[:_NEIGHBOURS]
         return {
             "title": "Nearest images that are not flagged",
             "part": asked.part,
@@ -140,47 +145,47 @@ class _Routes:
 
     def keys(self) -> Row:
         """Every image that the filter lets through, to decide on at once."""
-        catalogue, least = self._desk.result().catalogue, request.args.get("least", None, float)
-        rows = catalogue.keys(Filter.of(request.args), self._desk.decided(), MOST_AT_ONCE + 1, least)
+        queries, least = self._session.result().queries, request.args.get("least", None, float)
+        rows = queries.keys(Filter.of(request.args), self._session.decided(), MOST_AT_ONCE + 1, least)
         if len(rows) > MOST_AT_ONCE:
             raise InputError(f"That is more than {MOST_AT_ONCE:,} images; narrow the filter.")
         return {"images": rows}
 
     def threshold(self) -> Row:
-        asked, catalogue, decided = Filter.of(request.args), self._desk.result().catalogue, self._desk.decided()
+        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
         kind = "stray" if asked.part == AUDIT and asked.kind not in KINDS else asked.kind
         asked = replace(asked, kind=kind, either_side=True)
         if (score := request.args.get("least", None, float)) is None:
-            return catalogue.stops(asked, decided)
-        found = catalogue.around(asked, decided, score)
+            return queries.stops(asked, decided)
+        found = queries.around(asked, decided, score)
         return found | {side: self._served(asked, found[side]) for side in ("above", "below")}
 
     def picture(self) -> Response:
         args = request.args
         side = _SIDES.get(args.get("size", ""), _SIDES["small"])
-        jpeg = self._desk.result().album.picture(args["part"], args["set"], args["id"], side)
+        jpeg = self._session.result().thumbnails.picture(args["part"], args["set"], args["id"], side)
         if jpeg is None:
             abort(404, "There is no picture of this image.")
         return Response(jpeg, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=300"})
 
     def decided(self) -> Row:
-        return {"images": self._desk.decided().select(["set", "id", "decision", "label"]).to_pylist()}
+        return {"images": self._session.decided().select(["set", "id", "decision", "label"]).to_pylist()}
 
     def decide(self) -> Row:
         """Stores a list of set, id, decision and label. Returns what stood before, which is how to undo it."""
         part, rows = request.args.get("part", ""), _checked(request.get_json())
-        catalogue, decided = self._desk.result().catalogue, self._desk.decided()
+        queries, decided = self._session.result().queries, self._session.decided()
         for name in {row["set"] for row in rows}:
             keys = [(name, row["id"]) for row in rows if row["set"] == name]
-            if len(catalogue.among(Filter.of({"part": part, "set": name or "?"}), decided, keys)) < len(keys):
+            if len(queries.among(Filter.of({"part": part, "set": name or "?"}), decided, keys)) < len(keys):
                 raise InputError(f"The set {name} has no such image.")
         before = _with_decisions([{"set": row["set"], "id": row["id"]} for row in rows], decided)
-        self._desk.decide(rows)
+        self._session.decide(rows)
         return {"before": [{key.removeprefix("new_"): value for key, value in row.items()} for row in before]}
 
     def _served(self, asked: Filter, rows: list[Row]) -> list[Row]:
-        self._desk.result().album.expect(asked.part, rows)
-        return _with_decisions(rows, self._desk.decided())
+        self._session.result().thumbnails.expect(asked.part, rows)
+        return _with_decisions(rows, self._session.decided())
 
 
 def _with_decisions(rows: list[Row], decided: pa.Table) -> list[Row]:

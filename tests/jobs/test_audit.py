@@ -9,7 +9,7 @@ import pytest
 import gric_ray
 from gric_ray import InputError
 from gric_ray.cli import main
-from gric_ray.fitting.rows import Batch
+from gric_ray.data.rows import Batch
 from tests.support import data
 
 STRAYS = [f"red/{data.MARKUP}{n}.png" for n in range(3)]

@@ -14,7 +14,7 @@ from PIL import Image
 
 import gric_ray
 from gric_ray import InputError, Settings
-from gric_ray.fitting.rows import unit
+from gric_ray.data.rows import unit
 from tests.support import data, processes
 
 

@@ -11,9 +11,9 @@ import pytest
 
 import gric_ray
 from gric_ray import InputError, Settings, TooManyFailuresError
-from gric_ray.fitting.rows import Batch
-from gric_ray.fitting.statistics import Statistics
-from gric_ray.pipeline import reduce
+from gric_ray.data.rows import Batch
+from gric_ray.detection.fitting.statistics import Statistics
+from gric_ray.engine.cluster import reduce
 from tests.support import data, models
 from tests.support.data import assert_same_scores, by_id, discover
 

@@ -12,8 +12,8 @@ import pytest
 import gric_ray
 from gric_ray import InputError, Settings
 from gric_ray.cli import main
-from gric_ray.embeddings.columns import embedding_array
-from gric_ray.fitting.rows import Batch
+from gric_ray.data.embeddings.columns import embedding_array
+from gric_ray.data.rows import Batch
 from tests.support import data
 
 

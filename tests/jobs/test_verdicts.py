@@ -8,10 +8,10 @@ from PIL import Image
 import gric_ray
 from gric_ray import InputError, Settings
 from gric_ray.cli import main
-from gric_ray.embeddings.columns import embedding_array
-from gric_ray.fitting.rows import Batch
+from gric_ray.data.embeddings.columns import embedding_array
+from gric_ray.data.rows import Batch
 from gric_ray.reporting.heat import painters
-from gric_ray.storage.output import Output
+from gric_ray.results.folder import Output
 from tests.support import data, models
 from tests.support.data import assert_same_scores
 

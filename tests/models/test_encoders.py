@@ -16,24 +16,24 @@ import transformers as hf
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gric_ray import InputError, StorageError
-from gric_ray.decoding.decoder import Decoder
-from gric_ray.decoding.on_device import decode_jpegs
-from gric_ray.decoding.resize import resize
-from gric_ray.detectors.masked import Masked
-from gric_ray.detectors.odin import Odin
-from gric_ray.embeddings.spec import EncoderSpec
-from gric_ray.encoders import checkpoints
-from gric_ray.encoders.devices import usable_gpu
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.odin import OdinRuntime
-from gric_ray.encoders.patches import Patches
-from gric_ray.encoders.quantise import round_weights
-from gric_ray.encoders.text import encode_texts, text_embeddings
-from gric_ray.encoders.torch_runtime import TorchRuntime
-from gric_ray.encoders.tower import load_tower
-from gric_ray.fitting.mask import Mask
-from gric_ray.fitting.rows import unit
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.decoding.gpu import decode_jpegs
+from gric_ray.data.decoding.resize import resize
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.rows import unit
+from gric_ray.detection.fitting.mask import Mask
+from gric_ray.detection.methods.masked import Masked
+from gric_ray.detection.methods.odin import Odin
+from gric_ray.models import checkpoints
+from gric_ray.models.backends.onnx_quantisation import round_weights
+from gric_ray.models.backends.torch_runtime import TorchRuntime
+from gric_ray.models.backends.tower import load_tower
+from gric_ray.models.devices import usable_gpu
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.model import describe
+from gric_ray.models.odin_runtime import OdinRuntime
+from gric_ray.models.patch_runtime import Patches
+from gric_ray.models.text import encode_texts, text_embeddings
 from tests.support import models
 from tests.support.data import encoded, picture
 

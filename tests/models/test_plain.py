@@ -11,19 +11,19 @@ import torch
 import transformers as hf
 
 from gric_ray import Settings
-from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8, EncoderSpec
-from gric_ray.encoders import precision, processor
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.onnx_runtime import OnnxRuntime
-from gric_ray.encoders.plain import kernels
-from gric_ray.encoders.plain.rounding import round_weights
-from gric_ray.encoders.plain.runtime import PlainRuntime
-from gric_ray.encoders.plain.stack import ATTENTIONS
-from gric_ray.encoders.probes import probe_images
-from gric_ray.encoders.text import encode_texts, text_embeddings
-from gric_ray.pipeline.encoding import Encoding
-from gric_ray.vocabulary import wordnet
+from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8, EncoderSpec
+from gric_ray.data.vocabulary import wordnet
+from gric_ray.engine.encode.config import EncodingConfig
+from gric_ray.models import cpu, precision
+from gric_ray.models.backends.onnx_runtime import OnnxRuntime
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.model import describe
+from gric_ray.models.native import kernels
+from gric_ray.models.native.quantisation import round_weights
+from gric_ray.models.native.runtime import NativeRuntime
+from gric_ray.models.native.torch_blocks import ATTENTIONS
+from gric_ray.models.probe_images import probe_images
+from gric_ray.models.text import encode_texts, text_embeddings
 from tests.models.test_encoders import least_cosine, pixels
 from tests.support import models
 
@@ -48,7 +48,7 @@ def spec(request, tmp_path_factory):
 
 
 def started(spec, name):
-    return Encoder(spec=replace(spec, precision=name, recipe=PLAIN_INT8 if name == "int8" else FIRST_RECIPE)).start()
+    return Encoder(spec=replace(spec, precision=name, recipe=NATIVE_INT8 if name == "int8" else FIRST_RECIPE)).start()
 
 
 @pytest.mark.parametrize(
@@ -71,10 +71,10 @@ def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(sp
         ({"activation": "relu"}, False),
     ],
 )
-def test_checkpoints_as_they_are_saved(clip, tmp_path, options, is_plain):
+def test_checkpoints_as_they_are_saved(clip, tmp_path, options, is_native):
     spec = trained_like(shutil.copytree(clip, tmp_path / "model"), **options)
     runtime = Encoder(spec=spec).start()
-    assert isinstance(runtime, PlainRuntime) == is_plain
+    assert isinstance(runtime, NativeRuntime) == is_native
     np.testing.assert_allclose(runtime(pixels(spec)), Encoder(spec=spec).start_torch()(pixels(spec)), atol=1e-4)
 
 
@@ -85,7 +85,7 @@ def test_bf16_holds_with_whichever_attention_a_processor_would_choose(spec, monk
 
 
 def test_bf16_is_imitated_where_the_processor_lacks_it_and_that_is_said(spec, monkeypatch, warned):
-    monkeypatch.setattr(processor, "has_bf16", lambda: False)
+    monkeypatch.setattr(cpu, "has_bf16", lambda: False)
     assert 0.999 < least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "bf16"))) < 1 - 1e-7
     assert warned == ["This processor has no bf16, so it is imitated, which is slower than fp32."]
 
@@ -95,9 +95,9 @@ def test_an_int8_record_keeps_its_recipe(clip):
     assert "recipe" not in record
     old = EncoderSpec.from_json(json.loads(json.dumps(record)))
     assert isinstance(Encoder(spec=old).start(), OnnxRuntime)
-    new = EncoderSpec.from_json(replace(old, recipe=PLAIN_INT8).to_json())
+    new = EncoderSpec.from_json(replace(old, recipe=NATIVE_INT8).to_json())
     assert new.identity != old.identity
-    assert isinstance(Encoder(spec=new).start(), PlainRuntime)
+    assert isinstance(Encoder(spec=new).start(), NativeRuntime)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -150,7 +150,7 @@ def test_a_race_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
     ways = {"first": lambda: now.append(now[-1] + 1), "second": lambda: now.append(now[-1] + cost)}
-    assert processor.quickest(cost, lambda: ways) == processor.quickest(cost, dict) == winner
+    assert cpu.quickest(cost, lambda: ways) == cpu.quickest(cost, dict) == winner
 
 
 @pytest.mark.parametrize(
@@ -158,11 +158,11 @@ def test_a_race_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
     [
         ("fp32", FIRST_RECIPE, "cpu", False),
         ("bf16", FIRST_RECIPE, "cpu", False),
-        ("int8", PLAIN_INT8, "cpu", False),
+        ("int8", NATIVE_INT8, "cpu", False),
         ("int8", FIRST_RECIPE, "cpu", True),
         ("fp16", FIRST_RECIPE, "cuda", True),
     ],
 )
 def test_auto_decodes_exactly_where_the_model_takes_far_longer(clip, name, recipe, device, is_fast):
     spec = replace(describe(clip).spec, precision=name, recipe=recipe)
-    assert Encoding(spec, 800 << 20, 0, Settings(), device=device).decoder.fast == is_fast
+    assert EncodingConfig(spec, 800 << 20, 0, Settings(), device=device).decoder.fast == is_fast

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from gric_ray import Settings
-from gric_ray.decoding.decoder import Decoder
-from gric_ray.embeddings.spec import FIRST_RECIPE, PLAIN_INT8
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.text import encode_texts, text_embeddings
-from gric_ray.fitting.rows import unit
-from gric_ray.vocabulary import wordnet
-from gric_ray.vocabulary.classes import Vocabulary
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8
+from gric_ray.data.rows import unit
+from gric_ray.data.vocabulary import wordnet
+from gric_ray.data.vocabulary.classes import Vocabulary
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.text import encode_texts, text_embeddings
 from tests.support.data import SHARED, needs_shared, shared_rows
 
 
@@ -42,6 +42,6 @@ def test_prompts_match_the_reference_embeddings(real_model):
 def test_quicker_precisions_keep_their_cosine_on_photos(real_model, precision, least):
     rows, decode = shared_rows("grocery", "fit")[::70], Decoder(real_model.spec.preprocessing, 10**8, 10**8)
     images = [decode((SHARED / "data/grocery/fit" / id_).read_bytes()) for id_ in rows.ids]
-    recipe = PLAIN_INT8 if precision == "int8" else FIRST_RECIPE
+    recipe = NATIVE_INT8 if precision == "int8" else FIRST_RECIPE
     found = Encoder(spec=replace(real_model.spec, precision=precision, recipe=recipe), threads=2).start()(images)
     assert (unit(found) * unit(rows.features)).sum(axis=1).min() > least

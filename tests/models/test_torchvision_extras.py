@@ -7,12 +7,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from gric_ray.decoding.decoder import Decoder
-from gric_ray.encoders.encoder import Encoder
-from gric_ray.encoders.model import describe
-from gric_ray.encoders.text import encode_texts
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.rows import unit
 from gric_ray.errors import BadImageError
-from gric_ray.fitting.rows import unit
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.model import describe
+from gric_ray.models.text import encode_texts
 from tests.support.data import encoded, picture
 
 pytest.importorskip("torchvision")

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from gric_ray.embeddings.columns import embedding_array
-from gric_ray.fitting.knowledge import Knowledge, text_head
-from gric_ray.fitting.rows import Batch, unit
-from gric_ray.sources import discovery
-from gric_ray.sources.base import to_items
-from gric_ray.sources.kinds import SOURCES
-from gric_ray.sources.layouts import Reading
-from gric_ray.sources.listings import Listings
+from gric_ray.data.embeddings.columns import embedding_array
+from gric_ray.data.rows import Batch, unit
+from gric_ray.data.sources import discovery
+from gric_ray.data.sources.base import to_items
+from gric_ray.data.sources.kinds import SOURCES
+from gric_ray.data.sources.layouts import LabelOptions
+from gric_ray.data.sources.listings import Listings
+from gric_ray.detection.fitting.priors import Priors, text_head
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -86,11 +86,11 @@ def blobs(n, seed=0, *, d=16, classes=4, world=0):
     return Batch.of(features, [f"c{label}" for label in labels], [f"{seed}-{row}" for row in range(n)])
 
 
-def blob_knowledge(d=16, classes=4):
+def blob_priors(d=16, classes=4):
     random = np.random.default_rng(7)
     centres = np.random.default_rng(1000).normal(size=(classes, d)) * 2 + 1
     plain, informative = (unit(centres + random.normal(size=centres.shape) * noise) for noise in (1, 0.5))
-    return Knowledge(
+    return Priors(
         labels=tuple(f"c{label}" for label in range(classes)),
         head=text_head(plain, 20),
         plain=plain,
@@ -100,7 +100,7 @@ def blob_knowledge(d=16, classes=4):
 
 
 def discover(source, **options):
-    return discovery.discover(discovery.Origin.of(str(source), **options))
+    return discovery.discover(discovery.SourceSpec.of(str(source), **options))
 
 
 def shared_rows(benchmark, name):
@@ -154,7 +154,7 @@ def write_zip(path, members):
 
 def listed(source, folder, **reading):
     """{id: (label, contents)} of a source of images, as a job would list and read it; `folder` takes its listing."""
-    found, listings = discover(source, reading=Reading(**reading)), Listings(str(folder))
+    found, listings = discover(source, options=LabelOptions(**reading)), Listings(str(folder))
     for key, index in found.unsaved.items():
         listings.save(key, index)
     shards = [

@@ -1,0 +1,220 @@
+"""Strays and wrong labels. Each image is judged by a fit that left out its fold.
+
+Strays of one kind vouch for each other, so the fit is repeated without the worst tenth of the last one.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from gric_ray.auditing.labels import LabelModel
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, classes_of, hash_vectors, unit
+from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.priors import Priors
+from gric_ray.detection.methods.base import Method
+from gric_ray.detection.methods.class_cosine import ClassCosine
+from gric_ray.detection.methods.fused import has_classes
+from gric_ray.detection.methods.knn import Knn
+from gric_ray.detection.methods.local_cosine import LocalCosine
+from gric_ray.detection.methods.mahalanobis import MahalanobisLog
+from gric_ray.detection.methods.negative_words import NegativeWords
+from gric_ray.detection.methods.with_feedback import fit_feedback_shift
+from gric_ray.settings import Settings
+
+FOLDS, ROUNDS, TRIMMED = 5, 3, 0.1
+STRAY_FROM = 1.75
+FEWEST_ROWS = 10
+# local_cosine, log mahalanobis, a wide knn, negative_words, class_cosine, and the misfit to the image's own label
+_WEIGHTS = np.array([1, 0.35, 0.5, 1, 1, 1])
+# The first round also asks for this share of the sample as neighbours, which a small tight cluster cannot supply.
+_WIDE, _WIDE_ROWS = 0.06, 1000
+_MOST_MISFIT = 3  # a wrong label alone must not make a stray
+_STEP_ROWS, _MOST_CLUES = 512, 2_000_000
+
+
+@dataclass(frozen=True)
+class AuditScores:
+    """`suggested` is None, and `label_scores` NaN, where there is nothing to go by."""
+
+    stray_scores: Array
+    label_scores: Array
+    suggested: Array
+    label_share: Array  # how much of the stray score comes from the misfit to the label
+
+
+@dataclass(frozen=True)
+class _FoldModel:
+    """One fold's fit. `known` gives each label its row in `classes`, or −1."""
+
+    methods: tuple[Method | None, ...]
+    classes: ClassCosine | None
+    known: Array
+
+    @classmethod
+    def fit(
+        cls, fit_inputs: FitInputs, words: Method | None, labels: tuple[str, ...], by_class: bool, is_first: bool
+    ) -> Self:
+        statistics, bank = fit_inputs.statistics, fit_inputs.sample.features[:_WIDE_ROWS]
+        rows = {label: row for row, label in enumerate(statistics.labels) if statistics.class_counts[row] > 1}
+        return cls(
+            (
+                LocalCosine.fit(fit_inputs),
+                MahalanobisLog.fit(fit_inputs),
+                Knn(bank, math.ceil(_WIDE * len(bank))) if is_first else None,
+                words,
+            ),
+            ClassCosine.fit(fit_inputs) if by_class else None,
+            np.array([rows.get(label, -1) if by_class else -1 for label in labels], dtype=np.int64),
+        )
+
+    def cosines(self, h: Array) -> Array:
+        """To each label's centre, and 0 for a label with none."""
+        return (
+            self.classes.cosines(h)[:, self.known] * (self.known >= 0)
+            if self.classes
+            else np.zeros((len(h), len(self.known)))
+        )
+
+
+@dataclass(frozen=True)
+class FoldEnsemble:
+    """`folds` are those of the sample's rows, by id. No panel saw any other row, so the first will do for those."""
+
+    fold_models: tuple[_FoldModel, ...]
+    folds: dict[int, int]
+    labels: tuple[str, ...]
+    prompts: Array | None
+    label_model: LabelModel
+    parts: tuple[Array, Array] = (np.array(0), np.array(1))  # the median and spread of each part
+    total: tuple[Array, Array] = (np.array(0), np.array(1))
+    shifts: tuple[FeedbackShift, ...] = ()  # one for each panel
+
+    @classmethod
+    def fit(
+        cls,
+        sample: Batch,
+        priors: Priors,
+        settings: Settings,
+        grouping: Grouping | None = None,
+        feedback: Feedback | None = None,
+    ) -> Self | None:
+        """None for a sample too small to have a usual image."""
+        if len(sample) < FEWEST_ROWS:
+            return None
+        priors = replace(priors, unit_length=True)
+        whole = FitInputs.gather(sample, priors, replace(settings, k=0), calibrates=False, grouping=grouping)
+        pool, folds = whole.split.pool, whole.split.folds % FOLDS
+        if len(pool) < FEWEST_ROWS:
+            return None
+        folds = folds if len(np.unique(folds)) > 1 else np.arange(len(pool)) % FOLDS
+        labels, by_class = tuple(sorted(set(pool.labels) - {UNLABELLED})), has_classes(whole)
+        prompts = None
+        if priors.informative is not None and labels and set(labels) <= set(priors.labels):
+            rows = {label: row for row, label in enumerate(priors.labels)}
+            prompts = priors.informative[[rows[label] for label in labels]]
+        fold_of = dict(zip(pool.ids.tolist(), folds.tolist(), strict=True))
+        ensemble, kept = cls((), fold_of, labels, prompts, LabelModel(np.zeros(2), 0.05)), np.ones(len(pool), bool)
+        usual = kept
+        for number in range(ROUNDS):
+            split = replace(whole.split, pool=pool[kept], folds=folds[kept])
+            fit_inputs = replace(whole, split=split, of_all=split.statistics_of(whole.transform))
+            words = NegativeWords.fit(fit_inputs) if NegativeWords.needs <= fit_inputs.met_needs else None
+            views = [fit_inputs.without(fold) if (split.folds != fold).any() else fit_inputs for fold in range(FOLDS)]
+            ensemble = replace(
+                ensemble,
+                fold_models=tuple(_FoldModel.fit(view, words, labels, by_class, number == 0) for view in views),
+            )
+            ensemble = replace(ensemble, label_model=ensemble._fit_labels(pool[usual]))
+            parts, label_scores, _ = ensemble._hear(pool)
+            ensemble = replace(ensemble, parts=_norms(parts))
+            ensemble = replace(ensemble, total=_norms(ensemble._total(parts)[~(label_scores > 0)]))
+            scores = ensemble._total(parts)
+            usual = scores <= np.quantile(scores, 1 - TRIMMED)
+            kept = (usual & ~(label_scores > 0)) | _better_half(scores, pool.labels)
+        if feedback:
+            known = dict(zip(hash_vectors(pool.features).tolist(), pool.ids.tolist(), strict=True))
+            ids = np.array([known.get(number, -1) for number in hash_vectors(feedback.kept).tolist()])
+            excess = ensemble.judge(replace(Batch.of(feedback.kept), ids=ids)).stray_scores
+            ensemble = replace(ensemble, shifts=tuple(fit_feedback_shift(view, feedback, excess) for view in views))
+        return ensemble
+
+    def judge(self, rows: Batch) -> AuditScores:
+        """A copy comes with the id of its group, so that the same panel judges it."""
+        parts, label_scores, best = self._hear(rows)
+        suggested = np.array([*self.labels, None], dtype=object)[best]
+        scores = (self._total(parts) - self.total[0]) / self.total[1]
+        for fold, some in self._steps(rows) if self.shifts else ():
+            scores[some] += self.shifts[fold](rows.features[some])
+        unlabelled = np.column_stack([parts[:, :-1], np.full(len(parts), np.nan)])
+        return AuditScores(
+            scores, label_scores, suggested, (self._total(parts) - self._total(unlabelled)) / self.total[1]
+        )
+
+    def _total(self, parts: Array) -> Array:
+        z = np.nan_to_num((parts - self.parts[0]) / self.parts[1])
+        z[:, -1] = np.minimum(z[:, -1], _MOST_MISFIT)
+        return np.asarray(np.log(np.logaddexp(0, z) @ (_WEIGHTS * np.isfinite(self.parts[0]))))
+
+    def _steps(self, rows: Batch) -> list[tuple[int, Array]]:
+        folds = np.array([self.folds.get(id_, 0) for id_ in rows.ids.tolist()])
+        places = (np.flatnonzero(folds == fold) for fold in range(FOLDS))
+        return [
+            (fold, some[at : at + _STEP_ROWS])
+            for fold, some in enumerate(places)
+            for at in range(0, len(some), _STEP_ROWS)
+        ]
+
+    def _clues(self, fold_model: _FoldModel, h: Array, labels: Array) -> tuple[Array, Array]:
+        """(images, labels, 2), and the place of each image's label, or −1 where the panel cannot speak of it."""
+        cosines = fold_model.cosines(h)
+        places = {
+            label: at for at, label in enumerate(self.labels) if fold_model.known[at] >= 0 or not fold_model.classes
+        }
+        names = np.zeros_like(cosines) if self.prompts is None else h @ self.prompts.T
+        return np.stack([cosines, names], axis=2), np.array([places.get(label, -1) for label in labels], np.int64)
+
+    def _fit_labels(self, rows: Batch) -> LabelModel:
+        rows = rows[: min(4000, _MOST_CLUES // max(len(self.labels), 1))]
+        heard = [
+            self._clues(self.fold_models[f], unit(rows.features[some]), rows.labels[some])
+            for f, some in self._steps(rows)
+        ]
+        clues, given = map(np.concatenate, zip(*heard, strict=True))
+        return LabelModel.fit(clues[given >= 0], given[given >= 0])
+
+    def _hear(self, rows: Batch) -> tuple[Array, Array, Array]:
+        """The parts of the stray score, NaN for one that does not apply; the label scores; and the best labels."""
+        parts, scores = np.full((len(rows), len(_WEIGHTS)), np.nan), np.full(len(rows), np.nan)
+        best = np.full(len(rows), -1)
+        for fold, some in self._steps(rows):
+            fold_model, h = self.fold_models[fold], unit(rows.features[some])
+            for column, method in enumerate(fold_model.methods):
+                parts[some, column] = method.score(h) if method else np.nan
+            if len(self.labels) < 2 or (fold_model.classes is None and self.prompts is None):
+                continue
+            clues, given = self._clues(fold_model, h, rows.labels[some])
+            logits = clues @ self.label_model.weights
+            if fold_model.classes:
+                parts[some, -2] = -clues[:, :, 0].max(axis=1)
+            parts[some, -1] = np.where(given < 0, np.nan, -logits[np.arange(len(h)), given])
+            scores[some], best[some] = self.label_model.log_odds(logits, given), logits.argmax(axis=1)
+        return parts, np.where(rows.labels == UNLABELLED, np.nan, scores), best
+
+
+def _norms(values: Array) -> tuple[Array, Array]:
+    """The median of each column and a robust standard deviation of its upper half; NaN for a column of NaN."""
+    known = np.ma.masked_invalid(values)
+    median = np.ma.median(known, axis=0)
+    spread = 1.4826 * np.ma.median(np.ma.masked_less(known - median, 0), axis=0)
+    return np.ma.filled(median, np.nan), np.maximum(np.ma.filled(spread, 1), 1e-9)
+
+
+def _better_half(scores: Array, labels: Array) -> Array:
+    """Of each class, so that no class is trimmed away for being unusual."""
+    classes = classes_of(labels)[1]
+    order, sizes = np.lexsort((scores, classes)), np.bincount(classes)
+    ranks = np.argsort(order) - (np.cumsum(sizes) - sizes)[classes]
+    return np.asarray(ranks < sizes[classes] // 2)

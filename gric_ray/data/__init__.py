@@ -1,0 +1,1 @@
+"""Turns what a user names into images, labels and embeddings."""

@@ -1,0 +1,68 @@
+"""Bytes to model input, with the job's limits."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from gric_ray.data.decoding.decode import Region, decode, is_plain_jpeg
+from gric_ray.data.decoding.formats import decodable_formats, has_codecs, has_heif_support
+from gric_ray.data.decoding.image_stats import measure
+from gric_ray.data.decoding.levels import Levels
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.data.decoding.resize import resize
+from gric_ray.data.rows import Array
+from gric_ray.errors import BadImageError
+from gric_ray.settings import DEFAULT_DECODE_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Decoder:
+    preprocessing: Preprocessing
+    max_pixels: int
+    max_bytes: int
+    leave_jpegs: bool = False
+    fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
+    timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
+    measures: bool = False  # whether a job also stores each image's looks
+    levels: Levels | None = None
+
+    @property
+    def signature(self) -> int:
+        """Changes with anything that could turn a failed image into a good one."""
+        timeout = () if self.timeout == DEFAULT_DECODE_TIMEOUT else (self.timeout,)  # format 1 had none
+        codecs = (has_codecs(), self.levels.bands) if self.levels else ()
+        settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout, *codecs)).encode()
+        return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
+
+    def refusal(self, size: int) -> BadImageError | None:
+        too_large = size > self.max_bytes
+        return BadImageError(f"too many bytes: {size} is more than --max-bytes {self.max_bytes}") if too_large else None
+
+    def warm_up(self) -> None:
+        """Import the codecs and the resizer now, so that it counts as start-up and not as decoding."""
+        decodable_formats()
+        resize(Image.new("RGB", self.preprocessing.crop), self.preprocessing, fast=self.fast)
+
+    def __call__(self, data: bytes) -> Array:
+        """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""
+        if refusal := self.refusal(len(data)):
+            raise refusal
+        if self.leave_jpegs and is_plain_jpeg(data, max_pixels=self.max_pixels):
+            return np.frombuffer(data, np.uint8)
+        return self.on_cpu(data)
+
+    def on_cpu(self, data: bytes) -> Array:
+        return resize(self._image(data), self.preprocessing, fast=self.fast)
+
+    def with_stats(self, data: bytes) -> tuple[Array, bytes]:
+        image = self._image(data)
+        image_stats = measure(
+            image, image.info["size"], data + repr(data.box).encode() if isinstance(data, Region) else data
+        )
+        return resize(image, self.preprocessing, fast=self.fast), image_stats
+
+    def _image(self, data: bytes) -> Image.Image:
+        side = self.preprocessing.side if self.fast else None
+        return decode(data, side=side, max_pixels=self.max_pixels, max_bytes=self.max_bytes, levels=self.levels)

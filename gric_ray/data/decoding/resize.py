@@ -1,0 +1,52 @@
+"""A model's resize and crop, on uint8 pixels."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from gric_ray.data.decoding.preprocessing import SHAPE_BASE, Preprocessing
+from gric_ray.data.rows import Array
+
+_TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
+_SLIVER = 16
+_FEWEST_PIXELS_FOR_TORCH = 200 * 200  # below this, its overhead eats its gain
+
+
+def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = False) -> Array:
+    """An RGB image to (height, width, 3) uint8.
+
+    Pillow gives the very pixels of the model's own processor. The `fast` way, torch's vectorised kernel,
+    takes a third of the time and is off by a grey level in a few pixels of a thousand.
+    """
+    height, width = preprocessing.resized(image.height, image.width)
+    if preprocessing.patch:
+        return _packed(np.asarray(image.resize((width, height), preprocessing.resample)), preprocessing)
+    crop_height, crop_width = preprocessing.crop
+    top, left = preprocessing.crop_corner(height, width)
+    if height * width > _SLIVER * crop_height * crop_width:
+        # Resizing all of a 20,000 × 1 image before cropping it would take gigabytes.
+        across, down = image.width / width, image.height / height
+        box = (left * across, top * down, (left + crop_width) * across, (top + crop_height) * down)
+        box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
+        return np.array(image.resize((crop_width, crop_height), preprocessing.resample, box))
+    is_large = max(image.height * image.width, height * width) >= _FEWEST_PIXELS_FOR_TORCH
+    if fast and is_large and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
+        import torch  # seconds to import, which an exact CPU worker does without
+
+        pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
+        mode = _TORCH_FILTERS[preprocessing.resample]
+        scaled = torch.nn.functional.interpolate(pixels.permute(0, 3, 1, 2), (height, width), mode=mode, antialias=True)
+        resized = scaled[0].permute(1, 2, 0).numpy()
+    else:
+        resized = np.array(image.resize((width, height), preprocessing.resample))
+    return np.ascontiguousarray(resized[top : top + crop_height, left : left + crop_width])
+
+
+def _packed(pixels: Array, preprocessing: Preprocessing) -> Array:
+    side = math.isqrt(preprocessing.crop[1])
+    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    packed = np.zeros((*preprocessing.crop, 3), np.uint8)
+    packed[: rows * columns] = pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(-1, side**2, 3)
+    packed[-1, :4, 0] = (*divmod(rows, SHAPE_BASE), *divmod(columns, SHAPE_BASE))
+    return packed

@@ -1,0 +1,46 @@
+"""The record of how embeddings were made. It is stored with them and with every detector."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from gric_ray.data.decoding.levels import Levels
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.io.serialisation import added
+
+# How a precision is reached. int8's two ways differ from each other as much as from fp32, so a record keeps its own.
+FIRST_RECIPE, NATIVE_INT8 = 1, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    """`fingerprint` hashes the weights, so a model is the same model under any name or in any folder."""
+
+    model: str
+    revision: str | None
+    fingerprint: str
+    has_text: bool
+    dimensions: int
+    preprocessing: Preprocessing
+    precision: str = "fp32"
+    levels: Levels | None = added(None)
+    recipe: int = added(FIRST_RECIPE)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if (key, value) != ("recipe", FIRST_RECIPE)}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        fields: dict[str, Any] = record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])}
+        fields["levels"] = record.get("levels") and Levels.from_json(record["levels"])
+        return cls(**fields)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.fingerprint, self.preprocessing, self.precision, self.recipe
+
+    def is_model_of(self, other: "EncoderSpec") -> bool:
+        return (self.fingerprint, self.preprocessing) == (other.fingerprint, other.preprocessing)
+
+    def __str__(self) -> str:
+        recipe = f" by recipe {self.recipe}" * (self.recipe != FIRST_RECIPE)
+        return f"{self.model} ({self.precision}{recipe}, weights {self.fingerprint[:8]})"

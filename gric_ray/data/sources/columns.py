@@ -1,0 +1,104 @@
+"""Users' own columns, looked up in their source when they are needed, so that no stage has to carry them along."""
+
+import itertools
+import json
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.data.embeddings.stored import EmbeddingFiles
+from gric_ray.data.rows import Array, Batch
+from gric_ray.data.sources.base import CELLS, to_items
+from gric_ray.data.sources.discovery import DiscoveredSet
+from gric_ray.data.sources.kinds import SOURCES
+from gric_ray.data.sources.listings import Listings
+from gric_ray.data.sources.loose_files import path_of
+from gric_ray.data.sources.parquet_images import ParquetImages
+from gric_ray.io import tables
+from gric_ray.io.text import heading
+
+PATH = "path"
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where the images of a set are listed."""
+
+    listings: Listings
+    kind: str
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Those of a set with a `home` are in its listing or its Parquet files; otherwise they lie beside the embeddings.
+
+    There, a `path` column is taken along unasked, with relative paths starting from `root`.
+    """
+
+    names: tuple[str, ...] = ()
+    home: Home | None = None
+    root: str = ""
+
+    def beside(self, embeddings: EmbeddingFiles) -> EmbeddingFiles:
+        """The embeddings, read so that their batches suit `of`."""
+        return embeddings if self.home else replace(embeddings, columns=(*embeddings.columns, *self.names, PATH))
+
+    def of(self, rows: Batch, partition: EmbeddingFiles | None = None) -> dict[str, pa.ChunkedArray]:
+        """A column that the source lacks has the type null. `partition` says which shards the rows are from."""
+        if self.home and self.names:
+            shards = {tables.shard_of(part.url) for part in partition.parts} if partition else {None}
+            table = self._listed(rows.ids, None if None in shards else sorted(filter(None, shards)))
+            return {name: table[name] for name in self.names}
+        if self.home or rows.columns is None:
+            return {}
+        found = {name: rows.columns[name] for name in self.names}
+        if pa.types.is_string(paths := rows.columns[PATH].type) or pa.types.is_large_string(paths):
+            located = (path and path_of(self.root, path, listed=True) for path in rows.columns[PATH].to_pylist())
+            found[PATH] = pa.chunked_array([pa.array(located, pa.string())])
+        return found
+
+    def among(self, found: DiscoveredSet) -> set[str]:
+        """Those of the names that the set has, to judge by its start."""
+        if self.home:
+            # The folder may still hold the listing of an earlier source.
+            key = found.shards[0].key if found.shards else min(self.home.listings.keys())
+            table = self._listed(np.asarray(self.home.listings.load(key).items["id"][:1000]), [key])
+        else:
+            assert found.stored
+            start = replace(self.beside(found.stored), parts=found.stored.parts[:1])
+            table = next(start.read(features=False))[0].columns
+        return {name for name in self.names if table and not pa.types.is_null(table[name].type)}
+
+    def _listed(self, ids: Array, shards: Collection[str] | None) -> pa.Table:
+        assert self.home
+        pieces = [pa.table({"": pa.array([], pa.string())} | {name: pa.nulls(0) for name in self.names})]
+        for listing in self.home.listings.search(set(ids), shards):
+            if isinstance(SOURCES[self.home.kind], ParquetImages):
+                pieces += _of_parquet(listing, self.names)
+            elif CELLS in listing.column_names:
+                pieces.append(_of_cells(listing, self.names))
+        table = pa.concat_tables(pieces, promote_options="permissive")
+        return table.take(pc.index_in(pa.array(ids, pa.string()), table[""].combine_chunks()))
+
+
+def _of_cells(listing: pa.Table, names: Sequence[str]) -> pa.Table:
+    rows = [{heading(k): v for k, v in json.loads(cells or "{}").items()} for cells in listing[CELLS].to_pylist()]
+    present = [name for name in names if any(heading(name) in row for row in rows)]
+    columns = {name: pa.array([row.get(heading(name)) or None for row in rows], pa.string()) for name in present}
+    return pa.table({"": listing["id"]} | columns)
+
+
+def _of_parquet(listing: pa.Table, names: Sequence[str]) -> list[pa.Table]:
+    pieces, items = [], (item for item in to_items(listing) if not item.problem)
+    for (url, size), same in itertools.groupby(items, lambda item: (item.url, item.file_size)):
+        some = list(same)
+        with tables.open_parquet(os.fsdecode(url), size) as file:
+            own = {name: column for name in names if (column := tables.column_named(file.schema_arrow, name))}
+            table = file.read(list(own.values()), use_threads=False)
+        cells = {name: table[column].take([item.position for item in some]) for name, column in own.items()}
+        pieces.append(pa.table({"": [item.id for item in some]} | cells))
+    return pieces

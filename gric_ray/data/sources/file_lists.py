@@ -1,0 +1,79 @@
+"""Lists of image files: a table with a path column, OpenOOD's `path label` lines, or one path a line."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from gric_ray.data.decoding.formats import is_image_by_name
+from gric_ray.data.sources.base import CELLS, Index, printable
+from gric_ray.data.sources.file_ranges import MOST_FILES, cut
+from gric_ray.data.sources.loose_files import index_of, path_of
+from gric_ray.data.sources.walk import describe
+from gric_ray.errors import InputError
+from gric_ray.io import files, text
+from gric_ray.io.sorting import external_sort
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list")
+
+_COLUMNS: dict[str, tuple[str, ...]] = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image", "url", "uri", "imageurl"),
+    "label": ("label", "class", "classname", "category"),
+}
+_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string(), CELLS: pa.string()})
+_NAME_THEN_TEXT = re.compile(r'"?(.+\.[A-Za-z]\w{1,3})"?\s*[,;\s]\s*"?([^/\\]+?)"?')
+_BACKSLASH = re.compile(r"\\(?!x[89a-f][0-9a-f])")
+_PATH_THEN_NUMBER = re.compile(r"(.+?)\s+(-?\d+)")
+
+
+Entry = tuple[str, str | None, str | None]  # path, label, cells
+
+
+def sheets(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
+    """The list's entries in stretches, sorted by path, so that a shuffled list has the same shards."""
+    entries = entries_of(url, label_column)
+    batches = iter(lambda: list(itertools.islice(entries, MOST_FILES)), [])
+    unsorted = (pa.table(list(map(list, zip(*batch, strict=True))), schema=_ENTRIES) for batch in batches)
+    ordered = (
+        entry
+        for table in external_sort(unsorted, [("path", "ascending")])
+        for entry in zip(*(column.to_pylist() for column in table.columns), strict=True)
+    )
+    repeats = (list(same) for _, same in itertools.groupby(ordered, lambda entry: entry[0]))
+    return ([entry for same in some for entry in same] for some in cut(repeats, lambda same: same[0][0]))
+
+
+def index_sheet(url: str, root: str, sheet: list[Entry]) -> Index:
+    """An image's id is its path as the list spells it. A path that is listed twice counts once."""
+    labels: dict[str, str | None] = {}
+    for path, label, _ in sheet:
+        if labels.setdefault(path, label) != label:
+            raise InputError(f"{url} lists {path} twice, labelled {labels[path]} and {label}")
+    urls = {path: os.fsdecode(files.name_on_disk(path_of(root, path, listed=True))) for path in labels}
+    each = map if all(map(files.is_local, urls.values())) else files.in_flight
+    found = list(each(lambda path: describe(urls[path], path), labels))
+    cells = {path: some for path, _, some in reversed(sheet)}
+    items = index_of(found, labels.values()).items.append_column(CELLS, pa.array(map(cells.get, labels), pa.string()))
+    return Index(items, ignored=len(sheet) - len(labels))
+
+
+def entries_of(url: str, label_column: str | None) -> Iterator[Entry]:
+    contents = text.Text.at(url)
+    columns = _COLUMNS | ({"label": (text.heading(label_column),)} if label_column else {})
+    rows = text.table(contents, columns, required="path", rest=CELLS)
+    plain = ((*_split(line), None) for line in text.lines(contents))
+    for written, given, cells in plain if rows is None else ((r["path"], r.get("label", ""), r[CELLS]) for r in rows):
+        path = written if "://" in written else printable(_BACKSLASH.sub("/", written).removeprefix("./"))
+        if not path:
+            raise InputError(f"{url} has a row with the label {given!r} and no path")
+        yield path, None if given in ("", "-1") else given, cells
+
+
+def _split(line: str) -> tuple[str, str]:
+    """With no header, a label is a number after the path, or any text after an image's name and a separator."""
+    if is_image_by_name(line) or (files.is_web(line) and len(line.split()) == 1 and "?" in line):
+        return line, ""
+    match = _NAME_THEN_TEXT.fullmatch(line) or _PATH_THEN_NUMBER.fullmatch(line)
+    return (match[1], match[2]) if match else (line, "")

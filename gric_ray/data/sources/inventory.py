@@ -1,0 +1,111 @@
+"""Sorts the files of one stretch into images, containers and the rest. Surveys add up to that of the whole source."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import pyarrow.compute as pc
+
+from gric_ray.data.embeddings.columns import FINGERPRINT
+from gric_ray.data.sources import file_lists
+from gric_ray.data.sources.base import Index, LabelCounts, Shard
+from gric_ray.data.sources.file_ranges import FileRange
+from gric_ray.data.sources.kinds import CONTAINERS
+from gric_ray.data.sources.layouts import MARKER, Layout
+from gric_ray.data.sources.listings import Listings
+from gric_ray.data.sources.loose_files import images_among
+from gric_ray.data.sources.walk import File, file_info, is_system_file
+from gric_ray.io import tables
+
+_PART_OF_A_RESULT = re.compile(
+    rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
+)
+
+
+@dataclass
+class Inventory:
+    """The images are the loose ones. Where there are no `Listings` to save them in, their indexes are `unsaved`."""
+
+    files: int = 0
+    shards: list[Shard] = field(default_factory=list)
+    label_counts: LabelCounts = field(default_factory=LabelCounts)
+    image_bytes: int = 0
+    described: int = 0
+    first_image: tuple[str, str | None] | None = None  # id, problem
+    readable_image: str | None = None
+    containers: dict[str, list[File]] = field(default_factory=lambda: {name: [] for name in CONTAINERS})
+    result_file: str | None = None
+    unsaved: dict[str, Index] = field(default_factory=dict)
+    rest: Sequence[FileRange] = ()
+
+    def add(self, other: "Inventory") -> None:
+        self.files += other.files
+        self.shards += other.shards
+        self.label_counts += other.label_counts
+        self.described += other.described
+        self.image_bytes += other.image_bytes
+        self.first_image = self.first_image or other.first_image
+        self.readable_image = self.readable_image or other.readable_image
+        self.result_file = self.result_file or other.result_file
+        self.unsaved |= other.unsaved
+        for name, some in other.containers.items():
+            self.containers[name] += some
+
+
+@dataclass(frozen=True)
+class InventoryBuilder:
+    """Files under `output` do not count at all. `takes_all` is for a file that the user named."""
+
+    listings: Listings | None
+    output: str | None = None
+    takes_all: bool = False
+    takes_results: bool = False
+    layout: Layout = field(default_factory=Layout)
+
+    def of_file_range(self, file_range: FileRange) -> Inventory:
+        found, rest = file_range.open()
+        found = [file for file in found if not (self.output and file.url.startswith(f"{self.output}/"))]
+        visible = [file for file in found if self.takes_all or not is_system_file(file.name)]
+        results = {} if self.takes_all else {file.name: file for file in visible if self._is_of_a_result(file)}
+        visible = [file for file in visible if file.name not in results]
+        images = images_among(visible)
+        index, described = self.layout.index(images)
+        inventory = self._of_images(replace(index, ignored=0))
+        inventory.files = len(found) + len(index.items) - (len(images) - index.ignored)  # each crop counts as a file
+        inventory.described, inventory.rest, inventory.result_file = described, rest, next(iter(results), None)
+        visible = sorted(set(visible) - set(images))
+        for name, source in CONTAINERS.items():
+            inventory.containers[name] = [file for file in visible if file.name.lower().endswith(source.suffixes)]
+        return inventory
+
+    def of_sheet(self, url: str, root: str, sheet: list[file_lists.Entry]) -> Inventory:
+        return self._of_images(file_lists.index_sheet(url, root, sheet))
+
+    def _is_of_a_result(self, file: File) -> bool:
+        if not file.name.endswith(".parquet"):
+            return False
+        folder, _, name = file.url.rpartition("/")
+        if name == "metrics.parquet":
+            return file_info(f"{folder}/{MARKER}") is not None
+        if folder.endswith(("/work", "/decisions", "/kinds")) and tables.PART.fullmatch(name):
+            return True
+        return not self.takes_results and _PART_OF_A_RESULT.fullmatch(file.name) is not None
+
+    def _of_images(self, index: Index) -> Inventory:
+        items = index.items
+        if not len(items):
+            return Inventory()
+        key = tables.digest_of(items[FINGERPRINT].to_pylist())
+        if self.listings:
+            self.listings.save(key, index)
+        readable = items["url"].filter(pc.is_null(items["problem"]))[:1].to_pylist()
+        return Inventory(
+            files=len(items) + index.ignored,
+            shards=[Shard(key)],
+            label_counts=index.label_counts,
+            image_bytes=pc.sum(items["size"]).as_py(),
+            first_image=(items["id"][0].as_py(), items["problem"][0].as_py()),
+            readable_image=os.fsdecode(readable[0]) if readable else None,
+            unsaved={} if self.listings else {key: index},
+        )

@@ -1,0 +1,212 @@
+"""How a folder of loose images gives them their labels: by class folders, or by the annotations that lie with them."""
+
+import contextlib
+import functools
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.data.decoding.formats import is_image_by_name
+from gric_ray.data.sources import annotations, yolo
+from gric_ray.data.sources.annotations import ANNOTATIONS, Row
+from gric_ray.data.sources.base import BOX, CELLS, Index, Item, printable, to_table
+from gric_ray.data.sources.folders import above_classes, class_folder
+from gric_ray.data.sources.walk import FIRST_ENTRIES, File, file_info, first_entries
+from gric_ray.io import files
+from gric_ray.settings import Settings
+
+MARKER = "gric-ray.json"  # what makes a folder a result folder
+_PROBED_FOLDERS = 8
+_NO_IMAGES = (".names", ".cache", ".safetensors", "LICENSE", "README")
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What the user says of a source's labels."""
+
+    label_column: str | None = None
+    class_level: int | None = None
+    crop_boxes: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.label_column, settings.class_level, settings.crop_boxes)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """With `only_described`, other images are no part of the set."""
+
+    level: int = 1
+    described: pa.Table | None = None
+    yolo_names: dict[int, str] | None = None
+    crop_boxes: bool = False
+    only_described: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, root: str, options: LabelOptions, *, output: str | None, coco: str | None) -> Self:
+        """`coco` is a file that the user named. Nothing under `output` counts."""
+        entries = functools.cache(functools.partial(_entries, root, output))
+        levels = above_classes(functools.partial(_children, entries))
+        level, notes = options.class_level or len(levels), []
+        prefixes = [prefix for some in levels for prefix in some]
+        # A lone split, or a folder called images, may hold annotations too.
+        prefixes += [f"{p}{name}/" for p in levels[-1] if len(entries(p)[0]) <= 3 for name in entries(p)[0]]
+        found = [(coco, "")] if coco else list(_annotation_files(root, dict.fromkeys(prefixes), entries))
+        pieces = []
+        for url, scope in found:
+            is_metadata = url.endswith(annotations.METADATA)
+            rows = (
+                annotations.read_metadata(url, scope, options.label_column)
+                if is_metadata
+                else annotations.read_coco(url, scope)
+            )
+            if some := list(_in_tables(rows)):
+                pieces += some
+                notes.append(f"{root} is read with {posixpath.relpath(url, root)}.")
+        names = None if pieces else _yolo_names(root, prefixes, entries)
+        if names is not None:
+            notes.append(f"{root} is read with its YOLO labels.")
+        elif not pieces and level > 1 and not options.class_level:
+            notes.append(f"In {root}, the classes are the folders inside {', '.join(levels[-1][:3])} (--class-level).")
+        return cls(level, pa.concat_tables(pieces) if pieces else None, names, options.crop_boxes, bool(coco), notes)
+
+    @property
+    def described_images(self) -> int:
+        return 0 if self.described is None else len(self.described.group_by(["name", "scope", "split"]).aggregate([]))
+
+    @functools.cached_property
+    def has_boxes(self) -> bool:
+        return self.yolo_names is not None or (
+            self.described is not None and self.described["box"].null_count < len(self.described)
+        )
+
+    def index(self, images: Sequence[File]) -> tuple[Index, int]:
+        """Also how many of the images are described. Those that give no row, for want of a box, count as ignored."""
+        if self.described is None and self.yolo_names is None:
+            return Index(to_table(_whole(file, class_folder(file.name, self.level)) for file in images)), 0
+        items, cells, described, ignored = list[Item](), list[str | None](), 0, 0
+        has_labels = self.described is None or self.described["label"].null_count < len(self.described)
+        for file, rows in zip(images, self._rows(images), strict=True):
+            if isinstance(rows, ValueError):
+                own = [_whole(file._replace(problem=f"its YOLO labels cannot be read: {rows}"), None)]
+            elif self.only_described and not rows:
+                own = []
+            elif self.crop_boxes and self.has_boxes:
+                own = [_crop(file, number, row) for number, row in enumerate((r for r in rows if r["box"]), 1)]
+            else:
+                own = [_whole(file, _main_label(rows) if has_labels else class_folder(file.name, self.level))]
+            cells += [rows[0].get(CELLS) if isinstance(rows, list) and rows else None] * len(own)
+            items += own
+            described, ignored = described + bool(rows), ignored + (not own)
+        return Index(to_table(items).append_column(CELLS, pa.array(cells, pa.string())), ignored), described
+
+    def _rows(self, images: Sequence[File]) -> Iterator[list[Row] | ValueError]:
+        if self.described is None:
+            return files.map_at(images[0].url if images else "", self._boxes, images)
+        names, by_base = [printable(file.name) for file in images], dict[str, list[Row]]()
+        bases = pa.array(map(posixpath.basename, names), pa.string())
+        for row in self.described.filter(pc.is_in(self.described["base"], bases)).to_pylist():
+            by_base.setdefault(row["base"], []).append(row)
+        return (annotations.rows_about(name, by_base.get(posixpath.basename(name), [])) for name in names)
+
+    def _boxes(self, image: File) -> list[Row] | ValueError:
+        try:
+            return yolo.read_boxes(image.url, self.yolo_names or {})
+        except ValueError as error:
+            return error
+
+
+def _in_tables(rows: Iterator[Row]) -> Iterator[pa.Table]:
+    while some := list(itertools.islice(rows, 8192)):
+        yield pa.Table.from_pylist(some, ANNOTATIONS)
+
+
+def _whole(file: File, label: str | None) -> Item:
+    return Item.of(file, file.name, label, 0, file.size, file.problem)
+
+
+def _crop(file: File, number: int, row: Row) -> Item:
+    box = ",".join(f"{min(max(share, 0), 1):.6f}" for share in row["box"])
+    return _whole(file._replace(name=f"{file.name}#{number}", version=file.version + BOX + box), row["label"])
+
+
+def _main_label(rows: list[Row]) -> str | None:
+    """The class whose boxes cover most."""
+    areas = dict[str, float]()
+    for row in (row for row in rows if row["label"] is not None):
+        left, top, right, bottom = row["box"] or (0, 0, 1, 1)
+        areas[row["label"]] = areas.get(row["label"], 0) + (right - left) * (bottom - top)
+    return max(areas, key=areas.__getitem__, default=None)
+
+
+_Entries = Callable[[str], tuple[list[str], list[str]]]
+
+
+def _entries(root: str, output: str | None, prefix: str) -> tuple[list[str], list[str]]:
+    """A folder that cannot be listed is reported by the walk, if the source takes it in at all."""
+    if (url := f"{root}/{prefix}".rstrip("/")) != output and not files.is_web(url):
+        with contextlib.suppress(OSError):
+            folders, names = first_entries(url or "/")
+            return ([], []) if MARKER in names and prefix else (folders, names)
+    return [], []
+
+
+def _children(entries: _Entries, prefix: str) -> tuple[list[str], int]:
+    def images(prefix: str) -> int:
+        return sum(
+            is_image_by_name(name) is not False or name.endswith(".npy")
+            for name in entries(prefix)[1]
+            if not name.endswith(_NO_IMAGES)
+        )
+
+    def holds_images(prefix: str) -> bool:
+        return prefix.count("/") < 8 and bool(
+            images(prefix) or any(holds_images(f"{prefix}{n}/") for n in entries(prefix)[0][:3])
+        )
+
+    folders = entries(prefix)[0]
+    if 1 < len(folders) <= _PROBED_FOLDERS or (prefix and len(folders) == 1):
+        folders = [name for name in folders if holds_images(f"{prefix}{name}/")]
+    return folders, images(prefix)
+
+
+def _annotation_files(root: str, prefixes: Iterable[str], entries: _Entries) -> Iterator[tuple[str, str]]:
+    """Each with the prefix of the images that it may speak of."""
+    for prefix in prefixes:
+        folders, names = entries(prefix)
+        usual = (*annotations.METADATA, *annotations.COCO)
+        if len(folders) + len(names) > FIRST_ENTRIES // 2:  # there may be more
+            names = [*names, *(name for name in usual if file_info(f"{root}/{prefix}{name}"))]
+        yield from (
+            (f"{root}/{prefix}{n}", prefix)
+            for n in sorted(set(names))
+            if n in usual or re.fullmatch(r"(instances_.*|.*coco.*)\.json", n)
+            if not prefix.endswith("annotations/")
+        )
+        if "annotations" in folders:
+            inside = [name for name in entries(f"{prefix}annotations/")[1] if name.endswith(".json")]
+            inside = [name for name in inside if name.startswith("instances")] or inside
+            yield from (
+                (f"{root}/{prefix}annotations/{name}", prefix) for name in inside if len(inside) <= _PROBED_FOLDERS
+            )
+
+
+def _yolo_names(root: str, prefixes: Sequence[str], entries: _Entries) -> dict[int, str] | None:
+    """None where the folder is not YOLO's."""
+    if not any({"images", "labels"} <= set(entries(prefix)[0]) for prefix in prefixes):
+        return None
+    lists = (
+        f"{root}/{p}{n}"
+        for p in prefixes
+        for n in entries(p)[1]
+        if n.endswith((".yaml", ".yml")) or n in yolo.NAME_LISTS
+    )
+    return next(filter(None, map(yolo.read_names, lists)), {})

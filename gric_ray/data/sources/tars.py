@@ -1,0 +1,117 @@
+"""WebDataset shards, and any other tar of images."""
+
+import gzip
+import itertools
+import os
+import tarfile
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, cast
+
+import pyarrow as pa
+
+from gric_ray.data.sources.base import (
+    CELLS,
+    Contents,
+    Index,
+    Item,
+    Sequential,
+    is_transient,
+    read_bytes,
+    to_table,
+    unreadable,
+)
+from gric_ray.data.sources.tar_scan import Scan
+from gric_ray.data.sources.walk import File
+from gric_ray.errors import BadImageError, first_line
+from gric_ray.io import files
+
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
+_RUN_BYTES = 8 << 20
+
+
+class Tars(Sequential):
+    """A member's label is in the `.cls` or `.json` of its sample, wherever that is. With none, it is its folder."""
+
+    name = "tar"
+    suffixes = (".tar", ".tar.gz", ".tgz")
+
+    def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
+        scan = Scan(file)
+        try:
+            with _open(file.url, file.size) as stream:
+                for item, data in scan.run(stream, wants):
+                    yield item, _whole(data, item)
+            problem = scan.damage and f"incomplete tar: {scan.damage}"
+        except _DAMAGE as error:
+            problem = _reason(error)
+        items = scan.items()
+        if problem:
+            items.append(Item.of(file, file.name, None, 0, 0, problem))
+        table, cells = to_table(items), scan.cells()
+        if cells:
+            table = table.append_column(CELLS, pa.array(cells + [None] * bool(problem), pa.string()))
+        return Index(table, scan.ignored, [items[-1].id] if problem else [])
+
+    def stands(self, index: Index) -> bool:
+        return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
+
+    def read(self, items: Sequence[Item]) -> Iterator[Contents]:
+        for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
+            members = list(group)
+            if _is_compressed(os.fsdecode(url)):
+                yield from _read_compressed(os.fsdecode(url), size, members)
+                continue
+            for pieces in files.in_flight(_read_run, _runs(members), lambda run: sum(item.size for item in run)):
+                yield from pieces
+
+
+def _reason(error: Exception) -> str:
+    is_damage = not isinstance(error, OSError) or isinstance(error, gzip.BadGzipFile)
+    return f"incomplete tar: {first_line(error)}" if is_damage else unreadable(cast(OSError, error))
+
+
+def _is_compressed(url: str) -> bool:
+    return files.plain(url).lower().endswith("gz")
+
+
+@contextmanager
+def _open(url: str, size: int) -> Iterator[IO[bytes]]:
+    with files.open_file(url, size, read_ahead=_RUN_BYTES) as stream:
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if _is_compressed(url) else stream
+
+
+def _runs(items: Sequence[Item]) -> list[list[Item]]:
+    """Members that lie close together, to be fetched in one request."""
+    runs: list[list[Item]] = []
+    for item in items:
+        if runs and runs[-1][-1].position < item.position <= runs[-1][0].position + _RUN_BYTES - item.size:
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    return runs
+
+
+def _read_run(run: list[Item]) -> list[Contents]:
+    start, stop = run[0].position, min(run[-1].position + run[-1].size, run[0].file_size)
+    data = read_bytes(run[0].url, start, max(stop - start, 0))
+    if isinstance(data, BadImageError):
+        return [data] * len(run)
+    return [_whole(data[item.position - start : item.position - start + item.size], item) for item in run]
+
+
+def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Contents]:
+    done = 0
+    try:
+        with _open(url, size) as stream:
+            for item in items:
+                stream.seek(item.position)
+                yield _whole(stream.read(item.size), item)
+                done += 1
+    except _DAMAGE as error:
+        yield from [BadImageError(_reason(error))] * (len(items) - done)
+
+
+def _whole(data: bytes, item: Item) -> Contents:
+    return data if len(data) == item.size else BadImageError("incomplete tar: it ends inside this image")

@@ -1,0 +1,135 @@
+"""The files in a folder, one at a time."""
+
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from gric_ray.errors import InputError, StorageError
+from gric_ray.io import files
+from gric_ray.io.sorting import external_sort
+
+FIRST_ENTRIES = 1000
+_NAMES_AT_ONCE = 8192
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "updated")
+
+
+class File(NamedTuple):
+    """`name` is relative to the source's root. `version` changes when the contents do."""
+
+    url: str
+    name: str
+    size: int
+    version: str
+    problem: str | None = None
+    label_column: str | None = None  # where a container's labels are to be taken from
+
+
+def is_system_file(name: str) -> bool:
+    """Hidden files and what operating systems leave about, at any depth of the path."""
+    return any((part[:1] == "." and part not in (".", "..")) or part in _LITTER for part in name.lower().split("/"))
+
+
+def describe(url: str, name: str) -> File:
+    """One named file. If it cannot be had, that is the file's problem and not the job's."""
+    try:
+        info = file_info(url)
+    except OSError as error:
+        return File(url, name, 0, "", f"cannot read: {error.strerror or error}")
+    except StorageError as error:
+        if not files.is_web(url):
+            raise
+        return File(url, name, 0, "", f"cannot read: {error}")
+    if info is None or info["type"] != "file":
+        return File(url, name, 0, "", f"no such file: {url}")
+    return file_of(url, name, info)
+
+
+def file_info(url: str) -> dict[str, Any] | None:
+    try:
+        if not files.is_local(url):
+            return dict(files.request(url, lambda fs, path: fs.info(path)))
+        status = os.stat(url)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    kind = "directory" if stat.S_ISDIR(status.st_mode) else "file" if stat.S_ISREG(status.st_mode) else "other"
+    return {"type": kind, "size": status.st_size, "mtime": status.st_mtime_ns}
+
+
+def file_of(url: str, name: str, info: dict[str, Any]) -> File:
+    version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
+    # A time in whole seconds, as unpacked archives have, does not tell a moved file from another of its name and size.
+    is_vague = not version or version.endswith("000000000")
+    return File(url, name, info["size"] or 0, version + ascii(files.plain(url)) * is_vague)
+
+
+def local_names(
+    root: str, prefix: str, enters: Callable[[str], bool], above: frozenset[str] = frozenset()
+) -> Iterator[str]:
+    """Under `root`/`prefix`, sorted. fsspec's walk skips linked folders, and data sets are often made of links."""
+    real = os.path.realpath(f"{root}/{prefix}")
+    if real in above:
+        return
+    for entry in _sorted_entries(f"{root}/{prefix}"):
+        name = prefix + entry
+        if not name.endswith("/"):
+            yield name
+        elif not enters(name):
+            continue
+        elif os.access(f"{root}/{name}", os.R_OK | os.X_OK):
+            yield from local_names(root, name, enters, above | {real})
+        elif not is_system_file(entry):
+            raise InputError(f"cannot read the folder {root}/{name[:-1]}: permission denied")
+
+
+def _sorted_entries(folder: str) -> Iterator[str]:
+    """A folder's name ends in a slash. An entry knows its own kind, which spares a request on a network mount."""
+    with os.scandir(os.fsencode(folder)) as scan:
+        names = (e.name + b"/" * (os.path.isdir(e) if e.is_symlink() else e.is_dir()) for e in scan)
+        first = list(itertools.islice(names, _NAMES_AT_ONCE))
+        if len(first) < _NAMES_AT_ONCE:
+            yield from map(os.fsdecode, sorted(first))
+            return
+        batches = itertools.chain([first], iter(lambda: list(itertools.islice(names, _NAMES_AT_ONCE)), []))
+        for table in external_sort((pa.table({"name": batch}) for batch in batches), [("name", "ascending")]):
+            for some in table.to_batches(_NAMES_AT_ONCE):
+                yield from map(os.fsdecode, some["name"].to_pylist())
+
+
+def first_entries(folder: str) -> tuple[list[str], list[str]]:
+    """The folders and the files among the first thousand entries, at a bounded cost where the store allows it."""
+    if files.is_local(folder):
+        with os.scandir(folder) as scan:
+            entries = [(entry.name, entry.is_dir()) for entry in itertools.islice(scan, FIRST_ENTRIES)]
+    elif folder.startswith(("s3://", "s3a://")):
+        bucket, _, prefix = f"{folder}/".partition("://")[2].partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": FIRST_ENTRIES}
+        page = files.request(folder, lambda fs, _: fs.call_s3("list_objects_v2", **query, **fs.req_kw))
+        entries = [(entry["Prefix"][len(prefix) : -1], True) for entry in page.get("CommonPrefixes", [])]
+        entries += [(entry["Key"][len(prefix) :], False) for entry in page.get("Contents", [])]
+    else:
+        listed = files.request(folder, lambda fs, path: fs.ls(path, detail=True))
+        entries = [(e["name"].rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in listed]
+    visible = sorted(entry for entry in entries if entry[0] and not is_system_file(entry[0]))
+    return [name for name, is_folder in visible if is_folder], [name for name, is_folder in visible if not is_folder]
+
+
+def remote_files(root: str, prefix: str, enters: Callable[[str], bool]) -> Iterator[File]:
+    """A folder at a time, since fsspec's own walk and glob pass over a folder that they fail to list."""
+    folder = f"{root}/{prefix}".rstrip("/")
+    inside = files.filesystem(folder)[1].rstrip("/")
+    fresh = {"refresh": True} if folder.startswith("hf://") else {}  # it has a cache of its own
+    for info in sorted(
+        files.request(folder, lambda fs, path: fs.ls(path, detail=True, **fresh)), key=lambda e: e["name"]
+    ):
+        name = prefix + info["name"].rstrip("/")[len(inside) + 1 :]
+        if name == prefix:  # a marker of the folder itself
+            continue
+        if info["type"] != "directory":
+            yield file_of(f"{root}/{name}", name, info)
+        elif enters(f"{name}/"):
+            yield from remote_files(root, f"{name}/", enters)

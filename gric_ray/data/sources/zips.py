@@ -1,0 +1,107 @@
+"""Zip archives, read in place. No member is ever written to disk, so its name can lead nowhere."""
+
+import contextlib
+import itertools
+import os
+import posixpath
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from gric_ray.data.decoding.formats import is_image_by_name
+from gric_ray.data.sources.base import Container, Contents, Index, Item, Numbering, to_table, unreadable
+from gric_ray.data.sources.file_ranges import USUAL_FILES
+from gric_ray.data.sources.folders import class_folder, level_among
+from gric_ray.data.sources.walk import File, is_system_file
+from gric_ray.errors import BadImageError, first_line
+from gric_ray.io import files
+
+_DAMAGE = (zipfile.BadZipFile, EOFError, zlib.error, struct.error, NotImplementedError, ValueError)
+_READ_AHEAD = 1 << 20
+_HEADER = struct.Struct("<4s22xHH")  # of a member: its mark, and the lengths of its name and of what follows that
+
+
+class Zips(Container):
+    """An item's version has what it takes to unpack it, so a reader has no need of the archive's directory."""
+
+    name = "zip"
+    suffixes = (".zip",)
+
+    def indexes(self, file: File) -> Iterator[Index]:
+        try:
+            with files.open_file(file.url, file.size, read_ahead=_READ_AHEAD) as stream:
+                members = sorted(
+                    (m for m in zipfile.ZipFile(stream).infolist() if not m.is_dir()), key=lambda m: m.header_offset
+                )
+        except (*_DAMAGE, OSError) as error:
+            item = Item.of(file, file.name, None, 0, 0, _reason(error))
+            yield Index(to_table([item]), incomplete=[item.id])
+            return
+        images = [(name, m) for m in members if is_image_by_name(name := _name(m)) and not is_system_file(name)]
+        level, unique = level_among(name for name, _ in images), Numbering()
+        for at in range(0, max(len(images), 1), USUAL_FILES):
+            items = (
+                Item.of(
+                    file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}"),
+                    f"{file.name}/{unique(name)}",
+                    class_folder(name, level),
+                    m.header_offset,
+                    m.file_size,
+                    _problem(m),
+                )
+                for name, m in images[at : at + USUAL_FILES]
+            )
+            yield Index(
+                to_table(items), 0 if at else len(members) - len(images), continues=at + USUAL_FILES < len(images)
+            )
+
+    def read(self, items: Sequence[Item]) -> Iterator[Contents]:
+        for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
+            members, done = list(group), 0
+            try:
+                with files.open_file(os.fsdecode(url), size, read_ahead=_READ_AHEAD) as stream:
+                    for item in members:
+                        yield _unpacked(stream, item)
+                        done += 1
+            except OSError as error:
+                yield from [BadImageError(unreadable(error))] * (len(members) - done)
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without saying so, which the format takes for code page 437."""
+    name = member.filename
+    if not member.flag_bits & 0x800:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return re.sub(r"^(\.\./|/)+", "", posixpath.normpath(name.replace("\\", "/")))
+
+
+def _problem(member: zipfile.ZipInfo) -> str | None:
+    """Python unpacks bzip2 and LZMA without a bound on the size."""
+    if member.flag_bits & 1:
+        return "the zip member is encrypted"
+    is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    return None if is_usual else "the zip member is neither stored nor deflated"
+
+
+def _reason(error: Exception) -> str:
+    return unreadable(error) if isinstance(error, OSError) else f"damaged zip: {first_line(error)}"
+
+
+def _unpacked(stream: IO[bytes], item: Item) -> Contents:
+    """No more than the size that the directory gave, which has been checked against the limit."""
+    member = zipfile.ZipInfo(item.id)
+    member.CRC, member.compress_type, member.compress_size = map(int, item.version.split())
+    member.file_size = item.size
+    try:
+        stream.seek(item.position)
+        mark, *lengths = _HEADER.unpack(stream.read(_HEADER.size))
+        if mark != b"PK\3\4":
+            raise zipfile.BadZipFile("the member is not where the directory says")
+        stream.seek(sum(lengths), os.SEEK_CUR)
+        return zipfile.ZipExtFile(stream, "r", member).read(item.size)
+    except _DAMAGE as error:
+        return BadImageError(_reason(error))

@@ -1,0 +1,220 @@
+"""A fitted detector: everything needed to score new embeddings, and nothing that needs Ray or a model."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from gric_ray.data.decoding.levels import Levels
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.rows import Array, Batch, Rows
+from gric_ray.data.vocabulary.prompts import Prompt
+from gric_ray.detection.fitting.axes import Whitening
+from gric_ray.detection.fitting.calibration import p_values
+from gric_ray.detection.fitting.features import Features, Operand
+from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
+from gric_ray.detection.fitting.held_out import ClassScores
+from gric_ray.detection.fitting.mask import Mask
+from gric_ray.detection.fitting.priors import Head, prepare
+from gric_ray.detection.fitting.sampling import Sampler
+from gric_ray.detection.methods import METHODS, Method, needs_pixels
+from gric_ray.detection.methods.mahalanobis import MahalanobisLog
+from gric_ray.detection.methods.masked import Masked
+from gric_ray.detection.methods.with_feedback import WithFeedback
+from gric_ray.detection.verdicts.adaptation import Adaptation, Reference
+from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
+from gric_ray.detection.verdicts.sets import Verdict, is_abnormal
+from gric_ray.errors import InputError, first_line
+from gric_ray.io import files, serialisation
+from gric_ray.settings import Settings
+
+FORMAT = 2  # of detector.json. Format 1 lacks some methods, and the fields that are marked as added.
+
+# Keeps the (rows, words) matrices of one step near the processor's cache.
+_STEP_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Predicts the label with the largest logit."""
+
+    labels: tuple[str, ...]
+    head: Head
+
+    @cached_property
+    def _weight(self) -> Operand:
+        return Operand.of(self.head.weight)
+
+    def predict(self, h: Array) -> Array:
+        return self.predict_shared(Features(h))
+
+    def predict_shared(self, features: Features) -> Array:
+        logits = features.dots(self._weight) + self.head.bias
+        return np.array(self.labels, dtype=object)[logits.argmax(axis=1)]
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """The class names and then the lexicon's words, with their text embeddings. They name groups in the report."""
+
+    words: tuple[str, ...]
+    embeddings: Array  # (words, d) float16
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Detector:
+    """The first of `methods` gives the verdict. `calibration` holds each method's sorted calibration scores."""
+
+    methods: dict[str, Method]
+    calibration: dict[str, Array]
+    false_alarm_rate: float
+    mask: Mask
+    unit_length: bool
+    fit_count: int
+    labeller: Labeller | None = None
+    encoder: EncoderSpec | None = None
+    prompts: tuple[Prompt, ...] = ()
+    lexicon: Lexicon | None = None
+    class_scores: ClassScores | None = serialisation.added(None)
+    reference: Reference | None = serialisation.added(None)
+
+    @property
+    def verdict(self) -> str:
+        """The name of the method behind `ood_score`, `p_value` and `is_ood`."""
+        return next(iter(self.methods))
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.mask.spectrum)
+
+    def __repr__(self) -> str:
+        return f"Detector({', '.join(self.methods)}; {self.dimensions} dimensions; fitted on {self.fit_count} images)"
+
+    def score(self, embeddings: ArrayLike, *, pixel_scores: Mapping[str, Array] | None = None) -> pa.Table:
+        """Score (n, d) embeddings: predicted_label, ood_score, p_value, is_ood and a score_NAME for each method.
+
+        Methods that go back to the pixels (odin, patch_knn) take their scores from `pixel_scores`, or are left out.
+        """
+        vectors = np.asarray(embeddings)
+        if vectors.ndim != 2 or vectors.shape[1] != self.dimensions:
+            raise InputError(f"the detector takes embeddings of shape (n, {self.dimensions}), not {vectors.shape}")
+        if not np.isfinite(vectors).all():
+            raise InputError("the embeddings hold NaN or infinity")
+        labelling = {"predicted_label": self.labeller.predict_shared} if self.labeller else {}
+        scores = self._apply(self._scorers | labelling, vectors) | dict(pixel_scores or {})
+        if self.verdict not in scores:
+            raise InputError(f"{self.verdict} gives this detector's verdict and needs images, not embeddings")
+        p = p_values(scores[self.verdict], self.calibration[self.verdict])
+        verdicts = {
+            "predicted_label": pa.array(scores.get("predicted_label", [None] * len(p)), pa.string()),
+            "ood_score": scores[self.verdict],
+            "p_value": p,
+            "is_ood": p <= self.false_alarm_rate,
+        }
+        return pa.table(verdicts | {f"score_{name}": scores[name] for name in self.methods if name in scores})
+
+    def judge(
+        self, embeddings: ArrayLike, *, adapt: bool = False, false_discovery_rate: float | None = None
+    ) -> tuple[pa.Table, Verdict]:
+        """Score embeddings as one set: the columns of `score` with `q_value`, and the verdict on the whole."""
+        vectors, table = np.asarray(embeddings), self.score(embeddings)
+        if not len(table):
+            raise InputError("a verdict needs at least one image")
+        whole = PValueCounts.of(table["p_value"].to_numpy())
+        if adapt and (adaptation := self.adaptation(Batch.of(vectors))):
+            table = self.adapted(table, vectors, adaptation)
+        rule = Rule(self.false_alarm_rate, Settings(false_discovery_rate=false_discovery_rate).false_discovery_rate)
+        tally = PValueCounts.of(table["p_value"].to_numpy())
+        table, cut = rule.applied(table, tally), rule.cut(tally)
+        return table, Verdict.of(whole, len(self.calibration[self.verdict]), flagged=tally.up_to(cut), cut=cut)
+
+    def false_alarms_by_class(self) -> dict[str, tuple[int, int]]:
+        """By label, the number of calibration images, and how many of them would be flagged."""
+        scores = self.class_scores
+        return scores.flagged(self.calibration[self.verdict], self.false_alarm_rate) if scores else {}
+
+    def require_adaptable(self) -> Reference:
+        if needs_pixels(self.verdict):
+            raise InputError(f"--adapt works from embeddings, and {self.verdict} gives this detector's verdict")
+        if self.reference is None:
+            raise InputError("--adapt needs a detector that keeps its calibration images; fit this one again")
+        return self.reference
+
+    def adaptation(self, rows: Rows) -> Adaptation | None:
+        """None for a set that looks normal as a whole: there, adapting could only add noise."""
+        reference, calibration = self.require_adaptable(), self.calibration[self.verdict]
+        sample = Sampler.hold(rows, lambda _: Reference.MOST_ROWS, 0).divide(rows, None)[0].features
+        scores = self._apply({self.verdict: self.methods[self.verdict].score_shared}, sample)[self.verdict]
+        stands_out = len(scores) and is_abnormal(PValueCounts.of(p_values(scores, calibration)), len(calibration))
+        return Adaptation.to(reference, sample, scores) if stands_out else None
+
+    def adapted(self, scores: pa.Table, embeddings: Array, adaptation: Adaptation) -> pa.Table:
+        """A table of `score` with another `ood_score`, `p_value` and `is_ood`."""
+        raised = adaptation(embeddings, scores["ood_score"].to_numpy())
+        p = p_values(raised, adaptation.calibration)
+        for name, column in {"ood_score": raised, "p_value": p, "is_ood": p <= self.false_alarm_rate}.items():
+            scores = scores.set_column(scores.column_names.index(name), name, pa.array(column))
+        return scores
+
+    def method_scores(self, embeddings: Array) -> dict[str, Array]:
+        """The raw scores of every method that works from embeddings."""
+        return self._apply(self._scorers, embeddings)
+
+    @property
+    def _scorers(self) -> dict[str, Callable[[Features], Array]]:
+        return {name: method.score_shared for name, method in self.methods.items() if not needs_pixels(name)}
+
+    def _apply(self, functions: Mapping[str, Callable[[Features], Array]], embeddings: Array) -> dict[str, Array]:
+        steps = []
+        for start in range(0, max(len(embeddings), 1), _STEP_ROWS):
+            features = Features(prepare(embeddings[start : start + _STEP_ROWS], unit_length=self.unit_length))
+            steps.append({name: function(features) for name, function in functions.items()})
+        return {name: np.concatenate([step[name] for step in steps]) for name in functions}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write JSON and safetensors to a local folder or an fsspec URL."""
+        mask = {"k": self.mask.k, "mask": self.mask.coordinates.tolist()}
+        serialisation.save(f"{files.locate(folder)}/detector.json", "detector", self, mask, FORMAT)
+
+    @staticmethod
+    def load(folder: str | os.PathLike[str]) -> "Detector":
+        """Open a saved detector, given its own folder or the output folder of the job that fitted it."""
+        given = files.locate(folder).removesuffix("/detector.json")
+        for root in (given, f"{given}/detector"):
+            if record := serialisation.read_json(f"{root}/detector.json", FORMAT):
+                break
+        else:
+            raise InputError(f"no detector in {given}: it has no detector.json")
+        try:
+            detector: Detector = serialisation.load(root, record, "detector", (*_PARTS, *METHODS.values()))
+        except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"the detector in {root} is damaged, or needs a newer gric-ray: {first_line(error)}"
+            ) from error
+        return detector
+
+
+_PARTS = (
+    Detector,
+    Labeller,
+    Lexicon,
+    EncoderSpec,
+    Preprocessing,
+    Levels,
+    Head,
+    Mask,
+    Prompt,
+    Masked,
+    MahalanobisLog,
+    Whitening,
+    ClassScores,
+    Reference,
+    WithFeedback,
+    Feedback,
+    FeedbackShift,
+)

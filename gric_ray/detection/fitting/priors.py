@@ -1,0 +1,78 @@
+"""What a fit knows apart from the trusted images: the model's head and the embeddings of its prompts."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+from scipy.special import logsumexp
+
+from gric_ray.data.rows import Array, unit
+
+
+@dataclass(frozen=True)
+class Head:
+    """The linear map from features to logits."""
+
+    weight: Array  # (classes, d)
+    bias: Array  # (classes,)
+
+    def logits(self, h: Array) -> Array:
+        return h @ self.weight.T + self.bias
+
+    def log_partition(self, h: Array) -> Array:
+        return logsumexp(self.logits(h), axis=1)
+
+
+class Need(Enum):
+    """What a detector cannot do without. The value finishes the sentence "X needs ..."."""
+
+    NAMES = "class names and an image-text model"
+    TWO_NAMES = "two or more class names and an image-text model"
+    HEAD = "class names and an image-text model, or an image classifier"
+    TWO_LOGITS = "two or more class names and an image-text model, or an image classifier"
+    LEXICON = "a lexicon and an image-text model"
+    LABELS = "trusted images of two or more labels"
+    PIXELS = "images, not stored embeddings"
+    PATCHES = "a transformers model with a fixed input size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priors:
+    """Text embeddings have unit length. `labels` names the rows of the prompts, or of a classifier's head."""
+
+    unit_length: bool = True
+    labels: tuple[str, ...] = ()
+    head: Head | None = None
+    plain: Array | None = None
+    informative: Array | None = None
+    lexicon: Array | None = None
+    superclasses: tuple[str, ...] = ()
+    has_pixels: bool = False
+    has_patches: bool = False
+
+    def prepare(self, embeddings: Array) -> Array:
+        """Stored embeddings as the features `h` of the formulas."""
+        return prepare(embeddings, unit_length=self.unit_length)
+
+    def met_needs(self, label_count: int) -> set[Need]:
+        names = 0 if self.plain is None else len(self.plain)
+        logits = 0 if self.head is None else len(self.head.bias)
+        met = {
+            Need.NAMES: names >= 1,
+            Need.TWO_NAMES: names >= 2,
+            Need.HEAD: logits >= 1,
+            Need.TWO_LOGITS: logits >= 2,
+            Need.LEXICON: self.lexicon is not None,
+            Need.LABELS: label_count >= 2,
+            Need.PIXELS: self.has_pixels,
+            Need.PATCHES: self.has_patches,
+        }
+        return {need for need, holds in met.items() if holds}
+
+
+def prepare(embeddings: Array, *, unit_length: bool) -> Array:
+    return unit(embeddings) if unit_length else np.asarray(embeddings, dtype=np.float64)
+
+
+def text_head(prompts: Array, logit_scale: float) -> Head:
+    return Head(logit_scale * prompts, np.zeros(len(prompts)))

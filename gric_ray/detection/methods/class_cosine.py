@@ -1,0 +1,47 @@
+"""−max_c cos(A(h − μ), A(μ_c − μ)), where A only damps the directions in which classes vary most."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gric_ray.data.rows import Array, lengths, unit
+from gric_ray.detection.fitting.axes import Whitening
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.priors import Need
+from gric_ray.detection.methods.base import Method
+
+SHRINKAGE = 0.8
+MOST_AXES = 256
+
+
+@dataclass(frozen=True)
+class ClassCosine(Method):
+    """Full whitening would also magnify the quietest directions, which hold compression noise and little else."""
+
+    needs = frozenset({Need.LABELS})
+
+    mean: Array  # (d,)
+    whitening: Whitening
+    directions: Array  # (centres, d)
+
+    @classmethod
+    def fit(cls, fit_inputs: FitInputs) -> Self:
+        statistics = fit_inputs.statistics
+        axes, counts = statistics.within_class_axes, statistics.class_counts
+        whitening = axes.whitening(SHRINKAGE, MOST_AXES)
+        centres = whitening(statistics.class_offsets)
+        # The mean of a rare class is longer by its own error, which would make all its images look off course.
+        gains = np.pad(1 - whitening.damping, (0, len(axes.values) - len(whitening.damping)), constant_values=1)
+        scatter = (
+            whitening.scale**2 * axes.values @ gains**2 * statistics.count / max(statistics.count - len(counts), 1)
+        )
+        squares = lengths(centres) ** 2
+        true_lengths = np.sqrt(np.maximum(squares - scatter / counts, np.maximum(squares / 2, 1e-300)))
+        return cls(statistics.mean, whitening, centres / true_lengths[:, None])
+
+    def score(self, h: Array) -> Array:
+        return -self.cosines(h).max(axis=1)
+
+    def cosines(self, h: Array) -> Array:
+        return unit(self.whitening(h - self.mean)) @ self.directions.T

@@ -1,0 +1,92 @@
+"""The default verdict: Σ_j w_j · softplus(z_j) over a few standardised scores. One recipe for all data."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from gric_ray.data.rows import Array
+from gric_ray.detection.fitting.features import Features
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.methods.base import Method, SharingMethod
+from gric_ray.detection.methods.class_cosine import ClassCosine
+from gric_ray.detection.methods.local_cosine import LocalCosine
+from gric_ray.detection.methods.mahalanobis import MahalanobisLog
+from gric_ray.detection.methods.mcm import McmInformative
+from gric_ray.detection.methods.msp import Msp
+from gric_ray.detection.methods.negative_words import NegativeWords
+from gric_ray.detection.methods.word_knn import WordKnn
+
+PROBE_ROWS = 2000
+FEWEST_A_CLASS = 3
+
+
+@dataclass(frozen=True)
+class Fused(SharingMethod):
+    """Softplus lets one part raise the alarm without the others talking it down.
+
+    Each part is standardised on trusted images that it was fitted without.
+    """
+
+    parts: tuple[Method, ...]
+    weights: Array  # (parts,)
+    centres: Array  # (parts,)
+    spreads: Array  # (parts,)
+    on_sphere: Array  # (parts,) bool: whether a part sees unit-length features
+
+    @classmethod
+    def fit(cls, fit_inputs: FitInputs) -> Self:
+        recipe = _recipe(fit_inputs)
+        sphere = fit_inputs.normalised
+        parts = tuple(method.fit(sphere) for method in recipe)
+        scores = np.zeros((0, len(parts)))
+        for rest, held in sphere.folds():
+            probe = sphere.transform(sphere.split.pool.features[held[:PROBE_ROWS]])
+            scores = np.vstack([scores, np.column_stack([part.refit(rest).score(probe) for part in parts])])
+            if len(scores) >= PROBE_ROWS:
+                break
+        weights = list(recipe.values())
+        spherical = [True] * len(parts)
+        centres, spreads = scores.mean(axis=0), scores.std(axis=0)
+
+        if _head_knows_the_classes(fit_inputs):
+            msp = Msp.fit(fit_inputs)
+            confidence = msp.score(fit_inputs.sample.features[:PROBE_ROWS])
+            parts, weights, spherical = (*parts, msp), [*weights, 0.5], [*spherical, False]
+            centres, spreads = np.append(centres, confidence.mean()), np.append(spreads, confidence.std())
+        return cls(parts, np.array(weights), centres, np.where(spreads > 1e-12, spreads, 1.0), np.array(spherical))
+
+    def refit(self, fit_inputs: FitInputs) -> Self:
+        views = (fit_inputs, fit_inputs.normalised)
+        return replace(
+            self, parts=tuple(p.refit(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True))
+        )
+
+    def score_shared(self, features: Features) -> Array:
+        views = (features, features.on_sphere())
+        scores = np.column_stack(
+            [p.score_shared(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)]
+        )
+        return np.logaddexp(0, (scores - self.centres) / self.spreads) @ self.weights
+
+
+def has_classes(fit_inputs: FitInputs) -> bool:
+    """Whether most images are of a class large enough to have a centre."""
+    counts = fit_inputs.statistics.class_counts
+    return ClassCosine.needs <= fit_inputs.met_needs and bool(
+        2 * counts[counts >= FEWEST_A_CLASS].sum() >= counts.sum()
+    )
+
+
+def _recipe(fit_inputs: FitInputs) -> dict[type[Method], float]:
+    weights: dict[type[Method], float] = {LocalCosine: 2.0, MahalanobisLog: 0.25}
+    weights = {ClassCosine: 2.0} if has_classes(fit_inputs) else weights
+    has_names = NegativeWords.needs <= fit_inputs.met_needs  # then the lexicon has a say already
+    weights |= {WordKnn: 0.25 if has_names else 0.5, NegativeWords: 1.0, McmInformative: 1.0}
+    return {method: weight for method, weight in weights.items() if method.needs <= fit_inputs.met_needs}
+
+
+def _head_knows_the_classes(fit_inputs: FitInputs) -> bool:
+    """A classifier's confidence says something only about images of the classes it was trained on."""
+    is_classifier = fit_inputs.priors.plain is None and Msp.needs <= fit_inputs.met_needs
+    return is_classifier and set(fit_inputs.statistics.labels) <= set(fit_inputs.priors.labels)

@@ -1,0 +1,18 @@
+"""GradNorm (Huang et al., NeurIPS 2021) in closed form: −‖h‖₁ · Σ_c |C·p_c − 1|."""
+
+import numpy as np
+from scipy.special import softmax
+
+from gric_ray.data.rows import Array
+from gric_ray.detection.fitting.priors import Need
+from gric_ray.detection.methods.energy import Energy
+
+
+class GradNorm(Energy):
+    """The L1 norm of the gradient of −Σ_c log p_c with respect to the head's weights, with no backward pass."""
+
+    needs = frozenset({Need.TWO_LOGITS})
+
+    def score(self, h: Array) -> Array:
+        p = softmax(self.head.logits(h), axis=1)
+        return -np.abs(h).sum(axis=1) * np.abs(p.shape[1] * p - 1).sum(axis=1)

@@ -1,0 +1,30 @@
+"""Deep nearest neighbours (Sun et al., ICML 2022): cosine distance to the k-th nearest sampled ID image."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gric_ray.data.rows import Array, unit
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.methods.base import Method
+
+
+def nearest_cosines(h: Array, bank: Array, count: int) -> Array:
+    """(n, count) largest cosines of each row to the unit-length `bank`, the smallest of them first."""
+    count = min(count, len(bank))
+    return np.partition(unit(h) @ bank.T, -count, axis=1)[:, -count:]
+
+
+@dataclass(frozen=True)
+class Knn(Method):
+    bank: Array  # (sample, d) float32
+    k: int
+
+    @classmethod
+    def fit(cls, fit_inputs: FitInputs) -> Self:
+        bank = unit(fit_inputs.sample.features).astype(np.float32)
+        return cls(bank, fit_inputs.settings.neighbours or max(1, len(bank) // 200))
+
+    def score(self, h: Array) -> Array:
+        return 1 - nearest_cosines(h, self.bank, self.k)[:, 0]

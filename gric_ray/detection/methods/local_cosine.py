@@ -1,0 +1,34 @@
+"""`class_cosine` without labels: each sampled image with its ten nearest stands in for a class."""
+
+from typing import Self
+
+import numpy as np
+
+from gric_ray.data.rows import unit
+from gric_ray.detection.fitting.axes import Axes
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.methods.class_cosine import MOST_AXES, SHRINKAGE, ClassCosine
+
+NEIGHBOURS = 10
+MOST_CENTRES = 2000
+
+
+class LocalCosine(ClassCosine):
+    needs = frozenset()
+
+    @classmethod
+    def fit(cls, fit_inputs: FitInputs) -> Self:
+        mean = fit_inputs.statistics.mean
+        centred = fit_inputs.sample.features - mean
+        # A neighbourhood that took in most of a small set would lie at the mean, and have no direction.
+        size, directions = min(NEIGHBOURS, len(centred) // 8) + 1, unit(centred).astype(np.float32)
+        nearest = np.concatenate(
+            [
+                np.argpartition(some @ directions.T, -size, axis=1)[:, -size:].copy()
+                for some in np.array_split(directions[:MOST_CENTRES], 8)
+            ]
+        )
+        centres = np.array([centred[rows].mean(axis=0) for rows in np.sort(nearest, axis=1)])
+        axes = Axes.of_rows((centred[:MOST_CENTRES] - centres) / np.sqrt(len(centres)))
+        whitening = (axes if axes.values.any() else Axes.isotropic(len(mean))).whitening(SHRINKAGE, MOST_AXES)
+        return cls(mean, whitening, unit(whitening(centres)))

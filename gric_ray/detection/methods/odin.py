@@ -1,0 +1,24 @@
+"""ODIN (Liang et al., ICLR 2018): msp at temperature 1000, after a signed-gradient step on the pixels."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.priors import Head, Need
+from gric_ray.detection.methods.base import PixelMethod
+
+
+@dataclass(frozen=True)
+class Odin(PixelMethod):
+    """Only its settings live here: the gradient needs the model, so `encoders/odin.py` computes the score."""
+
+    needs = frozenset({Need.TWO_LOGITS, Need.PIXELS})
+    worst = 0.0
+
+    head: Head
+    temperature: float = 1000.0
+    epsilon: float = 0.0014
+
+    @classmethod
+    def fit(cls, fit_inputs: FitInputs) -> Self:
+        return cls(fit_inputs.head)

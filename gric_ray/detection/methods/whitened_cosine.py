@@ -1,0 +1,16 @@
+"""−max_c cos(A(h − μ), A(μ_c − μ)), with A the whitening of `mahalanobis`."""
+
+from gric_ray.data.rows import Array, lengths
+from gric_ray.detection.fitting.features import Features
+from gric_ray.detection.fitting.priors import Need
+from gric_ray.detection.methods.mahalanobis import Mahalanobis
+
+
+class WhitenedCosine(Mahalanobis):
+    """Asks whether an image points at a class. Unlike a distance, the angle ignores how noisy the image is."""
+
+    needs = frozenset({Need.LABELS})
+
+    def score_shared(self, features: Features) -> Array:
+        z, products = self.whiten(features)
+        return -(products / lengths(self.centres)).max(axis=1) / lengths(z)

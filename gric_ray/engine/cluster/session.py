@@ -1,0 +1,128 @@
+"""Starts or joins Ray. A Ray started here listens on loopback only and asks nothing of the network."""
+
+import importlib
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from gric_ray.engine.cluster.fast_start import nothing, quick_start, replaced
+from gric_ray.engine.cluster.faults import in_one_line, require_room_for_ray, watching_the_disk
+from gric_ray.errors import InputError, first_line
+
+_TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors trip an error line about their arguments
+}
+_ours: set[str] = set()
+
+
+def cluster_address(address: str | None) -> str | None:
+    """None means a local Ray. `ray job submit` sets RAY_ADDRESS."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+@contextmanager
+def environment(address: str | None) -> Iterator[None]:
+    """Variables for the driver and the workers it starts, where the user has not set them."""
+    wanted = dict(_QUIET)
+    if not ray.is_initialized() and cluster_address(address) is None:
+        # On a cluster, the instance role behind the metadata address is how workers reach S3.
+        wanted["AWS_EC2_METADATA_DISABLED"] = wanted["NO_GCE_CHECK"] = "true"
+        # Or Ray writes a token into the home folder.
+        wanted["RAY_AUTH_TOKEN"] = _TOKEN
+    with _variables({name: value for name, value in wanted.items() if name not in os.environ}):
+        yield
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Afterwards the environment is as it was, whatever Ray set meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> None:
+    """`ray.init` for one machine, on loopback, with no request to cloud metadata addresses."""
+    from ray._private import node, ray_constants
+
+    require_room_for_ray()
+    with (
+        environment("local"),
+        _variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
+        # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
+        replaced(node.Node, "start_api_server", nothing),
+        quick_start(meanwhile),
+    ):
+        # Nothing reads the metrics or task events of this Ray, and keeping them takes CPU from the model.
+        idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+        # Ray ends a spare worker after a second, and the next one takes two to import its libraries again.
+        idle["idle_worker_killing_time_threshold_ms"] = 120_000
+        ray.init("local", include_dashboard=False, _system_config=idle, **options)
+    _ours.add(ray.get_runtime_context().get_session_name())
+
+
+def is_ours() -> bool:
+    """Whether `start_local` started this Ray, so that no pipeline of the user's shares it."""
+    return ray.get_runtime_context().get_session_name() in _ours
+
+
+@contextmanager
+def session(address: str | None, *, encodes: bool = False) -> Iterator[None]:
+    """Use the caller's Ray if there is one, and leave it running."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            with _no_stderr():
+                _connect(cluster_address(address), partial(importlib.import_module, "ray.data") if encodes else nothing)
+            if cluster_address(address) is None:
+                stack.enter_context(watching_the_disk())
+        stack.enter_context(in_one_line())
+        yield
+
+
+@contextmanager
+def _no_stderr() -> Iterator[None]:
+    """Ray's C++ announces itself on the file descriptor, past Python's logging. A failure still raises."""
+    with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+def _connect(address: str | None, meanwhile: Callable[[], object] = nothing) -> None:
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        start_local(meanwhile, **quiet)
+        return
+    if "://" in address:
+        raise InputError(f"give --address as HOST:PORT or auto, or use `ray job submit --address {address}`")
+    # A submitted job may bring modules of its own, and Ray refuses to merge two such lists.
+    has_modules = '"py_modules"' in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+    try:
+        if address != "auto":  # Ray would keep trying a dead address for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
+        ray.init(address, runtime_env={} if has_modules else {"py_modules": [str(Path(__file__).parents[2])]}, **quiet)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Ray cluster at {address}: {first_line(error)}") from error

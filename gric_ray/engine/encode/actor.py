@@ -1,0 +1,175 @@
+"""The actor that holds the model, for whole jobs and for a user's own Dataset alike."""
+
+import gc
+import itertools
+import logging
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.embeddings.columns import unusable
+from gric_ray.data.rows import Array
+from gric_ray.engine.cluster.resources import Pool
+from gric_ray.engine.encode.batcher import Batcher
+from gric_ray.engine.timer import StageTimer
+from gric_ray.errors import BadImageError, GricRayError, first_line
+from gric_ray.models.encoder import Runtime
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+Outcome = Array | BadImageError
+Feed = Callable[[pa.Table, "EncodingActor"], pa.Table]
+
+_EXIT_SECONDS = 10
+_TABLES_AT_ONCE_ON_GPU = 8
+_PAUSES = (0.0, 1.0)  # seconds before each further try
+
+
+class MachineFaultError(GricRayError):
+    """Memory or the device gave out, and went on doing so. No image is to blame."""
+
+
+def with_retries(action: Callable[[], T], what: str, faults: type[Exception] = MemoryError) -> T:
+    for pause in (*_PAUSES, None):
+        try:
+            return action()
+        except GricRayError:
+            raise
+        except faults as error:
+            reason = first_line(error)
+        if pause is not None:
+            gc.collect()  # outside the handler, whose traceback would keep what failed
+            time.sleep(pause)
+    raise MachineFaultError(f"{what} keeps failing ({reason})")
+
+
+def actor_options(pool: Pool, cpus: float, *, queues: bool = True) -> dict[str, Any]:
+    """Ray Data hands out work ten times a second, so an actor `queues` the next; and a pool grows only if they do."""
+    at_once = _TABLES_AT_ONCE_ON_GPU if pool.gpus else 1
+    threads: dict[str, Any] = {"max_concurrent_calls_per_actor": at_once, "enable_true_multi_threading": True}
+    compute = ray.data.ActorPoolStrategy(
+        min_size=pool.fewest,
+        max_size=pool.most,
+        max_tasks_in_flight_per_actor=at_once * (2 if queues or pool.fewest < pool.most else 1),
+        **threads if pool.gpus else {},
+    )
+    return {"compute": compute, "num_cpus": cpus, "num_gpus": pool.gpus or None, "batch_format": "pyarrow"}
+
+
+class EncodingActor:
+    """`feed` takes the images out of a table, has them embedded, and makes the table that goes on.
+
+    A GPU's actor works on several tables at once, and `fills` batches of that size from all of them.
+    """
+
+    def __init__(self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed, fills: int | None = None) -> None:
+        self.decoder = decoder
+        self._start, self._feed, self._fills = start, feed, fills
+        # Started on first use, because an error in __init__ would reach the driver only as a dead actor.
+        self._runtime: Runtime | None = None
+        self._batcher: Batcher[Outcome, Outcome] | None = None
+        self._lock = threading.Lock()
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            # Ray Data drops this object as its actor ends. Now and then Ray then hangs in its own teardown, and the
+            # process would outlive the job with the model's memory. The alarm ends it.
+            weakref.finalize(self, signal.alarm, _EXIT_SECONDS)
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        return self._feed(table, self)
+
+    def ready(self, timer: StageTimer) -> Runtime:
+        with self._lock:
+            if self._runtime is None:
+                with timer("loading"):
+                    self._runtime = with_retries(self._start, "loading the model")
+                    if self._fills:
+                        run, most = partial(self._embed, self._runtime), self._runtime.batch_size
+                        self._batcher = Batcher(run, min(self._fills, most), most, _TABLES_AT_ONCE_ON_GPU)
+                    else:
+                        self.decoder.warm_up()
+            return self._runtime
+
+    def embed(self, images: Iterable[Outcome], timer: StageTimer) -> list[Outcome]:
+        """A vector for each image, or why it has none."""
+        runtime, waiting, outcomes = self.ready(timer), iter(images), list[Outcome]()
+        if self._batcher:
+            outcomes = list(waiting)
+            vectors, seconds = self._batcher([image for image in outcomes if isinstance(image, np.ndarray)])
+            timer.seconds["model"] += seconds
+            return _in_place_of_images(outcomes, vectors)
+        while batch := list(itertools.islice(waiting, runtime.batch_size)):
+            with timer("model"):
+                outcomes += self._embed(runtime, batch)
+        return outcomes
+
+    def _embed(self, runtime: Runtime, batch: Sequence[Outcome]) -> list[Outcome]:
+        images = [image for image in batch if isinstance(image, np.ndarray)]
+        if not images:
+            return list(batch)
+        try:
+            # Each runtime has errors of its own for a device that fails.
+            vectors = with_retries(lambda: runtime(images), "the model", Exception)
+        except BadImageError:  # the device's JPEG decoder cannot tell its own faults from the file's
+            log.warning("The GPU failed to decode some JPEGs, so their batches were decoded on the CPU (--gpu-decode).")
+            return self._embed(runtime, [self.decoded_here(image) for image in batch])
+        if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):  # once more, in case it was the device
+            vectors = with_retries(lambda: runtime(images), "the model", Exception)
+            reasons = zip(vectors, unusable(vectors), strict=True)
+            return _in_place_of_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
+        return _in_place_of_images(batch, vectors)
+
+    def decoded_here(self, image: Outcome) -> Outcome:
+        if isinstance(image, BadImageError) or image.ndim > 1:
+            return image
+        try:
+            return with_retries(lambda: self.decoder.on_cpu(image.tobytes()), "decoding")
+        except BadImageError as error:
+            return error
+
+
+def _in_place_of_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> list[Outcome]:
+    results = iter(results)
+    return [next(results) if isinstance(outcome, np.ndarray) else outcome for outcome in outcomes]
+
+
+def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """How decoded images travel to a GPU's actor."""
+    pixels = [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes]
+    return {
+        "problem": _reasons(outcomes),
+        "pixels": pa.array(pixels, pa.large_binary()),
+        "is_jpeg": pa.array([isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes], pa.bool_()),
+    }
+
+
+def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator[Outcome]:
+    shape = (*decoder.preprocessing.crop, 3)
+    problems, are_jpegs = columns["problem"].to_pylist(), columns["is_jpeg"].to_pylist()
+    for problem, is_jpeg, pixels in zip(problems, are_jpegs, columns["pixels"], strict=True):
+        if problem:
+            yield BadImageError(problem)
+        else:
+            yield np.frombuffer(pixels.as_buffer(), np.uint8).reshape(-1 if is_jpeg else shape)
+
+
+def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.Array]:
+    """The vectors, with zeros for an image that failed, and the reasons."""
+    vectors = np.zeros((len(outcomes), dimensions), np.float32)
+    if good := [row for row, outcome in enumerate(outcomes) if isinstance(outcome, np.ndarray)]:
+        vectors[good] = np.array([outcomes[row] for row in good])
+    return vectors, _reasons(outcomes)
+
+
+def _reasons(outcomes: Sequence[Outcome]) -> pa.Array:
+    return pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string())

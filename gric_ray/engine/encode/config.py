@@ -1,0 +1,72 @@
+"""How images become vectors in one job: the model, its precision, the decoder and the pool that runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.decoding.levels import Levels
+from gric_ray.data.embeddings.spec import FIRST_RECIPE, EncoderSpec
+from gric_ray.engine.cluster import worker_warnings
+from gric_ray.engine.cluster.resources import Cluster, Pool
+from gric_ray.models.devices import CPU, CUDA
+from gric_ray.models.encoder import Encoder, Runtime
+from gric_ray.settings import Settings
+
+# torch.compile takes about a minute, which a GPU earns back over some million images.
+COMPILE_FROM_IMAGES_AN_ACTOR = 2_000_000
+
+SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
+
+
+@dataclass(frozen=True)
+class EncodingConfig:
+    """`start` makes the runtime on a worker; another one gives other vectors from the same pixels."""
+
+    spec: EncoderSpec
+    weight_bytes: int
+    gpus: float
+    settings: Settings
+    start: Callable[[Encoder], Runtime] = Encoder.start
+    measures: bool = False
+    device: str = CPU  # the CPU even with `gpus`, where torch cannot use them
+
+    @property
+    def decoder(self) -> Decoder:
+        settings = self.settings
+        # The first int8 recipe keeps the fast pixels on which its detectors were calibrated.
+        is_slow = self.device == CPU and (self.spec.precision == "bf16" or self.spec.recipe != FIRST_RECIPE)
+        model_dominates = (is_slow or self.spec.precision == "fp32") and self.weight_bytes >= SMALL_MODEL_BYTES
+        return Decoder(
+            self.spec.preprocessing,
+            settings.max_pixels,
+            settings.max_bytes,
+            leave_jpegs=bool(settings.gpu_decode and self.device == CUDA and not self.spec.preprocessing.patch),
+            fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
+            timeout=settings.decode_timeout,
+            measures=self.measures,
+            levels=self.spec.levels,
+        )
+
+    def with_levels(self, levels: Levels | None) -> "EncodingConfig":
+        return replace(self, spec=replace(self.spec, levels=levels))
+
+    def pool(self) -> Pool:
+        pool = Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
+        if (asked := self.settings.actor_range) and pool.most < asked[0]:
+            worker_warnings.tell(f"--actors asks for {asked[0]} encoders, and this machine has room for {pool.most}.")
+        return pool
+
+    def fills(self, pool: Pool) -> int | None:
+        return self.settings.batch_size if pool.gpus else None
+
+    def starter(self, pool: Pool, images: int) -> Callable[[], Runtime]:
+        is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.most
+        encoder = Encoder(
+            spec=self.spec,
+            threads=max(pool.cpus, 1),
+            on_gpu=self.device != CPU,
+            batch_size=self.settings.batch_size,
+            compile=self.device == CUDA and {"off": False, "auto": is_long, "on": True}[self.settings.compile],
+        )
+        return partial(self.start, encoder)

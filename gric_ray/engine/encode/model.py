@@ -1,0 +1,66 @@
+"""Picks a model, and runs its text tower on the cluster."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gric_ray.data.decoding.levels import joined
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.rows import Array
+from gric_ray.data.vocabulary.classes import Vocabulary
+from gric_ray.data.vocabulary.prompts import Prompt
+from gric_ray.engine.cluster import resources
+from gric_ray.engine.cluster.tasks import run_on_worker, wait_for_a_worker
+from gric_ray.engine.encode.selection import SLIVER_OF_A_GPU, threads_for_one_task
+from gric_ray.errors import InputError
+from gric_ray.models.fit_setup import FitSetup, build_fit_setup
+from gric_ray.models.model import Model, describe
+from gric_ray.models.text import encode_texts
+from gric_ray.settings import DEFAULT_MODEL, NONE, Settings
+
+log = logging.getLogger(__name__)
+
+
+def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
+    """The model that was asked for, else the one on record, else the default."""
+    if settings.model == NONE:
+        raise InputError("images need a model, and --model is none")
+    if settings.model is None and recorded:
+        model = describe(recorded.model, recorded.revision)
+    else:
+        model = describe(settings.model or DEFAULT_MODEL)
+    if recorded and not model.spec.is_model_of(recorded):
+        raise InputError(f"this needs embeddings of {recorded}, and {model.spec.model} is another model")
+    return model
+
+
+def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
+    """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
+    if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
+        raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
+    joined(ours.levels, theirs.levels, f"{what} does not suit the detector")
+    if ours.precision != theirs.precision:
+        return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
+    if ours.recipe != theirs.recipe:
+        return f"{what} and the detector round to int8 in two ways: the false-alarm rate is approximate."
+    return None
+
+
+def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[..., Array]:
+    """Runs the text tower on a worker, and on part of a GPU where one is there already."""
+
+    def encode(texts: list[str], *, rough: bool = False) -> Array:
+        log.info("Encoding %s %s; they are cached for this model", f"{len(texts):,}", "words" if rough else "prompts")
+        known = resources.Cluster.now()
+        gpus = min(known.gpu_share(settings), SLIVER_OF_A_GPU) if known.total("GPU") else 0
+        wait_for_a_worker(gpus=gpus)
+        work = partial(encode_texts, spec, texts, threads_for_one_task(), on_gpu=bool(gpus), rough=rough)
+        return run_on_worker(work, gpus=gpus, alone=True)
+
+    return encode
+
+
+def fit_setup_for(
+    model: Model, vocabulary: Vocabulary, labels: set[str], prompts: Sequence[Prompt], settings: Settings
+) -> FitSetup:
+    return build_fit_setup(model, prompts, vocabulary.lexicon, labels, settings, text_encoder(model.spec, settings))

@@ -1,0 +1,54 @@
+"""What the driver does while a pass runs: shows progress and workers' warnings, asks for nodes, explains a stall."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.data.exceptions import ExecutionTimeoutError
+
+from gric_ray.engine.cluster import worker_warnings
+from gric_ray.engine.cluster.autoscaling import asking_for
+from gric_ray.engine.cluster.faults import in_one_line
+from gric_ray.engine.cluster.progress import progress
+from gric_ray.engine.cluster.resources import Pool
+from gric_ray.engine.cluster.stalls import Stall, room_for
+from gric_ray.engine.encode.attempts import Totals
+
+
+@contextmanager
+def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[None]:
+    told = set[str]()
+
+    def count() -> int:
+        totals: Totals = ray.get(tracker.totals.remote())
+        worker_warnings.tell(*(message for message in totals.notices if message not in told))
+        told.update(totals.notices)
+        return totals.images
+
+    def waits_for() -> str:
+        return _awaited(ray.get(tracker.under_way.remote()), ray.get(tracker.totals.remote()), pool)
+
+    try:
+        with (
+            asking_for(pool.wanted, pool.needs),
+            progress("Encoding", known, count, unlisted=unlisted, waits_for=waits_for),
+            in_one_line(),
+        ):
+            yield
+    except ExecutionTimeoutError:
+        raise Stall().error(waits_for()) from None
+    if count() and (used := ray.get(tracker.totals.remote()).encoders) < pool.wanted:
+        worker_warnings.tell(
+            f"Only {used} of the {pool.wanted} encoders that --actors asks for found room while there was work."
+        )
+
+
+def _awaited(under_way: set[str], totals: Totals, pool: Pool) -> str:
+    if "encode" in under_way:
+        return "the encoders to finish their images" if totals.encoders else "the model to be fetched and loaded"
+    if "decode" in under_way:
+        return "images to be read and decoded"
+    if "read" in under_way and all(map(ray.cluster_resources().get, pool.needs)):
+        return "the sources to be read" if totals.encoders else "the sources to be read, or an encoder to start"
+    return f"the output to be written, or {room_for(pool.needs)}" if totals.encoders else room_for(pool.needs)

@@ -1,0 +1,165 @@
+"""One pass over the shards that have work left, for all sets at once, as one lazy Ray Data plan."""
+
+import contextlib
+import logging
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+import ray.data
+
+from gric_ray.data.sources.kinds import CONTAINERS
+from gric_ray.engine.cluster import resources
+from gric_ray.engine.cluster.fast_start import lone_data
+from gric_ray.engine.cluster.session import is_ours
+from gric_ray.engine.cluster.stalls import Stall
+from gric_ray.engine.cluster.tasks import FEW_ROWS
+from gric_ray.engine.encode.actor import EncodingActor, actor_options
+from gric_ray.engine.encode.attempts import Totals, running_tracker
+from gric_ray.engine.encode.chunks import decode_chunk, encode_chunk
+from gric_ray.engine.encode.config import EncodingConfig
+from gric_ray.engine.encode.monitor import monitored
+from gric_ray.engine.encode.sink import ShardSink
+from gric_ray.engine.encode.source import CHUNK_DATA_BYTES, Chunking, ShardSource, chunks_of
+from gric_ray.engine.encode.targets import ShardTask
+from gric_ray.models.devices import CPU
+from gric_ray.results.lease import Lease
+
+_CHUNK_PIXEL_BYTES = 40 << 20
+_LARGEST_CHUNK = 4096
+_MOST_WRITES = 50_000  # the driver keeps a record of each
+# Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
+_LIGHT_TASK_CPUS = 0.05
+
+
+@dataclass(frozen=True)
+class Pass:
+    totals: Totals
+    pool: resources.Pool
+    asked_at: float
+    device: str
+
+    def facts(self, images: int) -> dict[str, Any]:
+        """For run.json."""
+        totals, pool = self.totals, self.pool
+        started, actors = min(totals.started, time.time()), min(max(totals.encoders, 1), pool.most)
+        feeders = max(resources.cpu_count() - actors * pool.cpus, 1) if pool.gpus else actors
+        load = {stage: totals.seconds[stage] / feeders for stage in ("reading", "decoding")}
+        load["model"] = totals.seconds["model"] / actors
+        return {
+            "images": images,
+            "actors": actors,
+            "device": "cpu" if self.device == CPU else "gpu",
+            "started_at": started,
+            "start_up_seconds": started - self.asked_at,
+            "images_per_second": totals.images / max(totals.finished - started, 1e-6),
+            "worker_seconds": dict(totals.seconds),
+            "limit": max(load, key=load.__getitem__),
+        }
+
+
+def run_pass(
+    work: Sequence[ShardTask], known: int, encoding: EncodingConfig, tolerated: Mapping[str, float], lease: Lease
+) -> Pass:
+    """`known` counts the images of the shards that are listed. The ledger can end the pass early."""
+    guess, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
+    chunking = _chunking(encoding, pool, guess)
+    chunks = max(len(work), math.ceil(guess / min(chunking.smallest, chunking.largest)))
+    if not unlisted:
+        pool = pool.for_at_most(chunks)
+    has_data = any(task.target.kind in CONTAINERS for task in work)
+    feeders = max(pool.most, resources.cpu_count() // 2) if pool.gpus else pool.most
+    chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
+    asked_at = time.time()
+
+    with running_tracker() as tracker, _configured((24 if pool.gpus else 8) * feeders * chunk_bytes, pool):
+        if guess <= FEW_ROWS and not has_data:  # a few lines of a listing are not worth a worker's start
+            dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
+        else:
+            source = ShardSource(work, chunking, encoding.settings.max_bytes, tracker)
+            readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
+            dataset = ray.data.read_datasource(
+                source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
+            )
+        if pool.gpus:
+            dataset = dataset.map_batches(
+                decode_chunk,
+                fn_args=[encoding.decoder, tracker],
+                batch_size=1,
+                batch_format="pyarrow",
+                num_cpus=_leaving_room(1),
+            )
+        dataset = dataset.map_batches(
+            EncodingActor,
+            fn_constructor_args=[
+                encoding.starter(pool, guess),
+                encoding.decoder,
+                partial(encode_chunk, tracker),
+                encoding.fills(pool),
+            ],
+            batch_size=1,
+            # With few chunks, the first actor to be ready would queue another's share.
+            **actor_options(pool, _leaving_room(pool.cpus), queues=chunks > 2 * pool.most),
+        )
+        stores = {task.target.name: task.target.store for task in work}
+        sink = ShardSink(stores, tolerated, lease, tracker, math.ceil(guess / chunking.largest / _MOST_WRITES))
+        with monitored(tracker, pool, known, unlisted):
+            dataset.write_datasink(
+                sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(feeders / 2)
+            )
+        return Pass(ray.get(tracker.totals.remote()), pool, asked_at, encoding.device)
+
+
+def _leaving_room(cpus: int) -> float:
+    return max(cpus - 2 * _LIGHT_TASK_CPUS, 0)
+
+
+def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Chunking:
+    """A chunk outlasts its fixed costs, and is stored within seconds. A model's time goes with its size."""
+    fitting = int(np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _LARGEST_CHUNK))
+    if pool.gpus:
+        return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.most)
+    smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
+    largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MOST_WRITES)
+    in_minutes = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
+    return Chunking(smallest, int(min(largest, in_minutes, _LARGEST_CHUNK)), pool.most)
+
+
+@contextlib.contextmanager
+def _configured(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
+    context = ray.data.DataContext.get_current().copy()
+    # By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store.
+    context.target_max_block_size = context.target_min_block_size = 1
+    limits = context.execution_options.resource_limits
+    context.execution_options.resource_limits = limits.copy(object_store_memory=waiting_bytes)
+    if pool.wanted:  # these actors were asked for by number, so they start as room comes, busy or not
+        context.autoscaling_config = replace(
+            context.autoscaling_config,
+            actor_pool_util_upscaling_threshold=1e-3,
+            actor_pool_util_downscaling_threshold=-1,
+        )
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.raise_original_map_exception = True
+    context.issue_detectors_config.detectors = []  # they ask the dashboard
+    context.execution_no_progress_timeout_s = Stall().timeout
+    # Off, not just off the console: on a full disk every line for its log files would print a traceback.
+    log = logging.getLogger("ray.data")
+    level = log.level
+    log.setLevel(logging.CRITICAL + 1)
+    try:
+        with (
+            ray.data.DataContext.current(context),
+            lone_data() if is_ours() else contextlib.nullcontext(),
+            warnings.catch_warnings(),
+        ):
+            # Its advice, when there are fewer shards than workers, is for whoever wrote the plan.
+            warnings.filterwarnings("ignore", "The (minimum|maximum) number of concurrent")
+            yield
+    finally:
+        log.setLevel(level)

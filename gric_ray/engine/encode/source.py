@@ -1,0 +1,126 @@
+"""The Datasource: on a worker, a shard is listed, compared with its stored rows, read, and cut into chunks."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from gric_ray.data.sources.base import LISTING, Container, Contents, Item, Sequential, to_items, to_table
+from gric_ray.data.sources.kinds import CONTAINERS
+from gric_ray.engine.encode.attempts import Attempt
+from gric_ray.engine.encode.chunks import Chunk
+from gric_ray.engine.encode.targets import ShardTask
+from gric_ray.results.checkpoints.matching import RowMatcher
+from gric_ray.results.checkpoints.store import read_rows
+
+CHUNK_DATA_BYTES = 16 << 20
+
+_MOST_READ_TASKS = 4096  # the driver keeps each one until the pass ends
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Chunks shrink as the work runs out, so that all actors finish together."""
+
+    smallest: int
+    largest: int
+    actors: int
+
+    def sizes(self, left: int) -> Iterator[int]:
+        while True:
+            size = min(max(left // (4 * self.actors), self.smallest), self.largest)
+            yield size
+            left -= size
+
+
+class ShardSource(Datasource):
+    def __init__(self, work: Sequence[ShardTask], chunking: Chunking, most_bytes: int, tracker: Any) -> None:
+        super().__init__()
+        step = -(-len(work) // _MOST_READ_TASKS)
+        read = partial(_read, chunking, most_bytes, tracker)
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
+        self.tasks = [ReadTask(partial(read, work[at : at + step]), unknown) for at in range(0, len(work), step)]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
+        return self.tasks
+
+
+def chunks_of(work: Sequence[ShardTask], chunking: Chunking, most_bytes: int) -> Iterator[pa.Table]:
+    for task in work:
+        since = time.perf_counter()
+        for number, items in enumerate(_pieces(task, chunking.sizes(task.left), most_bytes)):
+            seconds = {"reading": time.perf_counter() - since}
+            yield Chunk(task.target.name, task.shard.key, number, items, seconds).to_row()
+            since = time.perf_counter()
+
+
+def _read(chunking: Chunking, most_bytes: int, tracker: Any, work: Sequence[ShardTask]) -> Iterator[pa.Table]:
+    attempt = Attempt(tracker, f"read {work[0].target.name} {work[0].shard.key}")
+    for chunk in chunks_of(work if not attempt.is_stopped else (), chunking, most_bytes):
+        yield chunk
+        if ray.get(tracker.totals.remote()).is_stopped:
+            break
+    attempt.end()
+
+
+def _pieces(task: ShardTask, sizes: Iterator[int], most_bytes: int) -> Iterator[pa.Table]:
+    source = CONTAINERS.get(task.target.kind)
+    if source is None:
+        pending, start = _pending(task), 0
+        while start < len(pending):
+            yield (piece := pending.slice(start, next(sizes)))
+            start += len(piece)
+        return
+    if isinstance(source, Sequential) and task.shard.unlisted:
+        images = _scanned(source, task, most_bytes)
+    else:
+        images = _fetched(source, to_items(_pending(task)), most_bytes)
+    for size in sizes:
+        some, weight = [], 0
+        for item, data in itertools.islice(images, size):
+            some.append((item, data) if isinstance(data, bytes) else (item._replace(problem=str(data)), b""))
+            if (weight := weight + len(some[-1][1])) >= CHUNK_DATA_BYTES:
+                break
+        if not some:
+            return
+        yield to_table(item for item, _ in some).append_column(
+            "data", pa.array([d for _, d in some], pa.large_binary())
+        )
+
+
+def _pending(task: ShardTask) -> pa.Table:
+    target = task.target
+    items = target.listings.load(task.shard.key).items.select(LISTING.names)
+    return items.filter(RowMatcher.of(items, task.shard_files, target.store.attempt, target.keep).pending)
+
+
+def _fetched(source: Container, items: list[Item], most_bytes: int) -> Iterator[tuple[Item, Contents]]:
+    """An item that is refused anyway goes on unread, to get its error row where the others do."""
+    readable = [not item.problem and item.size <= most_bytes for item in items]
+    contents = source.read(list(itertools.compress(items, readable)))
+    return ((item, next(contents) if read else b"") for item, read in zip(items, readable, strict=True))
+
+
+def _scanned(source: Sequential, task: ShardTask, most_bytes: int) -> Iterator[tuple[Item, Contents]]:
+    """One read gives both the images and the listing."""
+    assert task.shard.unlisted
+    seen = {id_ for rows in read_rows(task.shard_files.embeddings, ["id"]) for id_ in rows["id"].to_pylist()}
+    scan = source.scan(task.shard.unlisted, lambda item: item.id not in seen and item.size <= most_bytes)
+    try:
+        while True:
+            yield (image := next(scan))
+            seen.add(image[0].id)
+    except StopIteration as end:
+        index = end.value
+    task.target.listings.save(task.shard.key, index)
+    yield from _fetched(source, [item for item in to_items(index.items) if item.id not in seen], most_bytes)

@@ -1,0 +1,195 @@
+"""The auditing stage: copies first, so that they count once; then a jury from a sample; then each image's findings."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.auditing.duplicate_groups import MEMBER, choose_best_copies, members_of
+from gric_ray.auditing.ensemble import FoldEnsemble
+from gric_ray.auditing.findings import count_findings, own_findings, score_images, with_copies
+from gric_ray.auditing.quality import QualityBaseline
+from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
+from gric_ray.data.embeddings.stored import among
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, hash_ids
+from gric_ray.detection.fitting.feedback import Feedback
+from gric_ray.detection.fitting.folds import POOL_ROWS, SAMPLE_ROWS
+from gric_ray.detection.fitting.priors import Priors
+from gric_ray.engine.cluster.tasks import map_for
+from gric_ray.engine.stages.duplicate_search import CopySearch
+from gric_ray.engine.stages.partitions import Partition
+from gric_ray.io import tables
+from gric_ray.results.audits import findings_url
+from gric_ray.results.failures import cause, write_failures
+from gric_ray.results.folder import Output
+from gric_ray.settings import Settings
+
+_A_CLASS, _STATS_PER_SET, _FEWEST_FOR_NORMS = 25, 2000, 30
+
+
+@dataclass(frozen=True)
+class Audited:
+    """One set's `counts` are by kind of finding, with `audited` and `clean`."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
+    has_pixels: bool = False
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`find_copies` and then `judge`. They may run in different processes, and hold a few numbers for each copy."""
+
+    partitions: Sequence[Partition]
+    output: Output
+
+    @property
+    def rows(self) -> int:
+        return sum(partition.embeddings.rows for partition in self.partitions)
+
+    def find_copies(self) -> None:
+        tables.remove_parts(self.output.work)
+        members = members_of(CopySearch(self.output.work, map_for(self.rows)).links(self.partitions))
+        tables.remove_parts(self.output.work)
+        tables.write_table(self._work("members"), pa.table({name: members[name] for name in MEMBER.names or ()}))
+
+    def judge(
+        self,
+        labels: Counter[str],
+        priors: Priors,
+        settings: Settings,
+        groupings: Mapping[str, Grouping | None],
+        feedback: Feedback | None,
+    ) -> tuple[dict[str, Audited], bool]:
+        """Also returns whether there were images enough to look for strays and wrong labels."""
+        parallel_map, light = map_for(self.rows), replace(self, partitions=())
+        members = tables.read_table(self._work("members"))
+        keys = members["key"].to_numpy()
+        work = [(partition, _own(members, partition.span(keys))) for partition in self.partitions]
+        sample, grouping, norms = self._sample(work, labels, settings.seed, groupings)
+        ensemble = FoldEnsemble.fit(sample, priors, settings, grouping, feedback)
+        del sample
+
+        examined = list(parallel_map(partial(light._examine, ensemble, norms), work))
+        copies = choose_best_copies(pa.concat_tables(ranked for ranked, _ in examined))
+        results = {name: Audited(has_pixels=bool(some.limits.any())) for name, some in norms.items()}
+        finished = parallel_map(
+            light._finish, ((partition, _own(copies, partition.span(keys))) for partition in self.partitions)
+        )
+        for partition, (_, failures), counts in zip(self.partitions, examined, finished, strict=True):
+            results[partition.set_name].counts.update(counts)
+            results[partition.set_name].failures.update(failures)
+        tables.remove_parts(self.output.work)
+        return results, ensemble is not None
+
+    def _work(self, *name: object) -> str:
+        return tables.part_url(self.output.work, name)
+
+    def _sample(
+        self,
+        work: Sequence[tuple[Partition, pa.Table]],
+        labels: Counter[str],
+        seed: int,
+        groupings: Mapping[str, Grouping | None],
+    ) -> tuple[Batch, Grouping | None, dict[str, QualityBaseline]]:
+        """A fair sample of distinct, readable pictures, with more of each rare class. Its ids are keys."""
+        later_copies = sum(int(pc.sum(pc.not_equal(own["key"], own["group"]), min_count=0).as_py()) for _, own in work)
+        fair, each = (
+            SAMPLE_ROWS / max(self.rows - later_copies, 1),
+            min(_A_CLASS, (POOL_ROWS // 2) / max(len(labels), 1)),
+        )
+        chances = {label: max(fair, each / count) for label, count in labels.items()}
+        sizes = sum((Counter({partition.set_name: partition.embeddings.rows}) for partition, _ in work), Counter[str]())
+        drawn = list(map_for(self.rows)(partial(_draw, chances, sizes, seed), work))
+        image_stats, groups = dict[str, Array](), dict[int, str]()
+        for name in groupings:
+            own = [some for (partition, _), some in zip(work, drawn, strict=True) if partition.set_name == name]
+            image_stats[name] = np.concatenate([some for *_, some in own])
+            if grouping := groupings[name]:
+                named = grouping(Batch.concatenate([rows for rows, *_ in own]))
+                groups |= zip(np.concatenate([keys for _, keys, _ in own]).tolist(), named, strict=True)
+        everything = np.concatenate(list(image_stats.values()))
+        norms = {
+            name: QualityBaseline.of(everything if 0 < len(some) < _FEWEST_FOR_NORMS else some)
+            for name, some in image_stats.items()
+        }
+        readable = [
+            Batch(keys, rows.labels, rows.features)[~norms[partition.set_name].are_unreadable(_stats(rows))]
+            for (partition, _), (rows, keys, _) in zip(work, drawn, strict=True)
+        ]
+        return Batch.concatenate(readable), partial(_named_groups, groups) if groups else None, norms
+
+    def _examine(
+        self, ensemble: FoldEnsemble | None, norms: Mapping[str, QualityBaseline], work: tuple[Partition, pa.Table]
+    ) -> tuple[pa.Table, Counter[str]]:
+        """Stores what is found of each image alone. Returns what ranks those that have copies."""
+        partition, members = work
+        rows, failures = partition.read()
+        write_failures(self.output.folder("errors", partition.set_name), failures, partition.number)
+        keys, places = partition.keys(len(rows)), _places(members)
+        keys[places] = members["group"].to_numpy()
+        audit_scores = score_images(ensemble, Batch(keys, rows.labels, rows.features))
+        own = own_findings(rows, audit_scores, _stats(rows), norms[partition.set_name])
+        tables.write_table(self._work("own", partition.number), own)
+        theirs = partition.columns.of(rows, partition.embeddings)
+        tables.write_table(self._work("theirs", partition.number), pa.table({"id": own["id"]} | theirs))
+        copies = own.take(places)
+        ranked = {name: members[name] for name in members.column_names}
+        ranked |= {name: copies[name] for name in ("id", "label", "faults", "bytes")}
+        ranked |= {
+            "set": pa.repeat(partition.set_name, len(copies)),
+            "pixels": pc.multiply(copies["width"], copies["height"]),
+        }
+        return pa.table(ranked), Counter(cause(reason) for _, reason in failures)
+
+    def _finish(self, work: tuple[Partition, pa.Table]) -> Counter[str]:
+        partition, copies = work
+        own = tables.read_table(self._work("own", partition.number))
+        aligned = copies.take(pc.index_in(pa.array(partition.keys(len(own))), copies["key"]))
+        findings = with_copies(own, aligned, partition.set_name)
+        theirs = tables.read_table(self._work("theirs", partition.number))
+        for name in theirs.column_names[1:]:
+            findings = findings.append_column(name, theirs[name])
+        tables.write_table(findings_url(self.output, partition.set_name, partition.embeddings), findings)
+        return count_findings(findings)
+
+
+def _own(table: pa.Table, span: slice) -> pa.Table:
+    """A copy, since a slice would take the whole table along to its task."""
+    return table.take(np.arange(span.start, span.stop))
+
+
+def _stats(rows: Batch) -> Array:
+    assert rows.columns is not None
+    return unpack_stats(rows.columns[STATS_COLUMN])
+
+
+def _places(members: pa.Table) -> Array:
+    return np.asarray(members["key"].to_numpy() & 0xFFFFFFFF)
+
+
+def _named_groups(groups: Mapping[int, str], rows: Batch) -> Array:
+    return np.array([groups.get(key, UNLABELLED) for key in rows.ids.tolist()], dtype=object)
+
+
+def _draw(
+    chances: Mapping[str, float], sizes: Mapping[str, int], seed: int, work: tuple[Partition, pa.Table]
+) -> tuple[Batch, Array, Array]:
+    """Rows for the jury with their keys, and the looks of some more."""
+    partition, members = work
+    rows = partition.read()[0]
+    assert rows.columns is not None
+    lots = hash_ids(f"{seed} {id_}" for id_ in rows.ids) / 2.0**64
+    image_stats = unpack_stats(rows.columns[STATS_COLUMN].filter(lots < _STATS_PER_SET / sizes[partition.set_name]))
+    lots[_places(members)[members["key"].to_numpy() != members["group"].to_numpy()]] = np.inf
+    lots[among(rows.ids, partition.removed)] = np.inf
+    drawn = np.flatnonzero(lots < np.array([chances.get(label, 1) for label in rows.labels]))
+    return (
+        replace(rows, columns=rows.columns.select([STATS_COLUMN]))[drawn],
+        partition.keys(len(rows))[drawn],
+        image_stats[image_stats["width"] > 0],
+    )

@@ -1,0 +1,43 @@
+"""The pieces in which an audit reads its sets. A row's key is its share's number and its place in that share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gric_ray.data.decoding.image_stats import STATS_COLUMN
+from gric_ray.data.embeddings.stored import EmbeddingFiles, Failure, partitions_of
+from gric_ray.data.rows import Array, Batch
+from gric_ray.data.sources.columns import Columns
+
+
+@dataclass(frozen=True)
+class Partition:
+    set_name: str
+    number: int
+    embeddings: EmbeddingFiles
+    columns: Columns
+    removed: frozenset[str]  # by a review. They still get their findings, and no jury is fitted on them.
+
+    def read(self) -> tuple[Batch, list[Failure]]:
+        batches, failures = zip(*self.embeddings.read(), strict=True)
+        return Batch.concatenate(batches), [failure for some in failures for failure in some]
+
+    def keys(self, count: int) -> Array:
+        return np.arange(count) + (self.number << 32)
+
+    def span(self, keys: Array) -> slice:
+        """Where this share's are among sorted `keys`."""
+        return slice(*np.searchsorted(keys, [self.number << 32, self.number + 1 << 32]).tolist())
+
+
+def audit_partitions(sets: Mapping[str, EmbeddingFiles], columns: Mapping[str, Columns]) -> list[Partition]:
+    partitions: list[Partition] = []
+    for name, embeddings in sets.items():
+        removed = frozenset(
+            id_ for id_, edit in embeddings.edits.items() if edit is None and not embeddings.is_filtered
+        )
+        edits = {id_: edit for id_, edit in embeddings.edits.items() if id_ not in removed}
+        for piece in partitions_of(columns[name].beside(replace(embeddings, columns=(STATS_COLUMN,), edits=edits))):
+            partitions.append(Partition(name, len(partitions), piece, columns[name], removed))
+    return partitions

@@ -1,0 +1,117 @@
+"""From a hub name, folder or URL to a local folder of safetensors weights. Pickled weights are never loaded."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.sources.file_ranges import every_file
+from gric_ray.errors import InputError, StorageError, first_line, is_full_disk
+from gric_ray.io import files
+from gric_ray.models.cache import cached
+
+log = logging.getLogger(__name__)
+
+ALIASES = {"rn50x4": "timm/resnet50x4_clip.openai"}
+
+_WANTED = (".json", ".safetensors", ".model", ".txt")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    folder: Path
+    revision: str | None = None
+
+    @property
+    def weights(self) -> list[Path]:
+        return sorted(self.folder.glob("*.safetensors"))
+
+    @property
+    def version(self) -> list[tuple[str, int, int]]:
+        """Changes when any file of the checkpoint does."""
+        found = (path for path in sorted(self.folder.iterdir()) if path.suffix in _WANTED)
+        return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in found]
+
+    @property
+    def fingerprint(self) -> str:
+        def build(folder: Path) -> None:
+            digest = hashlib.sha256()
+            for path in self.weights:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            (folder / "sha256").write_text(digest.hexdigest()[:32])
+
+        return (cached("fingerprints", self.version, build) / "sha256").read_text()
+
+
+def is_folder(model: str) -> bool:
+    return model.startswith(("/", ".", "~", "file://")) or os.path.exists(model)
+
+
+def fetch(model: str, revision: str | None = None) -> Checkpoint:
+    if is_folder(model):
+        checkpoint = Checkpoint(files.locate(model), Path(files.locate(model)))
+        if not checkpoint.folder.is_dir():
+            raise InputError(f"no such model folder: {checkpoint.folder}")
+    elif "://" in model:
+        checkpoint = Checkpoint(model, _copy(files.locate(model)))
+    else:
+        name = ALIASES.get(model.lower(), model)
+        folder = _downloaded(name, revision) or _download(name, revision)
+        checkpoint = Checkpoint(name, folder, folder.name)
+    if not checkpoint.weights:
+        raise InputError(f"{model} has no .safetensors weights, and pickled ones are not loaded: use save_pretrained")
+    return checkpoint
+
+
+def _copy(url: str) -> Path:
+    wanted = [file for file in every_file(url) if "/" not in file.name and file.name.endswith(_WANTED)]
+    return cached("models", wanted, lambda to: [(to / file.name).write_bytes(files.read(file.url)) for file in wanted])
+
+
+def _downloaded(name: str, revision: str | None) -> Path | None:
+    """The snapshot that an earlier download finished, found without asking the hub."""
+    note = _note(name, revision)
+    folder = Path(note.read_text()) if note.exists() else None
+    return folder if folder and any(folder.glob("*.safetensors")) else None
+
+
+def _note(name: str, revision: str | None) -> Path:
+    return cached("snapshots", (name, revision), lambda _: None) / "folder"
+
+
+def _download(name: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    def snapshot(revision: str | None) -> Path:
+        patterns = [f"*{suffix}" for suffix in _WANTED]
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    log.info("Fetching %s", name)
+    try:
+        folder = snapshot(revision)
+        if not any(folder.glob("*.safetensors")):
+            # For older repositories, such as openai/clip-vit-base-patch16, the hub keeps them in a pull request.
+            requests = hub.get_repo_discussions(name, author="SFconvertbot", discussion_type="pull_request")
+            if conversion := next(iter(requests), None):
+                folder = snapshot(conversion.git_reference)
+    except Exception as error:  # the hub's errors come from three libraries, and share no base
+        if is_full_disk(error):
+            raise StorageError(f"no space left to download {name}; free some, or set HF_HOME") from error
+        if any(isinstance(cause, hub.errors.GatedRepoError) for cause in (error, error.__cause__)):
+            raise InputError(f"the model {name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+        raise InputError(f"unknown model {name}: not a folder, and the hub says: {first_line(error)}") from error
+    for key in {revision, folder.name}:
+        files.write(str(_note(name, key)), str(folder).encode())
+    return folder
+
+
+def checkpoint_of(spec: EncoderSpec) -> Checkpoint:
+    """On a worker: its own copy of the model, which must be the driver's."""
+    checkpoint = fetch(spec.model, spec.revision)
+    if checkpoint.fingerprint != spec.fingerprint:
+        raise InputError(f"the weights in {spec.model} are no longer those of {spec}")
+    return checkpoint

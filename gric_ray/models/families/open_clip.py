@@ -1,0 +1,55 @@
+"""open_clip checkpoints, such as OpenAI's RN50x4. Needs the open-clip extra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.errors import InputError, first_line
+from gric_ray.models.families.base import Family, TextTower, Traits, read_config
+
+
+class OpenClip(Family):
+    @staticmethod
+    def reads(folder: Path) -> bool:
+        has_weights = (folder / "open_clip_model.safetensors").exists()
+        return has_weights and read_config(folder / "config.json").get("model_type") is None
+
+    def traits(self) -> Traits:
+        model = self._load()
+        recipe = model.visual.preprocess_cfg
+        height, width = (recipe["size"],) * 2 if isinstance(recipe["size"], int) else recipe["size"]
+        squashes = recipe["resize_mode"] == "squash"
+        if not squashes and (recipe["resize_mode"] != "shortest" or height != width):
+            raise InputError(f"the preprocessing of {self.folder} is more than resize and crop")
+        preprocessing = Preprocessing(
+            size=(height, width) if squashes else None,
+            shortest_edge=None if squashes else height,
+            crop=(height, width),
+            rounds_crop=True,
+            resample=Image.Resampling["BILINEAR" if recipe["interpolation"] == "bilinear" else "BICUBIC"].value,
+            mean=tuple(255 * value for value in recipe["mean"]),
+            std=tuple(255 * value for value in recipe["std"]),
+        )
+        dimensions = read_config(self.folder / "open_clip_config.json")["model_cfg"]["embed_dim"]
+        return Traits(preprocessing, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=False)
+
+    def vision_tower(self) -> torch.nn.Module:
+        return self._load().visual
+
+    def text_tower(self, device: torch.device) -> TextTower:
+        model, tokenizer = self._load().to(device), _library().get_tokenizer(f"local-dir:{self.folder}")
+        return lambda texts: model.encode_text(tokenizer(texts).to(device))
+
+    def _load(self) -> Any:
+        return _library().create_model(f"local-dir:{self.folder}", require_pretrained=True).eval()
+
+
+def _library() -> Any:
+    try:
+        import open_clip
+    except (ImportError, RuntimeError) as error:  # RuntimeError: a torchvision built for another torch
+        raise InputError(f"this model needs the extra: pip install '.[open-clip]' ({first_line(error)})") from error
+    return open_clip

@@ -1,0 +1,112 @@
+"""Reads a tower from a transformers checkpoint. Whatever is not exactly CLIP's or SigLIP's is left to transformers."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gric_ray.data.rows import Array
+from gric_ray.models.native.layers import (
+    GELU,
+    QUICK_GELU,
+    TANH_GELU,
+    Affine,
+    AttentionPool,
+    Block,
+    Shape,
+    Stem,
+    TokenPool,
+    Transformer,
+)
+from gric_ray.models.native.weights import mapped
+
+VISION, TEXT = "vision", "text"
+
+# A config.json leaves out the values that are its class's defaults.
+_DEFAULTS = {
+    "clip": {"hidden_act": QUICK_GELU, "layer_norm_eps": 1e-5, "num_attention_heads": 12, "num_hidden_layers": 12},
+    "siglip": {"hidden_act": TANH_GELU, "layer_norm_eps": 1e-6, "num_attention_heads": 12, "num_hidden_layers": 12},
+}
+_ACTIVATIONS = {"clip": (QUICK_GELU, GELU, TANH_GELU), "siglip": (TANH_GELU,)}
+_BLOCK = "layer_norm1 self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj layer_norm2 mlp.fc1 mlp.fc2"
+
+
+def is_native(folder: Path, tower: str = VISION) -> bool:
+    config = _config(folder, tower)
+    if not config or config["hidden_act"] not in _ACTIVATIONS[config["kind"]]:
+        return False
+    if tower == TEXT and config["kind"] == "clip":  # it reads only a prompt's own few tokens, and is quick as it is
+        return False
+    last = "text_model.head" if tower == TEXT else "visual_projection"
+    last = "vision_model.head.mlp.fc2" if (tower, config["kind"]) == (VISION, "siglip") else last
+    return f"{last}.weight" in mapped(folder)
+
+
+def read_vision(folder: Path) -> Transformer:
+    """Its stem takes a row for each patch, as (height, width, colour), after a row of zeros for CLIP's class token."""
+    config = _config(folder, VISION)
+    is_clip = config["kind"] == "clip"
+    shape = _shape(config, 0 if is_clip else None)
+    weights = _Weights(mapped(folder), "vision_model.")
+    kernel, last_norm = weights("embeddings.patch_embedding.weight"), weights.affine("post_layernorm")
+    projection = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1)
+    positions, blocks = weights("embeddings.position_embedding.weight").copy(), _blocks(weights, config)
+    if not is_clip:
+        stem = Stem(projection, positions + weights("embeddings.patch_embedding.bias"))
+        return Transformer(shape, stem, blocks, _attention_pool(weights, last_norm, shape.heads))
+    positions[0] += weights("embeddings.class_embedding")
+    stem = Stem(projection, positions, weights.affine("pre_layrnorm"))
+    last = weights.tensors["visual_projection.weight"]()
+    return Transformer(shape, stem, blocks, TokenPool(Affine(last, np.zeros_like(last[:, 0])).after(last_norm)))
+
+
+def read_text(folder: Path) -> tuple[Transformer, Array]:
+    """SigLIP's, and the row of each token."""
+    config = _config(folder, TEXT)
+    weights = _Weights(mapped(folder), "text_model.")
+    stem = Stem(None, weights("embeddings.position_embedding.weight"))
+    pool = TokenPool(weights.affine("head").after(weights.affine("final_layer_norm")))
+    tower = Transformer(_shape(config, -1), stem, _blocks(weights, config), pool)
+    return tower, weights("embeddings.token_embedding.weight")
+
+
+def _config(folder: Path, tower: str) -> dict[str, Any]:
+    path = folder / "config.json"
+    config = json.loads(path.read_bytes()) if path.exists() else {}
+    if (kind := config.get("model_type")) not in _DEFAULTS or config.get(f"{tower}_config_dict"):
+        return {}
+    return _DEFAULTS[kind] | (config.get(f"{tower}_config") or {}) | {"kind": kind}
+
+
+def _shape(config: dict[str, Any], pooled: int | None) -> Shape:
+    return Shape(config["num_attention_heads"], config["layer_norm_eps"], config["hidden_act"], pooled)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    tensors: dict[str, Callable[[], Array]]
+    prefix: str = ""
+
+    def __call__(self, name: str) -> Array:
+        return self.tensors[self.prefix + name]()
+
+    def affine(self, name: str) -> Affine:
+        return Affine(self(f"{name}.weight"), self(f"{name}.bias"))
+
+
+def _blocks(weights: _Weights, config: dict[str, Any]) -> tuple[Block, ...]:
+    layers = (f"encoder.layers.{number}" for number in range(config["num_hidden_layers"]))
+    return tuple(Block(*(weights.affine(f"{layer}.{part}") for part in _BLOCK.split())) for layer in layers)
+
+
+def _attention_pool(weights: _Weights, last_norm: Affine, heads: int) -> AttentionPool:
+    parts = (np.split(weights(f"head.attention.in_proj_{name}"), 3) for name in ("weight", "bias"))
+    query, key, value = map(Affine, *parts)
+    probe = query(weights("head.probe").ravel()).reshape(heads, 1, -1)
+    # The key's bias moves all of a head's logits alike.
+    directions = (probe @ key.after(last_norm).weight.reshape(heads, probe.shape[2], -1))[:, 0] / probe.shape[2] ** 0.5
+    rest = (weights.affine(f"head.{name}") for name in ("attention.out_proj", "layernorm", "mlp.fc1", "mlp.fc2"))
+    return AttentionPool(directions, value.after(last_norm), *rest)

@@ -1,0 +1,36 @@
+"""A checkpoint's weights as views of its files. The library would copy them, which is most of an encoder's start."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gric_ray.data.rows import Array
+
+_TYPES = {"F32": "<f4", "F16": "<f2", "F64": "<f8", "BF16": "<u2"}
+
+
+def mapped(folder: Path) -> dict[str, Callable[[], Array]]:
+    """By name, what gives each weight in fp32. From the files that transformers reads: the whole, or its shards."""
+    names, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    found: dict[str, Callable[[], Array]] = {}
+    for path in (path for path in folder.glob("*.safetensors") if path.name in names):
+        file = np.asarray(np.memmap(path, np.uint8, "c"))  # a write would stay in this process
+        start = 8 + int.from_bytes(file[:8].tobytes(), "little")
+        for name, entry in json.loads(file[8:start].tobytes()).items():
+            if name != "__metadata__" and entry["dtype"] in _TYPES:
+                found[name] = partial(
+                    _weight, file[start:][slice(*entry["data_offsets"])], entry["dtype"], entry["shape"]
+                )
+    return found
+
+
+def _weight(data: Array, kind: str, shape: list[int]) -> Array:
+    values = data.view(_TYPES[kind]).reshape(shape)
+    if kind == "BF16":  # the upper half of an fp32
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return np.require(values, np.float32, "A")

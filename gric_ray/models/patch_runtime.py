@@ -1,0 +1,35 @@
+"""The patch features of `detectors/patch_knn.py`. Always in fp32, so that a bank suits every machine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gric_ray.data.rows import Array
+from gric_ray.detection.methods.patch_knn import PatchKnn
+from gric_ray.models.backends.tower import Tower
+from gric_ray.models.checkpoints import checkpoint_of
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.families import family_of
+
+
+class Patches:
+    def __init__(self, encoder: Encoder) -> None:
+        self._device, spec = encoder.claim_device(), encoder.spec
+        self._tower = Tower(family_of(checkpoint_of(spec).folder).patch_tower(), spec.preprocessing).to(self._device)
+        self.batch_size = 2 if self._device.type == "cpu" else 32
+
+    def __call__(self, images: Sequence[Array]) -> Array:
+        """(n, rows, columns, d), of unit length."""
+        with torch.inference_mode():
+            patches = self._tower(torch.from_numpy(np.stack(images)).to(self._device))
+            return torch.nn.functional.normalize(patches, dim=-1).cpu().numpy()
+
+
+class PatchRuntime(Patches):
+    def __init__(self, encoder: Encoder, method: PatchKnn) -> None:
+        super().__init__(encoder)
+        self._method = method
+
+    def __call__(self, images: Sequence[Array]) -> Array:
+        return np.array([self._method.measure(patches) for patches in super().__call__(images)], np.float32)

@@ -1,0 +1,45 @@
+"""What `--precision auto` means on this processor: bf16 where it is quicker and the model's embeddings survive it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.rows import unit
+from gric_ray.models import cpu
+from gric_ray.models.cache import cached, is_cached
+from gric_ray.models.encoder import Encoder
+
+LEAST_COSINE = 0.999
+
+
+def is_known(spec: EncoderSpec) -> bool:
+    """If so, `best_on_cpu` answers at once, and loads no model."""
+    return not cpu.has_bf16() or is_cached("precisions", _key(spec))
+
+
+def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
+    """Also returns a note, where a quicker precision is refused."""
+
+    def measure(folder: Path) -> None:
+        from gric_ray.models.native.kernels import quickest_float  # these import torch and scikit-learn
+
+        if quickest_float() == "bf16":
+            from gric_ray.models.probe_images import probe_images
+
+            images = probe_images(spec.preprocessing)
+            encoders = (Encoder(spec=replace(spec, precision=name), threads=threads) for name in ("fp32", "bf16"))
+            exact, half = (unit(encoder.start()(images)) for encoder in encoders)
+            (folder / "cosine").write_text(str((exact * half).sum(axis=1).min()))
+
+    if not cpu.has_bf16() or not (found := cached("precisions", _key(spec), measure) / "cosine").exists():
+        return "fp32", None
+    if (cosine := float(found.read_text())) >= LEAST_COSINE:
+        return "bf16", None
+    return (
+        "fp32",
+        f"bf16 would be quicker here, but its cosine to fp32 falls to {cosine:.4f} for this model; using fp32.",
+    )
+
+
+def _key(spec: EncoderSpec) -> object:
+    return spec.fingerprint, spec.preprocessing, cpu.key()

@@ -1,0 +1,25 @@
+"""A few real pictures that need no download, for measuring a model."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.data.decoding.resize import resize
+from gric_ray.data.rows import Array
+
+
+def probe_images(preprocessing: Preprocessing, *, few: bool = True) -> list[Array]:
+    """scikit-learn's two photos: whole, a detail, and a grey blur. Or also a corner, a pale and a dark view."""
+    return [resize(view, preprocessing) for photo in load_sample_images().images for view in _views(photo, few)]
+
+
+def _views(photo: Array, few: bool) -> Iterator[Image.Image]:
+    yield Image.fromarray(photo)
+    yield Image.fromarray(photo[100:330, 200:430])
+    yield Image.fromarray(photo[200:260, 300:360]).convert("L").convert("RGB")
+    if not few:
+        yield Image.fromarray(photo[:120, :160])
+        yield Image.fromarray(photo[::-1, :, ::-1] // 3 + 160)
+        yield Image.fromarray(photo.swapaxes(0, 1)[100:400, 100:400] // 2).convert("L").convert("RGB")

@@ -1,0 +1,82 @@
+"""Text embeddings, cached by model."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.data.embeddings.columns import embedding_array, vectors_of
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.rows import Array, unit
+from gric_ray.data.vocabulary.wordnet import DATA
+from gric_ray.io import tables
+from gric_ray.models.cache import cache_folder
+from gric_ray.models.checkpoints import checkpoint_of
+from gric_ray.models.encoder import Encoder
+from gric_ray.models.native.loading import TEXT, is_native, read_text
+from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS
+
+_BATCH, _INT8_BATCH = 32, 4
+_FEWEST_FOR_INT8 = 256  # fewer are done before the weights are rounded
+IMAGE_DIRECTION = "<image>"  # in the shipped lexicon: the direction that the model's image embeddings share
+
+
+def encode_texts(
+    spec: EncoderSpec, texts: Sequence[str], threads: int, *, on_gpu: bool = False, rough: bool = False
+) -> Array:
+    """Run the text tower. Many `rough` texts take int8 on a CPU, which is several times as quick."""
+    import torch
+
+    from gric_ray.models.families import family_of
+
+    device, folder = Encoder(spec=spec, threads=threads, on_gpu=on_gpu).claim_device(), checkpoint_of(spec).folder
+    family, is_many = family_of(folder), len(texts) >= _FEWEST_FOR_INT8
+    if rough and is_many and device.type == "cpu" and is_native(folder, TEXT):
+        return _in_int8(spec, family.tokenizer()(list(texts)).numpy(), threads)
+    tower = family.text_tower(device)
+    with torch.inference_mode():
+        batches = [tower(list(texts[start : start + _BATCH])) for start in range(0, len(texts), _BATCH)]
+        return torch.cat(batches).float().cpu().numpy()
+
+
+def _in_int8(spec: EncoderSpec, tokens: Array, threads: int) -> Array:
+    from gric_ray.models.native.onnx_session import in_int8
+    from gric_ray.models.native.quantisation import rounded
+
+    (tower, rows), probes = read_text(checkpoint_of(spec).folder), tokens[:: len(tokens) // _BATCH][:_BATCH]
+    ends = in_int8(tower, rounded(tower, rows[probes]), threads)
+    return ends(rows[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
+
+
+def shipped_lexicon(spec: EncoderSpec) -> str:
+    """Encoding the lexicon takes SigLIP minutes on a laptop, so the default model's comes with the package."""
+    return str(DATA / f"lexicon-{spec.fingerprint[:16]}.parquet")
+
+
+def shipped_defaults() -> dict[str, Array]:
+    table = tables.read_table(str(next(DATA.glob("lexicon-*.parquet"))))
+    vectors, _ = vectors_of(table["embedding"].combine_chunks(), DEFAULT_MODEL_DIMENSIONS)
+    return dict(zip(table["text"].to_pylist(), vectors, strict=True))
+
+
+def text_embeddings(
+    spec: EncoderSpec, texts: Sequence[str], encode: Callable[..., Array], *, rough: bool = False
+) -> Array:
+    """(texts, d), of unit length. Only what no cache holds goes to `encode`. What is `rough` is cached apart."""
+    folders = [str(cache_folder() / kind / spec.fingerprint) for kind in ["rough-texts"] * rough + ["texts"]]
+    known: dict[str, Array] = {}
+    for url in (*(part for folder in folders for part in tables.parts(folder)), shipped_lexicon(spec)):
+        try:
+            table = tables.read_table(url)
+        except tables.DAMAGE:
+            continue
+        table = table.filter(pc.is_in(table["text"], pa.array(texts, pa.string())))
+        vectors, _ = vectors_of(table["embedding"].combine_chunks(), spec.dimensions)
+        known |= zip(table["text"].to_pylist(), vectors, strict=True)
+    if missing := [text for text in dict.fromkeys(texts) if text not in known]:
+        vectors = encode(missing, rough=True) if rough else encode(missing)
+        table = pa.table({"text": missing, "embedding": embedding_array(vectors)})
+        tables.write_table(tables.part_url(folders[0], missing), table)
+        known |= zip(missing, vectors, strict=True)
+    return unit(np.reshape([known[text] for text in texts], (len(texts), spec.dimensions)))

@@ -1,0 +1,82 @@
+"""Stores a set's embeddings and error rows, which double as the record of how far its encoding has come.
+
+Every row carries the fingerprint of its file, and every Parquet file is named for its shard. An image is still to
+do exactly when no row has its fingerprint.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gric_ray.data.decoding.image_stats import STATS_COLUMN
+from gric_ray.data.embeddings.columns import ENCODER_KEY, FINGERPRINT, FORMAT, FORMAT_KEY
+from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.sources.base import is_transient
+from gric_ray.io import tables
+from gric_ray.results.failures import ERRORS
+
+EMBEDDING_COLUMNS = ["id", "label", "embedding", FINGERPRINT, STATS_COLUMN]  # only an audit adds the last
+
+
+class StoredFile(NamedTuple):
+    url: str
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class ShardFiles:
+    """The parts of one shard."""
+
+    embeddings: list[StoredFile] = field(default_factory=list)
+    errors: list[StoredFile] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SetStore:
+    """`aside` keeps the embeddings of images that are no longer in the set.
+
+    `attempt` is mixed into the stamps of error rows, so other limits or codecs give those images another try.
+    """
+
+    embeddings: str
+    errors: str
+    aside: str
+    encoder: EncoderSpec
+    attempt: int
+
+    def files_by_shard(self) -> dict[str | None, ShardFiles]:
+        """By the key of their shard. The parts of format 1 have none."""
+        found: dict[str | None, ShardFiles] = {}
+        for kind in ("embeddings", "errors"):
+            for url, size in tables.parts(getattr(self, kind)).items():
+                getattr(found.setdefault(tables.shard_of(url), ShardFiles()), kind).append(StoredFile(url, size))
+        return found
+
+    def write_embeddings(self, shard: str | None, rows: pa.Table, *, aside: bool = False) -> StoredFile:
+        metadata = {ENCODER_KEY: json.dumps(self.encoder.to_json()), FORMAT_KEY: str(FORMAT)}
+        table = rows.select([c for c in EMBEDDING_COLUMNS if c in rows.column_names]).replace_schema_metadata(metadata)
+        return _write(self.aside if aside else self.embeddings, shard, table)
+
+    def write_errors(self, shard: str, rows: pa.Table) -> StoredFile:
+        """`rows` have the stamps of their images. A failure that may pass is marked, for the next run to try again."""
+        passing = np.array([is_transient(reason) for reason in rows["reason"].to_pylist()])
+        fingerprints = rows[FINGERPRINT].to_numpy() ^ np.where(passing, ~self.attempt, self.attempt)
+        return _write(self.errors, shard, pa.table([rows["id"], rows["reason"], fingerprints], schema=ERRORS))
+
+    def remove_leftovers(self) -> None:
+        for folder in (self.embeddings, self.errors, self.aside):
+            tables.remove_leftovers(folder)
+
+
+def read_rows(parts: Iterable[StoredFile], columns: list[str]) -> list[pa.Table]:
+    """Damaged parts hold no rows."""
+    return [table for part in parts if (table := tables.read_own(*part, columns)) is not None]
+
+
+def _write(folder: str, shard: str | None, table: pa.Table) -> StoredFile:
+    url = tables.part_url(folder, table[FINGERPRINT].to_pylist(), shard)
+    return StoredFile(url, tables.write_table(url, table))
