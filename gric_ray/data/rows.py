@@ -1,4 +1,4 @@
-"""Embeddings as the mathematics sees them: batches that can be reduced, wherever they are kept."""
+"""Defines batches of embeddings and the map-reduce interface that detectors are fitted through, with vector helpers."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -18,17 +18,17 @@ FOLDER = "folder"  # the value of --group-by that groups images by their folder
 
 
 class Rows(Protocol):
-    """A set of embeddings too large to hold, which can only be summarised batch by batch."""
+    """A set of embeddings that may not fit in memory, and is only accessed by a map-reduce over its batches."""
 
     def reduce(self, summarise: Callable[["Batch"], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
-        """Merge the summaries of all batches. With `features=False` a batch may come without its vectors."""
+        """Summarise each batch and merge the summaries. With `features=False`, batches may lack their vectors."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows in memory: `ids` and `labels` are (n,) arrays of str objects, `features` is (n, d).
+    """A batch of embeddings in memory: `ids` and `labels` are (n,) arrays of str objects, `features` is (n, d).
 
-    `columns` are whatever else was asked of the rows' files. The mathematics passes them along unread.
+    `columns` holds any other columns that were read from the rows' files. The detectors pass them along unread.
     """
 
     ids: Array
@@ -38,6 +38,7 @@ class Batch:
 
     @classmethod
     def of(cls, features: Array, labels: Iterable[object] | None = None, ids: Iterable[object] | None = None) -> Self:
+        """Make a batch from vectors. By default the rows are unlabelled, and their ids are their row numbers."""
         return cls(
             _strings(range(len(features)) if ids is None else ids),
             _strings([None] * len(features) if labels is None else labels),
@@ -73,6 +74,7 @@ Grouping = Callable[[Batch], Array]  # the name of each row's group, or UNLABELL
 
 
 def by_folder(rows: Batch) -> Array:
+    """Group rows by the folder in their id."""
     return np.array([id_.rpartition("/")[0] for id_ in rows.ids], dtype=object)
 
 
@@ -81,35 +83,35 @@ def _strings(values: Iterable[object]) -> Array:
 
 
 def unit(vectors: Array) -> Array:
-    """Rows scaled to length one, as float64. A zero row stays zero."""
+    """L2-normalise each row, as float64. A zero row stays zero."""
     scaled = np.array(vectors, dtype=np.float64)
     scaled /= lengths(scaled)[:, None]
     return scaled
 
 
 def lengths(vectors: Array) -> Array:
-    """Of each row, and safe to divide by."""
+    """Compute each row's L2 norm, kept above zero so that it is safe to divide by."""
     return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-300)
 
 
 def on_sphere(h: Array) -> Array:
-    """`unit(h)`, or `h` itself where that would change only rounding, so that its products can be shared."""
+    """L2-normalise `h`, but return `h` itself if it is normalised already, so that products with it can be reused."""
     return h if h.dtype == np.float64 and np.all(np.abs(lengths(h) - 1) < 1e-14) else unit(h)
 
 
 def classes_of(labels: Array) -> tuple[Array, Array]:
-    """The distinct labels in order, and each row's place among them. np.unique would sort every row's text."""
-    places = {label: place for place, label in enumerate(sorted(set(labels)))}
-    return np.array(list(places), dtype=str), np.fromiter(map(places.__getitem__, labels), np.int64, len(labels))
+    """Return the sorted distinct labels, and each row's index into them. np.unique would sort every row's string."""
+    indices = {label: index for index, label in enumerate(sorted(set(labels)))}
+    return np.array(list(indices), dtype=str), np.fromiter(map(indices.__getitem__, labels), np.int64, len(labels))
 
 
 def hash_ids(ids: Iterable[str]) -> Array:
-    """A lottery number (uint64) for each id, which no split or order of the work can change."""
+    """Hash each id to a uint64, for sampling that does not depend on how the work is split or ordered."""
     return np.frombuffer(b"".join([hashlib.blake2b(id_.encode(), digest_size=8).digest() for id_ in ids]), np.uint64)
 
 
 def hash_vectors(vectors: Array, seed: int = 0) -> Array:
-    """A lottery number (uint64) for each vector, which its exact copies share."""
+    """Hash each vector to a uint64. Exact duplicates get the same hash."""
     words: Array = np.ascontiguousarray(vectors, np.float32).view(np.uint32)
     factors: Array = np.random.default_rng(seed % 2**64).integers(2**64, size=(words.shape[1],), dtype=np.uint64)
     factors |= 1

@@ -1,1 +1,1 @@
-"""The one layer that knows Ray. Each stage takes frozen values and spreads its work over the cluster."""
+"""Runs the stages of a job on Ray. No other package imports Ray; each stage takes immutable values as its input."""

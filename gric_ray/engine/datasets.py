@@ -1,4 +1,4 @@
-"""Ray Dataset in, Ray Dataset out: the stages as steps of the user's own pipeline, in the user's Ray session."""
+"""Embeds, scores and fits on a Ray Dataset, as steps of the user's own pipeline in the user's Ray session."""
 
 import logging
 import math
@@ -52,23 +52,24 @@ from gric_ray.settings import NONE, Settings
 log = logging.getLogger(__name__)
 
 _CPU_BATCH = 32
-_PASSING = "__gric_ray_"  # starts the names of columns that go only from one of our steps to the next
+_INTERNAL_PREFIX = "__gric_ray_"  # marks the columns that only pass from one of our steps to the next
 
 
 def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Dataset:
-    """Add `embedding` and `error`. An image is a file's bytes, a {bytes, path} struct or a uint8 array.
+    """Embed a dataset's images, adding the columns `embedding` and `error`.
 
-    No row is dropped: one that fails has its reason in `error`, and an embedding of zeros.
+    An image is a file's bytes, a {bytes, path} struct or a uint8 array. No row is dropped: one that fails has its
+    reason in `error`, and an embedding of zeros.
     """
     settings = settings or Settings()
-    known = model.describe_model(settings, None)
-    return _embed(dataset, image_column, choose_encoding(known, settings, None, binding=False))
+    described_model = model.describe_model(settings, None)
+    return _embed(dataset, image_column, choose_encoding(described_model, settings, None, binding=False))
 
 
 def score_dataset(
     detector: Detector, dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None
 ) -> Dataset:
-    """Add the columns of `Detector.score`, from the `embedding` column or else from the images.
+    """Score a dataset's `embedding` column, or else its images, adding the columns of `Detector.score`.
 
     A row that fails has null scores, and its reason in `error`.
     """
@@ -97,19 +98,19 @@ def score_dataset(
 
 
 def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Detector:
-    """Fit on a dataset of trusted images or embeddings, with `label` and `id` columns if it has them.
+    """Fit a detector on a dataset of trusted images or embeddings, using its `label` and `id` columns if it has them.
 
-    The embeddings are kept in Ray's object store meanwhile. For embeddings, class names are used only if
-    `settings.model` says which model made them.
+    The embeddings are kept in Ray's object store during the fit. For a dataset of embeddings, class names are used only
+    if `settings.model` says which model made them.
     """
     settings = settings or Settings()
     if settings.decisions:
-        raise InputError("decisions need a job: use gric_ray.fit")
-    vocabulary, known, spec = Vocabulary(settings), None, None
+        raise InputError("fit_dataset cannot apply review decisions; use gric_ray.fit")
+    vocabulary, described_model, spec = Vocabulary(settings), None, None
     has_images = "embedding" not in dataset.columns()
     if has_images or settings.model not in (None, NONE):
-        known = model.describe_model(settings, None)
-        encoding = choose_encoding(known, settings, None, binding=False)
+        described_model = model.describe_model(settings, None)
+        encoding = choose_encoding(described_model, settings, None, binding=False)
         spec = encoding.spec
         dataset = _embed(dataset, image_column, encoding).drop_columns([image_column]) if has_images else dataset
     dataset = dataset.materialize()
@@ -119,7 +120,7 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     if spec and spec.dimensions != dimensions:
         raise InputError(f"the embeddings have {dimensions} dimensions, and {spec.model} gives {spec.dimensions}")
 
-    rows = _Blocks(dataset.to_arrow_refs(), dimensions, settings.ignore_labels)
+    rows = _DatasetRows(dataset.to_arrow_refs(), dimensions, settings.ignore_labels)
     usable, labels = rows.reduce(lambda b: (len(b), set(b.labels)), lambda a, b: (a[0] + b[0], a[1] | b[1]))
     if failed := dataset.count() - usable:
         log.warning("%s of %s rows cannot be used; embed_dataset gives the reasons.", failed, dataset.count())
@@ -127,8 +128,8 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     labels = labels - {UNLABELLED} if keep is None else set(keep)
     vocabulary.check("id", labels)
     fit_setup = FitSetup()
-    if known:
-        fit_setup = model.fit_setup_for(known, vocabulary, labels, vocabulary.prompts(labels, {}), settings)
+    if described_model:
+        fit_setup = model.fit_setup_for(described_model, vocabulary, labels, vocabulary.prompts(labels, {}), settings)
     grouping: Grouping | None = None
     if (column := settings.group_by) and column.lower() == FOLDER:
         grouping = by_folder
@@ -142,6 +143,7 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
 
 
 def _embed(dataset: Dataset, column: str, encoding: EncodingConfig) -> Dataset:
+    """Append the steps that decode and embed `column` to the dataset's plan."""
     if column not in dataset.columns():
         raise InputError(f"the dataset has no column {column!r} of images; it has {dataset.columns()}")
     pool, decoder = encoding.pool(), replace(encoding.decoder, leave_jpegs=False)
@@ -149,7 +151,7 @@ def _embed(dataset: Dataset, column: str, encoding: EncodingConfig) -> Dataset:
     cores = resources.cpu_count()
     cpus = min(pool.cpus, (cores - max(1, cores // 4)) / min(pool.most, cores))
     options = actor_options(pool, math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100)
-    if pool.gpus:  # a GPU needs many cores to decode for it; a CPU's actors are as many as the cores already
+    if pool.gpus:  # a GPU needs many cores to decode for it, whereas CPU actors already use every core
         decode = partial(_decode_column, column, decoder)
         dataset = dataset.map_batches(decode, batch_size=encoding.settings.batch_size, batch_format="pyarrow")
     feed = partial(_embed_column, column, encoding.spec.dimensions)
@@ -159,24 +161,27 @@ def _embed(dataset: Dataset, column: str, encoding: EncodingConfig) -> Dataset:
 
 
 def _decoded(column: pa.ChunkedArray, decoder: Decoder) -> Iterator[Outcome]:
-    return (with_retries(partial(_pixels, value, decoder), "decoding") for value in column)
+    return (with_retries(partial(_decode_value, value, decoder), "decoding") for value in column)
 
 
 def _decode_column(column: str, decoder: Decoder, table: pa.Table) -> pa.Table:
     columns = as_pixel_columns(list(_decoded(table[column], decoder)))
-    return _with_columns(table, {_PASSING + name: values for name, values in columns.items()})
+    return _with_columns(table, {_INTERNAL_PREFIX + name: values for name, values in columns.items()})
 
 
 def _embed_column(column: str, dimensions: int, table: pa.Table, actor: EncodingActor) -> pa.Table:
-    if passing := [name for name in table.column_names if name.startswith(_PASSING)]:
-        images = from_pixel_columns({name.removeprefix(_PASSING): table[name] for name in passing}, actor.decoder)
+    if internal := [name for name in table.column_names if name.startswith(_INTERNAL_PREFIX)]:
+        images = from_pixel_columns(
+            {name.removeprefix(_INTERNAL_PREFIX): table[name] for name in internal}, actor.decoder
+        )
     else:
         images = _decoded(table[column], actor.decoder)
     vectors, reasons = as_columns(actor.embed(images, StageTimer()), dimensions)
-    return _with_columns(table.drop_columns(passing), {"embedding": embedding_array(vectors), "error": reasons})
+    return _with_columns(table.drop_columns(internal), {"embedding": embedding_array(vectors), "error": reasons})
 
 
-def _pixels(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
+def _decode_value(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
+    """Decode and resize one value of the image column, or return the error that says why it is unusable."""
     value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
     value = value.get("bytes") if isinstance(value, dict) else value
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
@@ -185,11 +190,11 @@ def _pixels(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
         return BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
     try:
         return decoder(value)
-    except NoWindowError as met:
+    except NoWindowError as missing_window:
         levels = decoder.levels or Levels()
         if levels.given is None:
-            return BadImageError(f"{met}: set value_range")
-        return _pixels(scalar, replace(decoder, levels=levels.with_window(met.args[1], [(0, 255)])))
+            return BadImageError(f"{missing_window}: set value_range")
+        return _decode_value(scalar, replace(decoder, levels=levels.with_window(missing_window.args[1], [(0, 255)])))
     except BadImageError as error:
         return error
 
@@ -209,8 +214,8 @@ def _score(table: pa.Table, detector_ref: ray.ObjectRef) -> pa.Table:
 
 
 @dataclass(frozen=True)
-class _Blocks:
-    """The blocks of a materialised dataset, as rows to reduce."""
+class _DatasetRows:
+    """The blocks of a materialised dataset, behind the `Rows` interface that a fit reduces over."""
 
     blocks: list[ray.ObjectRef]
     dimensions: int
@@ -219,15 +224,15 @@ class _Blocks:
     ids_from: str = "id"  # a fit has no other use for ids, so they may hold the groups
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
-        task, reader = as_task(_Blocks._reduce), replace(self, blocks=[])
+        task, reader = as_task(_DatasetRows._reduce), replace(self, blocks=[])
         step, shared = math.ceil(len(self.blocks) / (2 * resources.cpu_count())), ray.put(summarise)
         starts = range(0, len(self.blocks), step)
         return merge_in_tree([task(reader, shared, merge, *self.blocks[at : at + step]) for at in starts], merge)
 
     def _reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *blocks: pa.Table) -> T:
         result = summarise(Batch.of(np.zeros((0, self.dimensions), np.float32)))
-        if filled := [block for block in blocks if len(block)]:
-            table = pa.concat_tables(filled, promote_options="default")
+        if non_empty := [block for block in blocks if len(block)]:
+            table = pa.concat_tables(non_empty, promote_options="default")
             for start in range(0, len(table), BATCH_ROWS):
                 result = merge(result, summarise(self._batch(table.slice(start, BATCH_ROWS))))
         return result

@@ -1,4 +1,4 @@
-"""Where the time went."""
+"""Measures the time spent in each stage."""
 
 import time
 from collections import defaultdict
@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 
 class StageTimer:
+    """Adds up seconds by stage: `with timer("decoding"): ...`."""
+
     def __init__(self, seconds: Iterable[tuple[str, float]] = ()) -> None:
         self.seconds = defaultdict(float, seconds)
 
@@ -14,7 +16,7 @@ class StageTimer:
 
 
 class _Lap:
-    """A class, because a generator's overhead shows when every image is timed."""
+    """Times one block. It is a class because the overhead of `contextmanager` shows when every image is timed."""
 
     __slots__ = ("_seconds", "_stage", "_start")
 

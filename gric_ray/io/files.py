@@ -1,4 +1,4 @@
-"""Bytes in and out of local paths and fsspec URLs: retried, atomic, and failing in one clear line."""
+"""Reads and writes local paths and fsspec URLs, with retries, atomic writes and one-line errors."""
 
 import contextlib
 import io
@@ -25,17 +25,17 @@ RETRY_SECONDS = 60
 READ_AHEAD_BYTES = 128 << 20
 TEMPORARY = re.compile(r"\.gric-ray-[0-9a-f]{32}\.tmp")
 
-# One request stores a whole object there, so no reader sees half of one.
+# These stores publish an object atomically, so an upload needs no temporary name.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
 
 
 def locate(path: str | os.PathLike[str]) -> str:
-    """A URL, or an absolute local path, with no slash at the end."""
+    """Normalise a path to a URL or an absolute local path, with no trailing slash."""
     text = os.fspath(path).removeprefix("file://")
     if not text:
         raise InputError("a path is empty")
     if text.startswith("memory://"):
-        raise InputError(f"{text} exists in one process only, and the workers are other processes")
+        raise InputError(f"{text} is in the memory of one process, where the workers cannot read it")
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
@@ -44,7 +44,11 @@ def is_local(url: str) -> bool:
 
 
 def name_on_disk(path: str) -> bytes:
-    """Text has the bytes of a name that are not UTF-8 as \\xe9. They come back, unless a file has that very name."""
+    """Turn a printable path back into the bytes of the file's name.
+
+    Bytes that are not UTF-8 are printed as escapes such as \\xe9. These are undone, unless a file has that literal
+    name.
+    """
     literal = path.encode(errors="surrogateescape")
     if b"\\x" not in literal or not is_local(path) or os.path.lexists(literal):
         return literal
@@ -52,10 +56,12 @@ def name_on_disk(path: str) -> bytes:
 
 
 def is_same(a: str, b: str) -> bool:
+    """Tell whether two paths are the same file or folder, following local links."""
     return os.path.realpath(a) == os.path.realpath(b) if is_local(a) and is_local(b) else a == b
 
 
 def request(url: str, action: Callable[[Any, str], T]) -> T:
+    """Run `action(fs, path)` on a remote store, retrying transient failures for `RETRY_SECONDS`."""
     return remote.request(url, action, RETRY_SECONDS)
 
 
@@ -71,18 +77,22 @@ def read_if_present(url: str) -> bytes | None:
 
 
 def read_range(url: str, start: int, size: int) -> bytes:
+    """Read `size` bytes from the offset `start`, or fewer if the file ends first."""
     if not size:
         return b""
     if not is_local(url):
-        exactly = {"cache_type": "none"} if url.startswith("hf://") else {}  # or it reads 5 MB ahead
-        return request(url, lambda fs, path: fs.cat_file(path, start=start, end=start + size, **exactly))
+        uncached = {"cache_type": "none"} if url.startswith("hf://") else {}  # else it reads 5 MB ahead
+        return request(url, lambda fs, path: fs.cat_file(path, start=start, end=start + size, **uncached))
     with open(url, "rb") as file:
         file.seek(start)
         return file.read(size)
 
 
 class _RemoteFile(io.RawIOBase):
-    """Every read is a retried request, so a parser on top sees damage only where the file has it."""
+    """A seekable file object over a remote URL.
+
+    Each read is a retried request, so a parser never mistakes a network failure for a damaged file.
+    """
 
     def __init__(self, url: str, size: int) -> None:
         self._url, self._size, self._position = url, size, 0
@@ -105,7 +115,10 @@ class _RemoteFile(io.RawIOBase):
 
 
 def in_flight(action: Callable[[T], R], work: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[R]:
-    """`map(action, work)` with many requests under way, so that a store's latency is paid once."""
+    """Map `action` over `work` in a thread pool, in order, so that the latencies of remote requests overlap.
+
+    `size` gives the bytes of each result, which keeps the read-ahead near `READ_AHEAD_BYTES`.
+    """
     waiting: deque[tuple[Future[R], int]] = deque()
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         for piece in work:
@@ -117,31 +130,32 @@ def in_flight(action: Callable[[T], R], work: Iterable[T], size: Callable[[T], i
 
 
 def map_at(url: str, action: Callable[[T], R], work: Iterable[T]) -> Iterator[R]:
-    """For small requests to the store of `url`. On a local disk, threads would only cost time."""
+    """Map small requests over `work`: concurrently if `url` is remote, else serially, since threads would cost time."""
     return map(action, work) if is_local(url) else in_flight(action, work)
 
 
 def open_file(url: str, size: int, *, read_ahead: int = 1 << 16) -> BinaryIO:
+    """Open a local or remote file of a known `size` for seekable binary reading."""
     return open(url, "rb") if is_local(url) else io.BufferedReader(_RemoteFile(url, size), read_ahead)
 
 
 def write(url: str, data: bytes) -> None:
-    """Replace the file at once: a reader finds the old one or the whole new one."""
+    """Write a file atomically: a reader finds either the old file or the whole new one."""
     if is_local(url):
         with writing(url) as file:
             file.write(data)
     else:
-        with _named_failure(url):
+        with _reporting_write_errors(url):
             _upload(url, lambda fs, path: fs.pipe_file(path, data))
 
 
 @contextlib.contextmanager
 def writing(url: str) -> Iterator[BinaryIO]:
-    """`write` for contents that are too large to hold. An error in the block leaves the old file."""
-    with _named_failure(url), contextlib.ExitStack() as stack:
+    """Open a file for an atomic write of contents too large for memory. An error in the block leaves the old file."""
+    with _reporting_write_errors(url), contextlib.ExitStack() as stack:
         if is_local(url):
             os.makedirs(os.path.dirname(url), exist_ok=True)
-            temporary = _beside(url)
+            temporary = _temporary_beside(url)
             stack.callback(remove, temporary)
         else:
             temporary = f"{stack.enter_context(tempfile.TemporaryDirectory())}/upload"
@@ -156,14 +170,14 @@ def writing(url: str) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def _named_failure(url: str) -> Iterator[None]:
+def _reporting_write_errors(url: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StorageError(f"cannot write {url}: {error.strerror or first_line(error)}") from error
 
 
-def _beside(url: str) -> str:
+def _temporary_beside(url: str) -> str:
     return f"{url.rpartition('/')[0]}/.gric-ray-{uuid.uuid4().hex}.tmp"
 
 
@@ -171,13 +185,14 @@ def _upload(url: str, put: Callable[[Any, str], object]) -> None:
     if url.partition("://")[0] in _OBJECT_STORES:
         request(url, put)
         return
-    temporary = _beside(url)
+    temporary = _temporary_beside(url)
     request(url, lambda fs, path: fs.makedirs(fs._parent(path), exist_ok=True))
     request(temporary, put)
     request(url, lambda fs, path: fs.mv(filesystem(temporary)[1], path))
 
 
 def remove(url: str) -> None:
+    """Delete a file if it exists."""
     with contextlib.suppress(FileNotFoundError):
         if is_local(url):
             os.remove(url)
@@ -186,7 +201,7 @@ def remove(url: str) -> None:
 
 
 def sizes(folder: str) -> dict[str, int]:
-    """The size of each entry directly inside `folder`, by name. Empty where there is no such folder."""
+    """List the entries directly inside `folder`, with their sizes. A missing folder is empty."""
     try:
         if is_local(folder):
             return dict(_local_sizes(folder))

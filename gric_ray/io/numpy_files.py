@@ -1,4 +1,7 @@
-"""A .npy or .npz file as a table with row groups, so that whatever reads Parquet reads it too. No pickle is loaded."""
+"""Reads a .npy or .npz file through the interface of a Parquet file, so that the Parquet readers handle both.
+
+Pickled objects are never loaded.
+"""
 
 import io
 import math
@@ -16,14 +19,15 @@ import pyarrow as pa
 
 SUFFIXES = (".npy", ".npz")
 _GROUP_BYTES, _GROUP_ROWS = 256 << 20, 4096
-_MOST_BANDS, _MOST_HELD_BYTES = 16, 1 << 30
-_DATA = re.compile(r"(?i)(?<![a-z])(images?|imgs?|x|data|embeddings?|features?)(?![a-z])")
-_NOT_DATA = re.compile(r"(?i)(?<![a-z])(labels?|y|targets?|masks?)(?![a-z])")
+_MAX_BANDS, _MAX_READ_BYTES = 16, 1 << 30
+_DATA_NAME = re.compile(r"(?i)(?<![a-z])(images?|imgs?|x|data|embeddings?|features?)(?![a-z])")
+_TARGET_NAME = re.compile(r"(?i)(?<![a-z])(labels?|y|targets?|masks?)(?![a-z])")
 
 Shape = tuple[int, ...]
 
 
 def header_of(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
+    """Read a .npy header: the array's shape, whether it is in Fortran order, and its dtype."""
     read = (
         np.lib.format.read_array_header_1_0
         if np.lib.format.read_magic(file) == (1, 0)
@@ -33,13 +37,17 @@ def header_of(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
 
 
 def is_one_image(shape: Shape, dtype: np.dtype) -> bool:
-    """A table of fractions is taken for embeddings unless it is square. A short axis at either end is the bands."""
+    """Guess whether an array is a single image, rather than a stack of images or a matrix of embeddings.
+
+    A 2-D float array counts as embeddings unless it is square. In a 3-D array, a short first or last axis is the bands.
+    """
     if len(shape) == 2:
         return min(shape) >= 8 and (dtype.kind != "f" or shape[0] == shape[1])
-    return len(shape) == 3 and (shape[2] <= 4 or shape[2] <= _MOST_BANDS < min(shape[:2]) or shape[0] in (1, 3))
+    return len(shape) == 3 and (shape[2] <= 4 or shape[2] <= _MAX_BANDS < min(shape[:2]) or shape[0] in (1, 3))
 
 
 def bands_last(values: np.ndarray) -> np.ndarray:
+    """Arrange an image array as (height, width, bands)."""
     if values.ndim not in (2, 3) or not values.size:
         raise ValueError(f"an array of the shape {values.shape} is no image")
     return (
@@ -51,6 +59,8 @@ def bands_last(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Array:
+    """One array in a NumPy file, whose rows are read on demand."""
+
     name: str
     shape: Shape
     is_fortran: bool
@@ -59,11 +69,11 @@ class _Array:
     offset: int
 
     def rows(self, first: int, count: int) -> np.ndarray:
-        """One that is stored by columns must be read whole."""
+        """Read `count` rows from row `first`. An array in Fortran order has to be read whole for that."""
         if self.dtype.hasobject:
             raise pa.ArrowInvalid(f"{self.name} holds Python objects, which are not loaded")
         shape = self.shape if self.is_fortran else (count, *self.shape[1:])
-        if (size := math.prod(shape) * self.dtype.itemsize) > _MOST_HELD_BYTES:
+        if (size := math.prod(shape) * self.dtype.itemsize) > _MAX_READ_BYTES:
             raise pa.ArrowInvalid(f"{self.name} would take {size:,} bytes at once; save it in C order, or in pieces")
         try:
             file = self.open()
@@ -75,9 +85,11 @@ class _Array:
 
 
 class ArrayFile:
-    """Its columns are `image` (each a .npy file's bytes) or `embedding`, and in a .npz perhaps `label` and `id`.
+    """A NumPy file with the parts of `pq.ParquetFile`'s interface that gric-ray uses.
 
-    A .npz may have several arrays of data, as train_images and test_images. Each takes the labels that are named alike.
+    Its columns are `image` (each value the bytes of a .npy file) or `embedding`; a .npz may add `label` and `id`. A
+    .npz may hold several data arrays, such as train_images and test_images. Each takes the labels with the matching
+    name.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -88,9 +100,9 @@ class ArrayFile:
         data = [
             a
             for a in arrays
-            if len(a.shape) in (2, 3, 4) and a.shape[-1] > 1 - (len(a.shape) > 2) and not _NOT_DATA.search(a.name)
+            if len(a.shape) in (2, 3, 4) and a.shape[-1] > 1 - (len(a.shape) > 2) and not _TARGET_NAME.search(a.name)
         ]
-        data = [a for a in data if _DATA.search(a.name)] or data[:1]
+        data = [a for a in data if _DATA_NAME.search(a.name)] or data[:1]
         data = [
             a
             for a in data
@@ -99,12 +111,14 @@ class ArrayFile:
         self._groups: list[tuple[dict[str, _Array], int, int]] = []
         fields: dict[str, pa.DataType] = {}
         for array in data:
-            is_one = is_one_image(array.shape, array.dtype) and not re.search("(?i)embedding|feature", array.name)
-            columns = {"image" if is_one or len(array.shape) > 2 else "embedding": array}
-            if is_one:
+            is_single_image = is_one_image(array.shape, array.dtype) and not re.search(
+                "(?i)embedding|feature", array.name
+            )
+            columns = {"image" if is_single_image or len(array.shape) > 2 else "embedding": array}
+            if is_single_image:
                 columns["image"] = replace(array, shape=(1, *array.shape))
             else:
-                columns |= _beside(array, arrays, len(data) == 1)
+                columns |= _labels_and_ids(array, arrays, len(data) == 1)
             count, row_bytes = next(iter(columns.values())).shape[0], math.prod(array.shape[1:]) * array.dtype.itemsize
             step = max(min(_GROUP_ROWS, _GROUP_BYTES // max(row_bytes, 1)), 1)
             self._groups += [(columns, first, min(step, count - first)) for first in range(0, min(count, 10**9), step)]
@@ -144,23 +158,25 @@ def _arrays(file: IO[bytes]) -> Iterator[_Array]:
         yield _Array(name, *header_of(stream := opener()), opener, stream.tell())
 
 
-def _beside(data: _Array, arrays: Sequence[_Array], is_alone: bool) -> dict[str, _Array]:
-    fitting = {a.name.lower(): a for a in arrays if a.shape in ((data.shape[0],), (data.shape[0], 1))}
+def _labels_and_ids(data: _Array, arrays: Sequence[_Array], is_only_data: bool) -> dict[str, _Array]:
+    """Find the label and id arrays that belong to a data array, by their names and lengths."""
+    same_length = {a.name.lower(): a for a in arrays if a.shape in ((data.shape[0],), (data.shape[0], 1))}
     found = {}
     for column, words in {
         "label": ("labels", "label", "y", "targets", "target"),
         "id": ("ids", "id", "paths", "names"),
     }.items():
-        names = [_DATA.sub(word, data.name.lower()) for word in words] + [
+        names = [_DATA_NAME.sub(word, data.name.lower()) for word in words] + [
             *words,
             *["arr_1"] * (column == "label"),
-        ] * is_alone
-        if name := next((name for name in names if name in fitting), None):
-            found[column] = fitting[name]
+        ] * is_only_data
+        if name := next((name for name in names if name in same_length), None):
+            found[column] = same_length[name]
     return found
 
 
 def _column(name: str, values: np.ndarray) -> pa.Array:
+    """Convert rows of an array to the Arrow column called `name`."""
     if name == "embedding":
         with np.errstate(over="ignore"):
             return pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values.shape[1])

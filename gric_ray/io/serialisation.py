@@ -1,4 +1,4 @@
-"""JSON records that carry a format number, and frozen dataclasses as such a record beside a safetensors file."""
+"""Saves and loads versioned JSON records, and frozen dataclasses as a record plus a safetensors file of arrays."""
 
 import dataclasses
 import hashlib
@@ -19,12 +19,15 @@ ARRAYS_FILE = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 
 
 def added(default: Any) -> Any:
-    """A field that older records lack. At its default it is not stored, so their digests stay as they were."""
+    """Declare a dataclass field that older records lack.
+
+    It is not stored while it has its default value, so the digests of those records do not change.
+    """
     return dataclasses.field(default=default, metadata={"added": True})
 
 
 def stored_name(what: type | dataclasses.Field[Any]) -> str:
-    """The name under which a class or field is saved.
+    """Return the name under which a class or field is saved.
 
     A renamed class keeps its old name in `STORED_AS`, and a renamed field in its metadata, under "stored_as".
     """
@@ -34,6 +37,7 @@ def stored_name(what: type | dataclasses.Field[Any]) -> str:
 
 
 def stored_fields(value: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass that are saved, by their stored names."""
     return {
         stored_name(field): getattr(value, field.name)
         for field in dataclasses.fields(value)
@@ -42,11 +46,13 @@ def stored_fields(value: Any) -> dict[str, Any]:
 
 
 def check_format(found: int, newest: int, url: str) -> None:
+    """Refuse a file whose format version is newer than this release can read."""
     if found > newest:
         raise InputError(f"{url} has format {found}, which needs a newer gric-ray")
 
 
 def read_json(url: str, newest: int) -> dict[str, Any] | None:
+    """Read a JSON record whose format version is at most `newest`. Returns None if there is no file."""
     data = files.read_if_present(url)
     if data is None:
         return None
@@ -59,12 +65,16 @@ def read_json(url: str, newest: int) -> dict[str, Any] | None:
 
 
 def write_json(url: str, record: Mapping[str, Any], format_: int) -> None:
+    """Write a JSON record, with its format version as the first key."""
     numbered = {"format": format_} | {key: value for key, value in record.items() if key != "format"}
     files.write(url, json.dumps(numbered, indent=1, allow_nan=False).encode())
 
 
 def save(url: str, key: str, value: Any, facts: Mapping[str, Any], format_: int) -> None:
-    """The arrays go first, under a name of their own, so a reader never pairs new JSON with old arrays."""
+    """Save a dataclass under `key` in a JSON record that also holds `facts`, with its arrays in a file beside it.
+
+    The arrays are written first and named by their hash, so a reader never pairs new JSON with old arrays.
+    """
     folder, arrays = url.rpartition("/")[0], Arrays()
     structure = _encode(value, arrays)
     data = safetensors.numpy.save(arrays)
@@ -78,7 +88,7 @@ def save(url: str, key: str, value: Any, facts: Mapping[str, Any], format_: int)
 
 
 def load(folder: str, record: Mapping[str, Any], key: str, types: Iterable[type]) -> Any:
-    """Builds the given `types` and no others."""
+    """Rebuild the dataclass that `save` stored under `key`. Only the given `types` can be instantiated."""
     data = files.read(f"{folder}/{record['arrays']}")
     if _arrays_name(data) != record["arrays"]:
         raise ValueError("its arrays do not match their checksum")
@@ -86,7 +96,7 @@ def load(folder: str, record: Mapping[str, Any], key: str, types: Iterable[type]
 
 
 def digest(value: Any) -> str:
-    """Equal for values that are equal."""
+    """Hash a dataclass, array or plain value by its contents."""
     return hashlib.sha256(json.dumps(_encode(value, {})).encode()).hexdigest()[:16]
 
 

@@ -17,9 +17,10 @@ _FAN_IN = 16
 
 
 def external_sort(tables: Iterable[pa.Table], keys: Keys, *, run_bytes: int = RUN_BYTES) -> Iterator[pa.Table]:
-    """The rows of `tables`, which share a schema, as sorted tables that are never empty.
+    """Sort the rows of `tables`, which share a schema, and yield them as non-empty tables.
 
-    It holds a few times `run_bytes`, and the largest of `tables`.
+    Memory use is a few times `run_bytes`, plus the largest input table. Input that fits in one run never touches the
+    disk.
     """
     runs = (run.sort_by(list(keys)) for run in gathered(tables, run_bytes))
     start = list(itertools.islice(runs, 2))
@@ -31,11 +32,12 @@ def external_sort(tables: Iterable[pa.Table], keys: Keys, *, run_bytes: int = RU
         spilled = [_spill([start.pop()], next(paths), step) for _ in range(2)]
         spilled += [_spill([run], next(paths), step) for run in runs]
         while len(spilled) > _FAN_IN:
-            spilled = [*spilled[_FAN_IN:], _spill(_merged(spilled[:_FAN_IN], keys), next(paths), step)]
-        yield from _merged(spilled, keys)
+            spilled = [*spilled[_FAN_IN:], _spill(_merge_runs(spilled[:_FAN_IN], keys), next(paths), step)]
+        yield from _merge_runs(spilled, keys)
 
 
 def gathered(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
+    """Concatenate consecutive tables into tables of at least `least_bytes`. The last may be smaller."""
     waiting, size = [], 0
     for table in filter(len, tables):
         waiting.append(table)
@@ -47,6 +49,7 @@ def gathered(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]
 
 
 def _spill(tables: Iterable[pa.Table], path: str, batch_bytes: int) -> str:
+    """Write a sorted run to an Arrow file, in batches of about `batch_bytes`."""
     with contextlib.ExitStack() as stack:
         writer = None
         for table in tables:
@@ -55,27 +58,32 @@ def _spill(tables: Iterable[pa.Table], path: str, batch_bytes: int) -> str:
     return path
 
 
-def _batches(path: str) -> Iterator[pa.Table]:
+def _read_run(path: str) -> Iterator[pa.Table]:
+    """Read a spilled run back batch by batch, then delete its file."""
     with pa.OSFile(path) as file:
         yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
     os.remove(path)
 
 
-def _merged(paths: Sequence[str], keys: Keys) -> Iterator[pa.Table]:
-    """Of the rows in hand, those are final that sort before every run's last: what a run still holds comes later."""
-    runs = [(next(reader), reader) for reader in map(_batches, paths)]
-    enough = max(len(held) for held, _ in runs) // 2 + 1
+def _merge_runs(paths: Sequence[str], keys: Keys) -> Iterator[pa.Table]:
+    """Merge sorted runs, with about one batch of each in memory.
+
+    Each round yields the buffered rows up to the earliest last row of any buffer, since every unread row sorts after
+    that.
+    """
+    runs = [(next(reader), reader) for reader in map(_read_run, paths)]
+    refill_below = max(len(buffer) for buffer, _ in runs) // 2 + 1
     while runs:
-        rows, ends = pa.concat_tables(held for held, _ in runs), np.cumsum([len(held) for held, _ in runs])
+        rows, ends = pa.concat_tables(buffer for buffer, _ in runs), np.cumsum([len(buffer) for buffer, _ in runs])
         order = pc.sort_indices(rows, list(keys)).to_numpy().astype(np.int64)
         final = order[: np.isin(order, ends - 1).argmax() + 1]
         yield rows.take(final)
         taken = np.bincount(np.searchsorted(ends, final, side="right"), minlength=len(runs))
-        going_on = []
-        for (held, reader), count in zip(runs, taken, strict=True):
-            rest = held.slice(count)
-            if len(rest) < enough:
+        unfinished = []
+        for (buffer, reader), count in zip(runs, taken, strict=True):
+            rest = buffer.slice(count)
+            if len(rest) < refill_below:
                 rest = pa.concat_tables([rest, *itertools.islice(reader, 1)])
             if len(rest):
-                going_on.append((rest, reader))
-        runs = going_on
+                unfinished.append((rest, reader))
+        runs = unfinished

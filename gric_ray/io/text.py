@@ -1,4 +1,4 @@
-"""Lists and tables as people save them: any common separator, a title on top, blank rows, any letter case."""
+"""Reads text lists and CSV tables as people save them: any common separator, a title on top, blank rows, any case."""
 
 import codecs
 import csv
@@ -16,15 +16,16 @@ import charset_normalizer
 from gric_ray.errors import InputError
 from gric_ray.io import files
 
-_HEADER_WITHIN = 20
+_HEADER_SEARCH_LINES = 20
 _BLOCK_BYTES = 1 << 20
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:..)*[\0-\x7f]{2}")  # a block's start that ends with one, in UTF-8 or 16
-_FENCE = re.compile(r"```\w*\s*")  # of a pasted table
+# Matches a block up to a character boundary in both UTF-8 and UTF-16. A cut character would rule its encoding out.
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:..)*[\0-\x7f]{2}")
+_CODE_FENCE = re.compile(r"```\w*\s*")  # around a table pasted from Markdown
 
 
 @dataclass(frozen=True)
 class Text:
-    """A text file's lines. Each loop over them reads the file again, so its size does not matter."""
+    """The lines of a text file. Each iteration streams the file again, so it may be of any size."""
 
     url: str
     size: int
@@ -36,14 +37,14 @@ class Text:
             size = os.path.getsize(url) if files.is_local(url) else files.request(url, lambda fs, path: fs.size(path))
             with files.open_file(url, size, read_ahead=_BLOCK_BYTES) as file:
                 blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
-                telling = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+                sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         except OSError as error:
             raise InputError(f"cannot read {url}: {error.strerror or 'no such file'}") from error
-        if telling.startswith(codecs.BOM_UTF8):  # an export, in which a file's name may be in no encoding at all
+        if sample.startswith(codecs.BOM_UTF8):  # as in our exports, whose file names may be invalid UTF-8
             return cls(url, size, "utf_8_sig")
-        if len(telling) == _BLOCK_BYTES and (whole := _WHOLE_CHARACTERS.match(telling)):
-            telling = whole[0]
-        best = charset_normalizer.from_bytes(telling, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+        if len(sample) == _BLOCK_BYTES and (whole := _WHOLE_CHARACTERS.match(sample)):
+            sample = whole[0]
+        best = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
         if best is None or "\0" in str(best):
             raise InputError(f"{url} is not a text file; save it as CSV in UTF-8")
         return cls(url, size, best.encoding)
@@ -56,13 +57,13 @@ class Text:
             try:
                 for line in stream:
                     line = line.removeprefix("\ufeff")
-                    yield "\n" if line.startswith("```") and _FENCE.fullmatch(line) else line
+                    yield "\n" if line.startswith("```") and _CODE_FENCE.fullmatch(line) else line
             except UnicodeError as error:
                 raise InputError(f"{self.url} mixes text encodings; save it as CSV in UTF-8") from error
 
 
 def lines(text: Text) -> Iterator[str]:
-    """The entries of a one-a-line list, without the quotes and empty cells that a spreadsheet adds."""
+    """Yield the entries of a list with one per line, without the quotes and empty cells that a spreadsheet adds."""
     entries = (line.strip().strip(",;\t").strip() for line in text)
     unquoted = (e[1:-1].replace('""', '"').strip() if e[:1] == e[-1:] == '"' else e for e in entries)
     return (entry for entry in unquoted if entry and not entry.startswith(("# ", "sep=")))
@@ -71,19 +72,19 @@ def lines(text: Text) -> Iterator[str]:
 def table(
     text: Text, columns: Mapping[str, Sequence[str]], required: str, rest: str | None = None
 ) -> Iterator[dict[str, str]] | None:
-    """The rows under the first header with the `required` column, or None if there is no such header.
+    """Parse the rows under the first header that has the `required` column. Returns None if no header has it.
 
-    `columns` maps each key of the rows to the headings that mean it, in order of preference. Under the key `rest`
-    come all cells but the required one, as JSON.
+    `columns` maps each key of the output rows to the headings that stand for it, in order of preference. If `rest` is
+    given, each row also has all its cells except the required one under that key, as JSON.
     """
-    for line in itertools.islice((line for line in text if line.strip(",;\t \n")), _HEADER_WITHIN):
+    for line in itertools.islice((line for line in text if line.strip(",;\t \n")), _HEADER_SEARCH_LINES):
         for separator in sorted(",;\t|", key=line.count, reverse=True):
             header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
             headings = [heading(cell) for cell in header]
             known = {key: [name for name in names if name in headings] for key, names in columns.items()}
             if known[required]:
-                if twice := [names[0] for names in known.values() if names and headings.count(names[0]) > 1]:
-                    raise InputError(f"{text.url} has two columns called {twice[0]}")
+                if repeated := [names[0] for names in known.values() if names and headings.count(names[0]) > 1]:
+                    raise InputError(f"{text.url} has two columns called {repeated[0]}")
                 positions = {key: headings.index(names[0]) for key, names in known.items() if names}
                 others = {name.strip(): at for at, name in enumerate(header) if name and at != positions[required]}
                 return (
@@ -95,13 +96,15 @@ def table(
 
 
 def heading(cell: str) -> str:
+    """Normalise a column heading to lower-case letters and digits, so that "File Path" matches "filepath"."""
     return "".join(filter(str.isalnum, cell.lower()))
 
 
 def _rows(text: Text, header_line: str, separator: str, header: list[str]) -> Iterator[list[str]]:
+    """Yield the stripped cells of each row below the header, skipping blank rows and repeats of the header."""
     stream = iter(text)
     skipped = next(number for number, line in enumerate(stream, 1) if line == header_line)
-    # Without the spaces after a closing quote, which strict parsing refuses along with a quote left open.
+    # Strict parsing catches a quote left open, but also refuses spaces after a closing quote, so those are removed.
     tidy = (re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line) for line in stream)
     reader = csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True)
     try:

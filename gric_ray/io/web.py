@@ -1,4 +1,7 @@
-"""HTTP as servers answer it. fsspec takes any failure for a missing file, and trusts a server to honour Range."""
+"""Reads files over HTTP.
+
+fsspec's HTTP file system is not used: it reports any failure as a missing file, and assumes that servers honour Range.
+"""
 
 import os
 import re
@@ -10,11 +13,11 @@ from typing import IO, Any
 import requests
 
 _TIMEOUT_SECONDS = 30
-_KEPT_DOWNLOADS, _SMALL_BYTES = 4, 4 << 20
+_CACHED_DOWNLOADS, _SMALL_BYTES = 4, 4 << 20
 
 
 class Web:
-    """The two methods of a file system that reading needs. It never asks with HEAD, which a presigned URL refuses."""
+    """A read-only HTTP file system with fsspec's method names. It never sends HEAD, which presigned URLs refuse."""
 
     def __init__(self, connections: int) -> None:
         self._session, self._lock = requests.Session(), threading.Lock()
@@ -23,12 +26,12 @@ class Web:
         self._downloads: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()
 
     def info(self, url: str) -> dict[str, Any]:
-        with self._get(url, "0-0") as answer:
-            headers, total = answer.headers, re.search(r"/(\d+)$", answer.headers.get("Content-Range", ""))
-            if total or answer.status_code == 416:
+        with self._get(url, "0-0") as response:
+            headers, total = response.headers, re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
+            if total or response.status_code == 416:
                 size = int(total[1]) if total else 0
-                _ = answer.content  # so that the connection serves again
-            elif answer.status_code == 200 and "Content-Length" in headers and "Content-Encoding" not in headers:
+                _ = response.content  # reading the body lets the connection be reused
+            elif response.status_code == 200 and "Content-Length" in headers and "Content-Encoding" not in headers:
                 size = int(headers["Content-Length"])
             else:
                 with self._get(url, None) as whole:
@@ -39,37 +42,42 @@ class Web:
         return int(self.info(url)["size"])
 
     def cat_file(self, url: str, start: int = 0, end: int | None = None) -> bytes:
-        with self._get(url, None if end is None else f"{start}-{end - 1}") as answer:
-            if answer.status_code == 416:
+        """Fetch a whole file, or a range of its bytes, also from a server that ignores Range."""
+        with self._get(url, None if end is None else f"{start}-{end - 1}") as response:
+            if response.status_code == 416:
                 return b""
-            if answer.status_code == 206 or end is None:
-                return answer.content
-            file = self._downloaded(url, answer)
+            if response.status_code == 206 or end is None:
+                return response.content
+            file = self._downloaded(url, response)
             return os.pread(file.fileno(), end - start, start)
 
-    def _get(self, url: str, span: str | None) -> requests.Response:
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
-        answer = self._session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
-        if answer.ok or answer.status_code == 416:
-            return answer
-        answer.close()
+    def _get(self, url: str, byte_range: str | None) -> requests.Response:
+        """Send a GET request, and turn an error status into the exception that tells `remote` whether to retry."""
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={byte_range}"} if byte_range else {})
+        response = self._session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+        if response.ok or response.status_code == 416:
+            return response
+        response.close()
         errors = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError, 410: FileNotFoundError}
-        status = answer.status_code
+        status = response.status_code
         raise errors.get(status, ConnectionError if status >= 500 or status in (408, 429) else ValueError)(
             f"HTTP {status}"
         )
 
-    def _downloaded(self, url: str, answer: requests.Response) -> IO[bytes]:
-        """The whole body, on disk. A large one is kept, or each piece of a shard would fetch all of it again."""
-        key = url, " ".join(answer.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length"))
-        if kept := self._downloads.get(key):
-            return kept
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (it goes with its last reference)
-        file.writelines(answer.iter_content(1 << 20))
+    def _downloaded(self, url: str, response: requests.Response) -> IO[bytes]:
+        """Download a response's whole body to a temporary file.
+
+        Large files are cached, because otherwise each read from a shard would download all of it again.
+        """
+        key = url, " ".join(response.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length"))
+        if cached := self._downloads.get(key):
+            return cached
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (deleted with its last reference)
+        file.writelines(response.iter_content(1 << 20))
         file.flush()
         if file.tell() > _SMALL_BYTES:
             with self._lock:
                 self._downloads[key] = file
-                if len(self._downloads) > _KEPT_DOWNLOADS:
+                if len(self._downloads) > _CACHED_DOWNLOADS:
                     self._downloads.popitem(last=False)
         return file

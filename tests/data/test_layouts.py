@@ -70,7 +70,7 @@ def test_hugging_face_metadata_gives_labels(tmp_path, labels):
         "train/unnamed.png": None,
     }
     assert list(labels(source, label_column="Mood").values()) == ["z", "x", "y", None]
-    assert "name 1 images that are not there" in data.discover(source).notes[-1]
+    assert "name 1 image that is not there" in data.discover(source).notes[-1]
     captions = {"cat/a.png": PNG, "dog/b.png": PNG, "metadata.csv": b"file_name,text\ncat/a.png,a cat\n"}
     assert list(labels(write_folder(tmp_path / "y", captions)).values()) == ["cat", "dog"]
 

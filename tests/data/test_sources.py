@@ -281,7 +281,7 @@ def test_whatever_bytes_are_spoiled_every_embedding_is_right_or_a_failure(tmp_pa
 
 
 def test_a_long_listing_is_built_in_slices_and_files_with_no_suffix_keep_their_order(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(base, "_BATCH_ROWS", 4)
     files = {f"{n:02}" + ".png" * (n % 2): PNG if n % 3 else b"not an image at all" for n in range(20)}
     expected = [name for name, data in files.items() if name.endswith(".png") or data == PNG]
     assert list(contents(write_folder(tmp_path, files))) == expected

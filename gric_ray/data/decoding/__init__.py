@@ -1,1 +1,1 @@
-"""From the bytes of an image file to the uint8 pixels that a model expects."""
+"""Decodes the bytes of an image file into the uint8 pixels that a model expects."""

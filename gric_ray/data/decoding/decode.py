@@ -20,7 +20,7 @@ from gric_ray.settings import Settings
 # docs/performance.md measures the effect on embeddings.
 REDUCED_JPEG_MARGIN = 3
 
-_UPRIGHT = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,11 +31,11 @@ _UPRIGHT = {
 }
 
 
-Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the upright image
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as fractions of the upright image
 
 
 class Region(bytes):
-    """A file's bytes, of whose picture only `box` is meant."""
+    """The bytes of an image file, with the `box` that is to be cropped from it."""
 
     box: Box
 
@@ -43,17 +43,20 @@ class Region(bytes):
 def decode(
     data: bytes, *, side: int | None, max_pixels: int, max_bytes: int = Settings.max_bytes, levels: Levels | None = None
 ) -> Image.Image:
-    """`side` is the longest side that the caller will resize to; None decodes at full size.
+    """Decode an image file to an upright RGB image, whose `info["size"]` is its size in the file.
 
-    The image's `info["size"]` is its size in the file.
+    `side` is the longest side that the caller will resize to, which lets a JPEG decode at a reduced size. None decodes
+    at full size. `levels` says how images of high bit depth are mapped to 8 bits.
     """
     box = data.box if isinstance(data, Region) else None
-    picture, size, turn = load(data, None if box else side, Limits(max_pixels, max_bytes), levels)
+    picture, size, orientation = load(data, None if box else side, Limits(max_pixels, max_bytes), levels)
     if isinstance(picture, Raster):
-        picture = picture.picture(_span_of(picture, levels), levels.bands if levels and picture.needs_window else ())
-    image = to_rgb(picture if turn is None else picture.transpose(turn))
+        picture = picture.picture(_window_of(picture, levels), levels.bands if levels and picture.needs_window else ())
+    image = to_rgb(picture if orientation is None else picture.transpose(orientation))
     if box:
-        left, top, right, bottom = (round(share * length) for share, length in zip(box, image.size * 2, strict=True))
+        left, top, right, bottom = (
+            round(fraction * length) for fraction, length in zip(box, image.size * 2, strict=True)
+        )
         left, top = min(left, image.width - 1), min(top, image.height - 1)
         image = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
     image.info["size"] = image.size if box else size
@@ -63,26 +66,27 @@ def decode(
 def load(
     data: bytes, side: int | None, limits: Limits, levels: Levels | None
 ) -> tuple[Image.Image | Raster, tuple[int, int], Image.Transpose | None]:
-    """The contents, their size in the file, and the turn that sets them upright.
+    """Decode a file to a Pillow image or raw values. Also returns its size, and the transpose that sets it upright.
 
-    Without `levels`, Pillow takes whatever it can, as it did for the embeddings that record none.
+    Without `levels`, Pillow decodes whatever it can, to match stored embeddings that record no levels.
     """
     if data.startswith(b"\xff\xd8"):
-        return _by_pillow(data, side, limits.pixels)
+        return _load_with_pillow(data, side, limits.pixels)
     if levels is None:
         with contextlib.suppress(BadImageError):
-            return _by_pillow(data, side, limits.pixels)
-    with _guarded(data, limits.pixels):
+            return _load_with_pillow(data, side, limits.pixels)
+    with _decoding_guard(data, limits.pixels):
         found = raster_of(data, limits)
     if found:
-        return found[0], (found[0].values.shape[1], found[0].values.shape[0]), _UPRIGHT.get(found[1])
-    image, size, turn = _by_pillow(data, side, limits.pixels)
-    return Raster(np.asarray(image)[:, :, None]) if _is_deep(image) else image, size, turn
+        return found[0], (found[0].values.shape[1], found[0].values.shape[0]), _EXIF_TRANSPOSES.get(found[1])
+    image, size, orientation = _load_with_pillow(data, side, limits.pixels)
+    return Raster(np.asarray(image)[:, :, None]) if _is_high_bit_depth(image) else image, size, orientation
 
 
-def _by_pillow(
+def _load_with_pillow(
     data: bytes, side: int | None, max_pixels: int
 ) -> tuple[Image.Image, tuple[int, int], Image.Transpose | None]:
+    """Decode with Pillow, also accepting a complete JPEG that lacks only its end marker."""
     with _opened(data, max_pixels) as image:
         size = image.size
         if side:
@@ -92,11 +96,12 @@ def _by_pillow(
         except OSError as error:
             if not (image.format in ("JPEG", "MPO") and "truncated" in str(error) and jpeg_ends.is_whole(data)):
                 raise
-            return _by_pillow(data + jpeg_ends.END, side, max_pixels)
-        return image, size, _turn(image)
+            return _load_with_pillow(data + jpeg_ends.END, side, max_pixels)
+        return image, size, _exif_transpose(image)
 
 
-def _span_of(raster: Raster, levels: Levels | None) -> Span:
+def _window_of(raster: Raster, levels: Levels | None) -> Span:
+    """Choose the values of a raster that become black and white."""
     if not raster.needs_window:
         return 0, 255
     if levels is None:
@@ -106,12 +111,12 @@ def _span_of(raster: Raster, levels: Levels | None) -> Span:
     return levels.spans[raster.kind]
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_high_bit_depth(image: Image.Image) -> bool:
     return image.mode in ("I", "F") or image.mode.startswith("I;")
 
 
 def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
-    """Whole, upright, in colour and of modest size: one that a GPU decodes as Pillow would."""
+    """Tell whether a GPU would decode this file as Pillow does: a complete, upright RGB JPEG of modest size."""
     if isinstance(data, Region) or not data.startswith(b"\xff\xd8"):
         return False
     with _opened(data, max_pixels) as image:
@@ -120,13 +125,14 @@ def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
             (image.format, image.mode) == ("JPEG", "RGB")
             and modest
             and data[-2:] == b"\xff\xd9"
-            and _turn(image) is None
+            and _exif_transpose(image) is None
         )
 
 
 @contextmanager
 def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
-    with _guarded(data, max_pixels):
+    """Open an image's header with Pillow, refusing one that has too many pixels."""
+    with _decoding_guard(data, max_pixels):
         image = Image.open(io.BytesIO(data), formats=decodable_formats())
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
@@ -134,10 +140,11 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _guarded(data: bytes, max_pixels: int) -> Iterator[None]:
+def _decoding_guard(data: bytes, max_pixels: int) -> Iterator[None]:
+    """Apply our size limits to Pillow within the block, and turn its errors into `BadImageError`."""
     if not data:
         raise BadImageError("the file is empty")
-    # Pillow's own limits are lower than real cameras and editors go, and global: ours replace them for this image only.
+    # Real cameras and editors exceed Pillow's limits. Those are global, so ours replace them for this image only.
     pillow_limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, PngImagePlugin.MAX_TEXT_MEMORY
     try:
@@ -159,10 +166,13 @@ def _guarded(data: bytes, max_pixels: int) -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = pillow_limits
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Not ImageOps.exif_transpose, which writes the metadata back and so fails on damage in any other tag."""
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Return the transpose that the EXIF orientation asks for.
+
+    ImageOps.exif_transpose is not used: it writes the metadata back, and so fails if any other tag is damaged.
+    """
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except MemoryError:
         raise
     except Exception:  # broken metadata does not spoil the pixels
@@ -170,7 +180,8 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if _is_deep(image):
+    """Convert an image of any mode to 8-bit RGB, with transparency on white."""
+    if _is_high_bit_depth(image):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
@@ -178,7 +189,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's conversion clips at 255. 32-bit files state no white level, so it is the usual one that fits."""
+    """Scale a 16-bit or 32-bit greyscale image to 8 bits. Pillow's own conversion would clip at 255.
+
+    32-bit files state no white level, so the smallest usual one that covers the values is taken.
+    """
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     top = float(values.max())
     levels = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))

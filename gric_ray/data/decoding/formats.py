@@ -1,4 +1,4 @@
-"""Which files are images. The name picks the candidates; the contents alone pick the decoder."""
+"""Recognises image files. The name decides which files are tried; only the contents decide which decoder is used."""
 
 import functools
 import importlib.util
@@ -11,11 +11,11 @@ NUMPY_MAGIC = b"\x93NUMPY"
 # Not every format that Pillow opens: EPS, for one, runs Ghostscript on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "PSD", "QOI", "HEIF")
 # Includes pictures that cannot be decoded, so that they become error rows and do not vanish.
-_IMAGES = frozenset(
+_IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif jp2 j2k ppm pgm pbm pnm ico psd qoi mpo heic heif hif "
     "jxl svg exr hdr tga dcm dicom dng cr2 cr3 nef arw orf raf rw2".split()
 )
-_OTHER = frozenset(
+_OTHER_SUFFIXES = frozenset(
     "txt md rst csv tsv json jsonl yaml yml xml xmp html log ini cls npy npz pt pkl pdf doc docx xls xlsx py ipynb "
     "sh db zip tar gz tgz parquet crc mp4 mov avi mkv webm mp3 wav aae".split()
 )
@@ -23,11 +23,11 @@ _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b
 
 
 def is_image_by_name(name: str) -> bool | None:
-    """None where the name does not tell."""
+    """Tell from its name whether a file is an image. Returns None if the name does not say."""
     if name.rpartition("/")[2] == "DICOMDIR":
         return False
     suffix = name.rpartition("/")[2].rpartition(".")[2].lower() if "." in name else ""
-    return True if suffix in _IMAGES else False if suffix in _OTHER else None
+    return True if suffix in _IMAGE_SUFFIXES else False if suffix in _OTHER_SUFFIXES else None
 
 
 def has_heif_support() -> bool:
@@ -36,6 +36,7 @@ def has_heif_support() -> bool:
 
 @functools.cache
 def decodable_formats() -> tuple[str, ...]:
+    """List the Pillow formats that are both allowed and installed, registering HEIF if it is available."""
     Image.init()
     if has_heif_support():
         import pillow_heif
@@ -45,6 +46,7 @@ def decodable_formats() -> tuple[str, ...]:
 
 
 def has_codecs() -> bool:
+    """Tell whether the optional imagecodecs package is installed."""
     return importlib.util.find_spec("imagecodecs") is not None
 
 
@@ -57,7 +59,7 @@ def is_heif(head: bytes) -> bool:
 
 
 def suffix_of(data: bytes) -> str:
-    """For a file that has no name."""
+    """Guess a file suffix from an image's bytes, for an image that has no file name."""
     if is_dicom(data) or data.startswith(NUMPY_MAGIC):
         return ".dcm" if is_dicom(data) else ".npy"
     kind = next(
@@ -67,5 +69,6 @@ def suffix_of(data: bytes) -> str:
 
 
 def has_image_signature(head: bytes) -> bool:
+    """Tell whether a file's first `SIGNATURE_BYTES` are those of a known image format."""
     checks = (Image.OPEN[name][1] for name in decodable_formats())
     return len(head) >= 16 and (is_heif(head) or is_dicom(head) or any(accepts and accepts(head) for accepts in checks))

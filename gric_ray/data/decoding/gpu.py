@@ -1,4 +1,4 @@
-"""--gpu-decode: JPEG decoding and resizing on the model's device, through torchvision."""
+"""Decodes and resizes JPEGs on the model's device with torchvision, for --gpu-decode."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from gric_ray.errors import BadImageError, InputError, first_line
 
 
 def decode_jpegs(jpegs: Sequence[Array], preprocessing: Preprocessing, device: torch.device) -> torch.Tensor:
-    """(n, height, width, 3) uint8 on `device`."""
+    """Decode, resize and crop JPEG files to one (n, height, width, 3) uint8 tensor on `device`."""
     try:
         from torchvision.io import ImageReadMode, decode_jpeg
     except (ImportError, RuntimeError) as error:

@@ -1,4 +1,7 @@
-"""Some cameras write a whole JPEG and no end mark. With a mark added, libjpeg would also fill a cut file with grey."""
+"""Tells a complete JPEG that only lacks its end marker, as some cameras write, from a truncated one.
+
+Appending the marker is no test by itself, because libjpeg then fills the rest of a truncated image with grey.
+"""
 
 import io
 import re
@@ -10,7 +13,7 @@ _FILLER = b"\x5a\xa5\x3c" * 64
 
 
 def is_whole(data: bytes) -> bool:
-    """If the last block is there, what follows it changes nothing."""
+    """Tell whether a JPEG has all its image data. If it has, appending junk does not change its pixels."""
 
     def pixels(ending: bytes) -> bytes:
         return Image.open(io.BytesIO(data + ending), formats=["JPEG"]).tobytes()
@@ -19,7 +22,10 @@ def is_whole(data: bytes) -> bool:
 
 
 def _has_every_scan(data: bytes) -> bool:
-    """A progressive file may be cut between two scans. Each component needs the last bit of its last coefficient."""
+    """Check that a progressive JPEG was not cut between two scans.
+
+    Each colour component needs the scan that holds the last bit of its last coefficient.
+    """
     image = Image.open(io.BytesIO(data), formats=["JPEG"])
     if not image.info.get("progressive"):
         return True

@@ -1,6 +1,6 @@
-"""Scientific formats to values: TIFF of any kind, DICOM, NumPy, and PNG with 16 bits of colour.
+"""Reads the raw values of scientific images: TIFF of any kind, DICOM, NumPy, and PNG with 16-bit colour.
 
-Each reader checks the header against the limits before it unpacks anything.
+Each reader checks the header against the size limits before it decompresses anything.
 """
 
 import io
@@ -19,12 +19,14 @@ from gric_ray.io.numpy_files import bands_last, header_of
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DEFLATED_DICOM = b"1.2.840.10008.1.2.1.99"
-_PILLOWS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946)  # the TIFF compressions that every build of Pillow reads
-_CODECS = "the codecs extra: pip install '.[codecs]'"
+_PILLOW_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946)  # the TIFF compressions that every build of Pillow reads
+_CODECS_HINT = "the codecs extra: pip install '.[codecs]'"
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The most pixels and decompressed bytes that one image may have."""
+
     pixels: int
     bytes: int
 
@@ -36,29 +38,30 @@ class Limits:
 
 
 def raster_of(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
-    """With its EXIF orientation. None for a picture that Pillow shows as it is."""
+    """Read an image's raw values and EXIF orientation. Returns None for an ordinary image that Pillow can decode."""
     if is_dicom(data):
-        return _dicom(data, limits), 1
+        return _read_dicom(data, limits), 1
     if data.startswith(_TIFF_MAGIC):
-        return _tiff(data, limits)
+        return _read_tiff(data, limits)
     if data.startswith(NUMPY_MAGIC):
         shape, _, dtype = header_of(io.BytesIO(data))
         limits.check(0, math.prod(shape) * dtype.itemsize)
         values = bands_last(np.load(io.BytesIO(data), allow_pickle=False))
         limits.check(values.shape[0] * values.shape[1], 0)
-        return Raster(_numbers(values)), 1
+        return Raster(_as_real_numbers(values)), 1
     if data[1:4] == b"PNG" and data[24:26] in (b"\x10\2", b"\x10\4", b"\x10\6"):
-        return _deep_png(data, limits), 1
+        return _read_16_bit_png(data, limits), 1
     return None
 
 
-def _numbers(values: np.ndarray) -> np.ndarray:
+def _as_real_numbers(values: np.ndarray) -> np.ndarray:
+    """Make values real numbers: booleans become 0 and 255, and complex numbers their magnitude."""
     if values.dtype.kind not in "buifc":
         raise BadImageError(f"not an image: its values are of the type {values.dtype}")
     return values * np.uint8(255) if values.dtype == bool else np.abs(values) if values.dtype.kind == "c" else values
 
 
-def _deep_png(data: bytes, limits: Limits) -> Raster:
+def _read_16_bit_png(data: bytes, limits: Limits) -> Raster:
     pixels = int.from_bytes(data[16:20]) * int.from_bytes(data[20:24])
     limits.check(pixels, 8 * pixels)
     if has_codecs():
@@ -70,7 +73,8 @@ def _deep_png(data: bytes, limits: Limits) -> Raster:
     return Raster(values[:, :, : 1 if data[25] == 4 else 3])
 
 
-def _tiff(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
+def _read_tiff(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
+    """Read a TIFF's first image and its orientation. Returns None if Pillow is to decode it instead."""
     import tifffile
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
@@ -83,9 +87,9 @@ def _tiff(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
         channels = series.sizes.get("channel", 1) if series else 1
         has_alpha = page.samplesperpixel == 2 and page.extrasamples[:1] in ((1,), (2,))
         is_grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
-        is_native = page.bitspersample <= 8 and page.sampleformat == 1 and channels == 1
-        colours = page.samplesperpixel == 1 or has_alpha if is_grey else page.extrasamples in ((), (1,), (2,))
-        if is_native and colours and page.compression in _PILLOWS:
+        is_8_bit = page.bitspersample <= 8 and page.sampleformat == 1 and channels == 1
+        has_plain_colours = page.samplesperpixel == 1 or has_alpha if is_grey else page.extrasamples in ((), (1,), (2,))
+        if is_8_bit and has_plain_colours and page.compression in _PILLOW_COMPRESSIONS:
             return None
         limits.check(page.imagelength * page.imagewidth, channels * page.nbytes)
         limits.check(0, math.prod(page.chunks) * page.bitspersample // 8)
@@ -101,8 +105,8 @@ def _tiff(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
                 raise
             if page.samplesperpixel == channels == 1:
                 return None
-            raise BadImageError(f"this TIFF needs {_CODECS}") from error
-        no_data, values = float(page.nodata) if "GDAL_NODATA" in page.tags else None, _numbers(values)
+            raise BadImageError(f"this TIFF needs {_CODECS_HINT}") from error
+        no_data, values = float(page.nodata) if "GDAL_NODATA" in page.tags else None, _as_real_numbers(values)
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
             values = (page.colormap.T >> 8).astype(np.uint8)[values[:, :, 0]]
         elif page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and no_data is None:
@@ -111,13 +115,17 @@ def _tiff(data: bytes, limits: Limits) -> tuple[Raster, int] | None:
 
 
 def _inverted(values: np.ndarray, bits: int) -> np.ndarray:
+    """Invert values that are stored with white as their minimum."""
     return np.asarray(
         (2**bits - 1) - values if values.dtype.kind == "u" else ~values if values.dtype.kind == "i" else -values
     )
 
 
-def _dicom(data: bytes, limits: Limits) -> Raster:
-    """The first frame, in the units of its modality. A viewer's window is ignored: it may differ for each image."""
+def _read_dicom(data: bytes, limits: Limits) -> Raster:
+    """Read a DICOM file's first frame, in the units of its modality.
+
+    The file's display window is ignored, because it may differ from image to image.
+    """
     import pydicom
     from pydicom import pixels
 

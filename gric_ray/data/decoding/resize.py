@@ -1,4 +1,4 @@
-"""A model's resize and crop, on uint8 pixels."""
+"""Resizes and crops an image as a model's own processor does, on uint8 pixels."""
 
 import math
 
@@ -9,30 +9,31 @@ from gric_ray.data.decoding.preprocessing import SHAPE_BASE, Preprocessing
 from gric_ray.data.rows import Array
 
 _TORCH_FILTERS = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resampling.BICUBIC.value: "bicubic"}
-_SLIVER = 16
-_FEWEST_PIXELS_FOR_TORCH = 200 * 200  # below this, its overhead eats its gain
+_MAX_RESIZED_TO_CROP_RATIO = 16  # by area; beyond it, only the cropped region is resized
+_MIN_SIDE_FOR_TORCH = 16
+_MIN_PIXELS_FOR_TORCH = 200 * 200  # below this, its overhead eats its gain
 
 
 def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = False) -> Array:
-    """An RGB image to (height, width, 3) uint8.
+    """Resize and crop an RGB image to the model's input, as (height, width, 3) uint8.
 
-    Pillow gives the very pixels of the model's own processor. The `fast` way, torch's vectorised kernel,
-    takes a third of the time and is off by a grey level in a few pixels of a thousand.
+    Pillow gives exactly the pixels of the model's own processor. With `fast`, torch's vectorised kernel is used, which
+    takes a third of the time and is off by one grey level in a few pixels of a thousand.
     """
     height, width = preprocessing.resized(image.height, image.width)
     if preprocessing.patch:
-        return _packed(np.asarray(image.resize((width, height), preprocessing.resample)), preprocessing)
+        return _pack_patches(np.asarray(image.resize((width, height), preprocessing.resample)), preprocessing)
     crop_height, crop_width = preprocessing.crop
     top, left = preprocessing.crop_corner(height, width)
-    if height * width > _SLIVER * crop_height * crop_width:
+    if height * width > _MAX_RESIZED_TO_CROP_RATIO * crop_height * crop_width:
         # Resizing all of a 20,000 × 1 image before cropping it would take gigabytes.
-        across, down = image.width / width, image.height / height
-        box = (left * across, top * down, (left + crop_width) * across, (top + crop_height) * down)
+        x_scale, y_scale = image.width / width, image.height / height
+        box = (left * x_scale, top * y_scale, (left + crop_width) * x_scale, (top + crop_height) * y_scale)
         box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
         return np.array(image.resize((crop_width, crop_height), preprocessing.resample, box))
-    is_large = max(image.height * image.width, height * width) >= _FEWEST_PIXELS_FOR_TORCH
-    if fast and is_large and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _SLIVER:
-        import torch  # seconds to import, which an exact CPU worker does without
+    is_large = max(image.height * image.width, height * width) >= _MIN_PIXELS_FOR_TORCH
+    if fast and is_large and preprocessing.resample in _TORCH_FILTERS and min(image.size) >= _MIN_SIDE_FOR_TORCH:
+        import torch  # takes seconds to import, and only `fast` needs it
 
         pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, image.width, 3)
         mode = _TORCH_FILTERS[preprocessing.resample]
@@ -43,7 +44,8 @@ def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = Fal
     return np.ascontiguousarray(resized[top : top + crop_height, left : left + crop_width])
 
 
-def _packed(pixels: Array, preprocessing: Preprocessing) -> Array:
+def _pack_patches(pixels: Array, preprocessing: Preprocessing) -> Array:
+    """Lay an image out with one patch per row, and the grid's shape in the last row (see `Preprocessing`)."""
     side = math.isqrt(preprocessing.crop[1])
     rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
     packed = np.zeros((*preprocessing.crop, 3), np.uint8)

@@ -1,1 +1,1 @@
-"""Embeddings in Parquet: their columns, the record of their model, and reading them in batches."""
+"""Reads embeddings from Parquet in batches, and describes their columns and the model that made them."""

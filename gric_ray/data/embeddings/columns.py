@@ -1,4 +1,4 @@
-"""Ids, labels and vectors, between Arrow columns of any type and NumPy."""
+"""Converts ids, labels and vectors between Arrow columns of any type and NumPy."""
 
 import json
 from typing import Any
@@ -11,18 +11,19 @@ from gric_ray.data.rows import Array
 from gric_ray.errors import InputError
 from gric_ray.io import tables
 
-FORMAT = 1  # of a Parquet file of embeddings or scores
+FORMAT = 1  # the format version of Parquet files of embeddings or scores
 FORMAT_KEY, ENCODER_KEY = b"gric_ray.format", b"gric_ray.encoder"
 FINGERPRINT = "stamp"  # the column that says which version of its file a row was made from
 LABEL_COLUMNS = ("label", "labels", "cls", "class")
 
 
 def embedding_array(vectors: Array) -> pa.Array:
+    """Convert (n, d) vectors to an Arrow column of fixed-size float32 lists."""
     return pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float32, copy=False).ravel()), vectors.shape[1])
 
 
 def hub_features(schema: pa.Schema) -> dict[Any, Any]:
-    """What Hugging Face's `datasets` stores of each column."""
+    """Read the column descriptions that Hugging Face's `datasets` stores in a schema, if there are any."""
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, KeyError, ValueError):
@@ -30,27 +31,31 @@ def hub_features(schema: pa.Schema) -> dict[Any, Any]:
 
 
 def label_column(schema: pa.Schema, asked: str | None = None) -> str | None:
-    """A column of lists or structs (tags, boxes) gives an image no one class, so it is not its label."""
-    plain = pa.schema(f for f in schema if not pa.types.is_nested(f.type))
+    """Find the label column: the one `asked` for, else one with a usual name or declared as a ClassLabel.
+
+    Columns of lists or structs (tags, boxes) are skipped, since they give an image no single class.
+    """
+    flat = pa.schema(f for f in schema if not pa.types.is_nested(f.type))
     declared = [
         name for name, f in hub_features(schema).items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"
     ]
     return (
-        tables.column_named(plain, asked)
+        tables.column_named(flat, asked)
         if asked
-        else tables.column_named(plain, *LABEL_COLUMNS, "fine_label", *declared)
+        else tables.column_named(flat, *LABEL_COLUMNS, "fine_label", *declared)
     )
 
 
 def required_column(schema: pa.Schema, name: str, file: str) -> str:
-    plain = pa.schema(field for field in schema if not pa.types.is_nested(field.type))
-    if found := tables.column_named(plain, name.strip().lower()):
+    """Find a non-nested column by name, ignoring case, or raise an error that lists the columns of `file`."""
+    flat = pa.schema(field for field in schema if not pa.types.is_nested(field.type))
+    if found := tables.column_named(flat, name.strip().lower()):
         return found
-    raise InputError(f"{file} has no column {name!r}; it has {', '.join(plain.names)}")
+    raise InputError(f"{file} has no column {name!r}; it has {', '.join(flat.names)}")
 
 
 def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
-    """Ids as text. A hash is written in hexadecimal, and a UUID with its dashes."""
+    """Convert ids to strings. A binary hash is written in hexadecimal, and a UUID with its dashes."""
     try:
         return list(ids.cast(pa.string()).to_pylist())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -58,7 +63,7 @@ def id_strings(ids: pa.Array | pa.ChunkedArray) -> list[str | None]:
 
 
 def label_strings(labels: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Labels as text, null where there is none: blank, NaN, or the −1 of Hugging Face and OpenOOD."""
+    """Convert labels to strings. Blank, NaN and −1 (unlabelled in Hugging Face and OpenOOD) become null."""
     try:
         text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -67,24 +72,24 @@ def label_strings(labels: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedAr
 
 
 def vectors_of(column: pa.Array, dimensions: int) -> tuple[Array, Array]:
-    """(n, dimensions) vectors from lists of any kind, and for each row the reason it is unusable, or None."""
+    """Convert a list column to (n, dimensions) float32 vectors. Also returns why each row is unusable, or None."""
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    whole = lengths == dimensions
-    values = (column if whole.all() else column.filter(whole)).flatten().to_numpy(zero_copy_only=False)
+    right_length = lengths == dimensions
+    values = (column if right_length.all() else column.filter(right_length)).flatten().to_numpy(zero_copy_only=False)
     with np.errstate(over="ignore"):
         vectors = values.astype(np.float32, copy=False).reshape(-1, dimensions)
-    if not whole.all():
+    if not right_length.all():
         vectors, some = np.zeros((len(column), dimensions), np.float32), vectors
-        vectors[whole] = some
+        vectors[right_length] = some
     reasons = unusable(vectors)
-    reasons[~whole] = [f"wrong embedding length: {n}, not {dimensions}" for n in lengths[~whole]]
+    reasons[~right_length] = [f"wrong embedding length: {n}, not {dimensions}" for n in lengths[~right_length]]
     return vectors, reasons
 
 
 def unusable(vectors: Array) -> Array:
-    """For each row the reason it cannot be scored, or None."""
+    """Return, for each vector, the reason why it cannot be scored, or None."""
     reasons = np.full(len(vectors), None, dtype=object)
     reasons[~vectors.any(axis=1)] = "the embedding is all zeros"
     reasons[~np.isfinite(vectors).all(axis=1)] = "the embedding is not finite"

@@ -1,1 +1,1 @@
-"""From what a user names to shards, their listings, and the bytes of each image."""
+"""Finds the images in a folder, archive, table or list, divides them into shards, and reads their bytes."""

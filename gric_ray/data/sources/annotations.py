@@ -1,4 +1,4 @@
-"""Files that describe a folder's images: Hugging Face's metadata, and COCO's boxes. They are held in memory."""
+"""Reads the files that label a folder's images: Hugging Face metadata and COCO boxes. They are held in memory."""
 
 import json
 import posixpath
@@ -18,7 +18,7 @@ METADATA = ("metadata.csv", "metadata.jsonl")
 COCO = ("_annotations.coco.json", "annotations.json", "instances.json", "labels.json", "coco.json", "result.json")
 _LABEL_FIELDS = ("label", "class", "classname", "cls", "category")
 
-# A row for each image, or for each of its boxes. `name` is the end of its path, and `scope` the start.
+# A row for each image, or for each of its boxes. Its path starts with `scope` and ends with `name`.
 ANNOTATIONS = pa.schema(
     dict.fromkeys(["base", "name", "scope", "split", "label", CELLS], pa.string()) | {"box": pa.list_(pa.float64())}
 )
@@ -27,20 +27,24 @@ Row = dict[str, Any]
 
 
 def label_in(fields: Mapping[str, Any], column: str | None) -> str | None:
-    """Of a JSON object. A list gives an image no one class."""
-    spelled = {text.heading(name): value for name, value in fields.items() if isinstance(value, str | int | float)}
+    """Find the label in a JSON object: its field `column`, else one with a usual name.
+
+    Lists are skipped, since they give an image no single class.
+    """
+    by_heading = {text.heading(name): value for name, value in fields.items() if isinstance(value, str | int | float)}
     label = next(
-        (spelled[name] for name in ([text.heading(column)] if column else _LABEL_FIELDS) if name in spelled), ""
+        (by_heading[name] for name in ([text.heading(column)] if column else _LABEL_FIELDS) if name in by_heading), ""
     )
     return None if str(label).strip() in ("", "-1") else str(label).strip()
 
 
 def cells_of(fields: Mapping[str, Any]) -> str:
+    """Serialise the scalar fields of a JSON object for a listing's `CELLS` column."""
     return json.dumps({name: str(value) for name, value in fields.items() if isinstance(value, str | int | float)})
 
 
 def read_metadata(url: str, scope: str, column: str | None) -> Iterator[Row]:
-    """Nothing, for a file of that name which names no images."""
+    """Read a Hugging Face metadata file. Yields nothing if it has no column of file names."""
     contents = text.Text.at(url)
     if url.endswith(".jsonl"):
         try:
@@ -58,7 +62,7 @@ def read_metadata(url: str, scope: str, column: str | None) -> Iterator[Row]:
 
 
 def read_coco(url: str, scope: str) -> Iterator[Row]:
-    """Nothing, for JSON of another kind."""
+    """Read a COCO file as a row for each image and each box. Yields nothing for JSON of another kind."""
     try:
         record = json.loads(files.read(url))
     except ValueError as error:
@@ -80,7 +84,7 @@ def read_coco(url: str, scope: str) -> Iterator[Row]:
             ]
             yield _row(image["file_name"], scope) | {"split": split, "label": names[found["category_id"]], "box": box}
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(f"{url} is not as COCO has it: {type(error).__name__} {first_line(error)}") from error
+        raise InputError(f"{url} is not valid COCO JSON: {type(error).__name__} {first_line(error)}") from error
 
 
 def _row(name: str, scope: str) -> Row:
@@ -89,12 +93,15 @@ def _row(name: str, scope: str) -> Row:
 
 
 def rows_about(name: str, candidates: list[Row]) -> list[Row]:
-    """Those of one image, among the rows of its base name. Where splits repeat a name, its own split's."""
-    some = [row for row in candidates if name.startswith(row["scope"]) and f"/{name}".endswith(f"/{row['name']}")]
+    """Select the rows that describe the image `name`, from the `candidates` with its base name.
+
+    If several splits have an image of that name, the rows of its own split are chosen.
+    """
+    matching = [row for row in candidates if name.startswith(row["scope"]) and f"/{name}".endswith(f"/{row['name']}")]
     splits = set(map(split_of, name.split("/")[:-1]))
 
-    def fit(row: Row) -> tuple[bool, bool]:
+    def match_quality(row: Row) -> tuple[bool, bool]:
         return name == row["scope"] + row["name"], row["split"] in splits
 
-    best = max(map(fit, some), default=None)
-    return [row for row in some if fit(row) == best]
+    best = max(map(match_quality, matching), default=None)
+    return [row for row in matching if match_quality(row) == best]

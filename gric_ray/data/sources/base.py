@@ -1,4 +1,4 @@
-"""What a source of images is, and the listing that it produces."""
+"""Defines the interface of an image source, and the listing that it makes: a table with one row per image."""
 
 import hashlib
 import itertools
@@ -20,14 +20,17 @@ from gric_ray.errors import BadImageError, StorageError
 from gric_ray.io import files
 
 UNREADABLE = "cannot read"
-BOX = "\0box "
-CELLS = "cells"  # a listing may have this column too: what else the source says of each image, as JSON
+BOX = "\0box "  # in an item's version, separates the file's version from the box to crop
+CELLS = "cells"  # an optional column of a listing: each image's other metadata, as JSON
 
-_ROWS_AT_ONCE = 16_384
+_BATCH_ROWS = 16_384
 
 
 class Item(NamedTuple):
-    """One image: `size` bytes at `position` of the file at `url`, or row `position` of a Parquet file."""
+    """One listed image: `size` bytes at `position` of the file at `url`, or row `position` of a Parquet file.
+
+    `problem` says why the image cannot be used, if that is known from the listing alone.
+    """
 
     id: str
     label: str | None
@@ -51,13 +54,13 @@ class Item(NamedTuple):
 
     @property
     def box(self) -> Box | None:
-        """Of a crop. It is part of the version, so that a box that moves is encoded again."""
-        _, found, shares = self.version.partition(BOX)
-        return cast(Box, tuple(map(float, shares.split(",")))) if found else None
+        """The box to crop, if any. It is stored in `version`, so that the crop is encoded again if the box moves."""
+        _, found, fractions = self.version.partition(BOX)
+        return cast(Box, tuple(map(float, fractions.split(",")))) if found else None
 
     @property
     def fingerprint(self) -> int:
-        """Changes with the file or the label, but not when the whole source is moved."""
+        """A hash that changes with the file or its label, but not when the whole source is moved."""
         identity = repr((self.id, self.label, self.file_size, self.version)).encode()
         return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), signed=True)
 
@@ -67,15 +70,16 @@ LISTING = pa.schema([*zip(Item._fields, _TYPES, strict=True), (FINGERPRINT, pa.i
 
 
 def printable(name: str) -> str:
+    """Make a file name valid UTF-8, by writing its undecodable bytes as escapes."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def to_table(items: Iterable[Item]) -> pa.Table:
-    """A slice at a time, since an item takes several times more memory as Python objects."""
+    """Convert items to a listing table, in slices, since items take several times more memory as Python objects."""
     rows = ((*item[:-1], item.problem and printable(item.problem), item.fingerprint) for item in items)
     pieces = []
-    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        pieces.append(pa.record_batch([list(column) for column in zip(*some, strict=True)], LISTING))
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        pieces.append(pa.record_batch([list(column) for column in zip(*batch, strict=True)], LISTING))
     return pa.Table.from_batches(pieces, LISTING)
 
 
@@ -100,7 +104,11 @@ class Numbering:
 
 @dataclass(frozen=True)
 class LabelCounts:
-    """What some shards hold, in numbers. `names` are class names that the files give their labels."""
+    """Counts of the images per label in some shards, and of the files that were ignored.
+
+    `incomplete` names the files that could not be read in full. `names` are the class names that the files give their
+    labels.
+    """
 
     labels: Counter[str] = field(default_factory=Counter)
     ignored: int = 0
@@ -120,7 +128,7 @@ class LabelCounts:
 
 @dataclass(frozen=True)
 class Index:
-    """One shard's listing. `continues` if the next shard is of the same file."""
+    """The listing of one shard. `continues` means that the next shard comes from the same file."""
 
     items: pa.Table
     ignored: int = 0
@@ -137,9 +145,9 @@ class Index:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """The unit of work: a stretch of loose files, a tar, or some row groups. Its `key` changes with what it holds.
+    """The unit of work: a range of loose files, a tar, or some row groups. Its `key` changes with its contents.
 
-    `unlisted` is the file of a shard that has no saved index yet.
+    `unlisted` is the shard's file, if no index has been saved for it yet.
     """
 
     key: str
@@ -150,36 +158,39 @@ Contents = bytes | BadImageError
 
 
 class Source(ABC):
-    """A way of packing images. A new one is a subclass and a line in `sources.kinds.SOURCES`."""
+    """A format in which images are stored. To add one, subclass this and add it to `kinds.SOURCES`."""
 
     name: ClassVar[str]
 
     @abstractmethod
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
-        """The bytes of each item in order, or why they cannot be had."""
+        """Yield the bytes of each item in order, or the error that says why it cannot be read."""
 
 
 class Container(Source):
-    """Files that each hold many images. A file's indexes are kept until it changes."""
+    """A source whose files each hold many images. A file's indexes are reused until the file changes."""
 
     suffixes: ClassVar[tuple[str, ...]]
     ids_may_repeat: ClassVar[bool] = False  # from one file to another
 
     @abstractmethod
     def indexes(self, file: File) -> Iterator[Index]:
-        """One for each shard of the file."""
+        """List the file's images, as one index for each of its shards."""
 
     def stands(self, index: Index) -> bool:
-        """Whether a saved index may be used again. What kept its file from being read whole may have passed."""
+        """Tell whether a saved index may be reused. An incomplete one may not, as its cause may have been transient."""
         return not index.incomplete
 
 
 class Sequential(Container):
-    """A container with no table of contents. It is one shard, and is listed as it is read."""
+    """A container without a table of contents, such as a tar. Each file is one shard, listed while it is read."""
 
     @abstractmethod
     def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
-        """Yields the images that are wanted, as yet without labels. It may leave some for `read`."""
+        """Read the file once, yield the images that `wants` accepts, and return its index.
+
+        The yielded items have no labels yet. Some wanted images may be left for `read`.
+        """
 
     def indexes(self, file: File) -> Iterator[Index]:
         try:
@@ -189,20 +200,22 @@ class Sequential(Container):
 
 
 def read_bytes(url: bytes, position: int, size: int) -> Contents:
+    """Read a byte range. A failure that concerns only this image is returned as an error, not raised."""
     try:
         return files.read_range(os.fsdecode(url), position, size)
     except OSError as error:
         return BadImageError(unreadable(error))
     except StorageError as error:
-        if not files.is_web(os.fsdecode(url)):  # there each image may have a server of its own
+        if not files.is_web(os.fsdecode(url)):  # on the web, a dead server may concern only this image
             raise
         return BadImageError(f"{UNREADABLE}: {error}")
 
 
 def unreadable(error: OSError) -> str:
+    """Word an OS error as the reason for an error row."""
     return f"{UNREADABLE}: {error.strerror or type(error).__name__}"
 
 
 def is_transient(reason: str | None) -> bool:
-    """The file is gone or locked. That may change, so the next run tries again."""
+    """Tell whether an error row's reason is a missing or locked file, which the next run should try again."""
     return reason is not None and reason.startswith(UNREADABLE)

@@ -1,4 +1,4 @@
-"""Tells what kind of source a path is, and finds its shards. It holds a few numbers a shard, and none an image."""
+"""Works out what kind of source a path is, and finds its shards. Memory use grows with shards, not with images."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ _SMALL_LIST_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class SourceSpec:
-    """A source, before it is listed. The ids of its loose files start from `root`."""
+    """A source as the user named it, before it is listed. The ids of its loose files are relative to `root`."""
 
     url: str
     root: str
@@ -41,6 +41,7 @@ class SourceSpec:
     def of(
         cls, url: str, *, list_root: str | None = None, output: str | None = None, options: LabelOptions | None = None
     ) -> "SourceSpec":
+        """Resolve a path, pattern, file list or annotation file to the files and folders that it refers to."""
         resolved, coco = resolve(url), None
         if not resolved.is_pattern and resolved.files and url.lower().endswith((".json", ".yaml", ".yml")):
             coco = url if url.lower().endswith(".json") else None
@@ -61,6 +62,7 @@ class SourceSpec:
 
     @cached_property
     def layout(self) -> Layout:
+        """How the source's loose images get their labels."""
         if not self.resolved.branches:
             return Layout(self.options.class_level or 1)
         return Layout.of(self.root, self.options, output=self.output, coco=self.coco)
@@ -68,7 +70,7 @@ class SourceSpec:
 
 @dataclass(frozen=True)
 class DiscoveredSet:
-    """A set: `shards`, `containers` whose shards are still to be found, or `embeddings`."""
+    """What a source turned out to hold: `shards`, `containers` still to be split into shards, or `embeddings`."""
 
     url: str
     root: str
@@ -79,51 +81,55 @@ class DiscoveredSet:
     shards: Sequence[Shard] = ()
     containers: Sequence[File] = ()
     embeddings: FoundEmbeddings | None = None
-    a_file: str | None = None  # one that workers must be able to open
-    unsaved: dict[str, Index] = field(default_factory=dict)
+    a_file: str | None = None  # a sample, to check that workers can open the source
+    unsaved: dict[str, Index] = field(default_factory=dict)  # indexes that are still to be saved, by shard key
 
     @property
     def stored(self) -> EmbeddingFiles | None:
+        """The set's embedding files, if the source holds embeddings instead of images."""
         return self.embeddings.files if self.embeddings else None
 
     @property
     def is_listed(self) -> bool:
+        """Whether every shard has an index, so that the set's images and labels are known."""
         return not any(shard.unlisted for shard in self.shards)
 
 
-def discover_if_small(origin: SourceSpec) -> DiscoveredSet | None:
-    """A small source, found here and now with nothing written. None for a large one."""
-    if origin.is_list and origin.resolved.files[0].size > _SMALL_LIST_BYTES:
+def discover_if_small(source: SourceSpec) -> DiscoveredSet | None:
+    """Discover a small source in this process, without writing anything. Returns None for a large one."""
+    if source.is_list and source.resolved.files[0].size > _SMALL_LIST_BYTES:
         return None
     total = Inventory()
-    for count, inventory in enumerate(_inventories(origin, None, serially)):
+    for count, inventory in enumerate(_inventories(source, None, serially)):
         total.add(inventory)
         if total.files > MOST_FILES or count > MOST_FILES // 64:
             return None
-    return _choose(origin, total)
+    return _choose_kind(source, total)
 
 
 def discover(
-    origin: SourceSpec, listings: Listings | None = None, parallel_map: ParallelMap = serially
+    source: SourceSpec, listings: Listings | None = None, parallel_map: ParallelMap = serially
 ) -> DiscoveredSet:
+    """Discover a source of any size. The indexes of loose files are saved in `listings`, if that is given."""
     total = Inventory()
-    for inventory in _inventories(origin, listings, parallel_map):
+    for inventory in _inventories(source, listings, parallel_map):
         total.add(inventory)
-    return _choose(origin, total)
+    return _choose_kind(source, total)
 
 
-def _inventories(origin: SourceSpec, listings: Listings | None, parallel_map: ParallelMap) -> Iterator[Inventory]:
-    resolved = origin.resolved
-    if origin.is_list:
+def _inventories(source: SourceSpec, listings: Listings | None, parallel_map: ParallelMap) -> Iterator[Inventory]:
+    """Yield the inventory of each range of the source's files."""
+    resolved = source.resolved
+    if source.is_list:
         yield from parallel_map(
-            partial(InventoryBuilder(listings).of_sheet, origin.url, origin.root),
-            file_lists.sheets(origin.url, origin.options.label_column),
+            partial(InventoryBuilder(listings).of_sheet, source.url, source.root),
+            file_lists.sheets(source.url, source.options.label_column),
         )
         return
     is_one_file = not (resolved.branches or resolved.is_pattern)
-    names_results = any(step.startswith(("embeddings", "set=")) for step in origin.url[len(resolved.root) :].split("/"))
+    names_results = any(step.startswith(("embeddings", "set=")) for step in source.url[len(resolved.root) :].split("/"))
     builder = InventoryBuilder(
-        listings, None if is_one_file else origin.output, is_one_file, names_results, origin.layout
+        listings, None if is_one_file else source.output, is_one_file, names_results, source.layout
     )
     waiting: Iterable[FileRange] = file_ranges(resolved)
     while waiting:
@@ -134,84 +140,92 @@ def _inventories(origin: SourceSpec, listings: Listings | None, parallel_map: Pa
         waiting = rest
 
 
-def _choose(origin: SourceSpec, inventory: Inventory) -> DiscoveredSet:
-    """Where a folder mixes kinds, the kind with the most bytes is the set."""
-    url, images = origin.url, inventory.label_counts.images
-    if origin.is_list and inventory.first_image and not inventory.readable_image:
+def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
+    """Decide what the set consists of. If a folder mixes kinds of source, the kind with the most bytes wins."""
+    url, images = source.url, inventory.label_counts.images
+    if source.is_list and inventory.first_image and not inventory.readable_image:
         raise InputError(
             f"no file in {url} exists ({inventory.first_image[1]}); --list-root says where its paths start"
         )
-    column = origin.options.label_column
+    column = source.options.label_column
     containers = {
-        n: sorted(f._replace(label_column=column) for f in some) for n, some in inventory.containers.items() if some
+        n: sorted(f._replace(label_column=column) for f in group) for n, group in inventory.containers.items() if group
     }
-    holds = _parquet_contents(containers.get(ParquetImages.name, []))
-    if holds is None and (images or containers.keys() - {ParquetImages.name}):
+    contents = _parquet_contents(containers.get(ParquetImages.name, []))
+    if contents is None and (images or containers.keys() - {ParquetImages.name}):
         containers.pop(ParquetImages.name, None)  # captions or other metadata beside the images
     kinds = (
         {LooseFiles.name: (inventory.image_bytes, images, inventory.first_image[0])} if inventory.first_image else {}
     )
-    kinds |= {name: (sum(file.size for file in some), len(some), some[0].name) for name, some in containers.items()}
+    kinds |= {name: (sum(file.size for file in group), len(group), group[0].name) for name, group in containers.items()}
     if not kinds:
-        return _nothing(origin, inventory)
-    # A zip often lies beside what was unpacked from it, and arrays beside their images.
+        return _without_images(source, inventory)
+    # Zips and arrays count for a tenth: a zip often lies beside its unpacked contents, and arrays beside their images.
     kind = max(
         kinds, key=lambda name: (kinds[name][0] / (10 if name in (Zips.name, Arrays.name) else 1), kinds[name][1])
     )
     chosen = kinds.pop(kind)[1]
     notes = [
-        f"{url} is read as {kind}; {n} of another kind are ignored, such as {one}." for _, n, one in kinds.values()
+        f"{url} is read as {kind}; "
+        + (
+            f"{n} files of another kind are ignored, such as {one}."
+            if n > 1
+            else f"{one} is of another kind and is ignored."
+        )
+        for _, n, one in kinds.values()
     ]
     if inventory.result_file:
         notes.append(
             f"{url} has the results of an earlier job in it, such as {inventory.result_file}; they are ignored."
         )
     found = DiscoveredSet(
-        url, origin.root, kind, inventory.files - chosen - inventory.label_counts.ignored, tuple(notes)
+        url, source.root, kind, inventory.files - chosen - inventory.label_counts.ignored, tuple(notes)
     )
     if kind == LooseFiles.name:
         return replace(
             found,
-            notes=(*notes, *_on_layout(origin, inventory)),
+            notes=(*notes, *_layout_notes(source, inventory)),
             label_counts=inventory.label_counts,
             shards=inventory.shards,
             a_file=inventory.readable_image,
             unsaved=inventory.unsaved,
         )
     found = replace(found, a_file=containers[kind][0].url)
-    holds = _parquet_contents(containers[kind]) if kind == Arrays.name else holds
-    if kind not in (ParquetImages.name, Arrays.name) or holds == "images":
+    contents = _parquet_contents(containers[kind]) if kind == Arrays.name else contents
+    if kind not in (ParquetImages.name, Arrays.name) or contents == "images":
         return replace(found, containers=containers[kind])
-    if holds is None and kind == Arrays.name:
+    if contents is None and kind == Arrays.name:
         raise InputError(f"no readable NumPy file in {url} holds images or (rows, dimensions) embeddings")
-    if holds is None:
+    if contents is None:
         raise InputError(f"no readable Parquet file in {url} has an `embedding` column or an `image` column of bytes")
     return replace(found, kind=EMBEDDINGS, embeddings=open_embeddings(url, containers[kind]))
 
 
-def _on_layout(origin: SourceSpec, inventory: Inventory) -> Iterator[str]:
-    layout = origin.layout
+def _layout_notes(source: SourceSpec, inventory: Inventory) -> Iterator[str]:
+    """Yield the notes that tell the user how a folder's labels and annotations were read."""
+    layout = source.layout
     yield from layout.notes
-    if (missing := layout.described_images - inventory.described) > 0 and not origin.resolved.is_pattern:
-        yield f"The annotations of {origin.url} name {missing:,} images that are not there."
-    if origin.options.crop_boxes and not layout.has_boxes:
-        yield f"{origin.url} has no COCO or YOLO annotations, so its images are taken whole."
+    if (missing := layout.described_images - inventory.described) > 0 and not source.resolved.is_pattern:
+        images = "1 image that is" if missing == 1 else f"{missing:,} images that are"
+        yield f"The annotations of {source.url} name {images} not there."
+    if source.options.crop_boxes and not layout.has_boxes:
+        yield f"{source.url} has no COCO or YOLO annotations, so its images are not cropped."
 
 
-def _nothing(origin: SourceSpec, inventory: Inventory) -> DiscoveredSet:
-    """A result folder that is named by itself stands for its embeddings."""
-    url = origin.url
+def _without_images(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
+    """Handle a source without images: a result folder stands for its embeddings, and anything else is an error."""
+    url = source.url
     if inventory.result_file and file_info(f"{url}/{MARKER}") and file_info(f"{url}/embeddings"):
         return replace(discover(SourceSpec.of(f"{url}/embeddings")), url=url)
     if inventory.result_file:
         raise InputError(f"{url} holds only the results of earlier jobs; to read those, name DIR/embeddings/set=NAME")
-    if origin.resolved.is_pattern and not inventory.files:
+    if source.resolved.is_pattern and not inventory.files:
         raise InputError(f"nothing matches {url}")
-    raise InputError(f"no images in {url}" if origin.is_list else f"no images, tars or Parquet files in {url}")
+    raise InputError(f"no images in {url}" if source.is_list else f"no images, tars or Parquet files in {url}")
 
 
 def _parquet_contents(found: Sequence[File]) -> str | None:
-    """What the first Parquet file that holds anything of use holds."""
+    """Tell whether Parquet files hold embeddings or images, from the first file that has either."""
     for file in found[:100]:
         try:
             with tables.open_parquet(file.url, file.size) as parquet:

@@ -1,4 +1,4 @@
-"""Lists of image files: a table with a path column, OpenOOD's `path label` lines, or one path a line."""
+"""Reads lists of image files: a table with a path column, OpenOOD's `path label` lines, or one path per line."""
 
 import itertools
 import os
@@ -32,7 +32,7 @@ Entry = tuple[str, str | None, str | None]  # path, label, cells
 
 
 def sheets(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
-    """The list's entries in stretches, sorted by path, so that a shuffled list has the same shards."""
+    """Split a list's entries into shards. They are sorted by path first, so a shuffled list gives the same shards."""
     entries = entries_of(url, label_column)
     batches = iter(lambda: list(itertools.islice(entries, MOST_FILES)), [])
     unsorted = (pa.table(list(map(list, zip(*batch, strict=True))), schema=_ENTRIES) for batch in batches)
@@ -42,28 +42,29 @@ def sheets(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
         for entry in zip(*(column.to_pylist() for column in table.columns), strict=True)
     )
     repeats = (list(same) for _, same in itertools.groupby(ordered, lambda entry: entry[0]))
-    return ([entry for same in some for entry in same] for some in cut(repeats, lambda same: same[0][0]))
+    return ([entry for same in shard for entry in same] for shard in cut(repeats, lambda same: same[0][0]))
 
 
-def index_sheet(url: str, root: str, sheet: list[Entry]) -> Index:
-    """An image's id is its path as the list spells it. A path that is listed twice counts once."""
+def index_sheet(url: str, root: str, entries: list[Entry]) -> Index:
+    """Build the index of one shard of a list. An image's id is its path as listed; a repeated path counts once."""
     labels: dict[str, str | None] = {}
-    for path, label, _ in sheet:
+    for path, label, _ in entries:
         if labels.setdefault(path, label) != label:
             raise InputError(f"{url} lists {path} twice, labelled {labels[path]} and {label}")
     urls = {path: os.fsdecode(files.name_on_disk(path_of(root, path, listed=True))) for path in labels}
-    each = map if all(map(files.is_local, urls.values())) else files.in_flight
-    found = list(each(lambda path: describe(urls[path], path), labels))
-    cells = {path: some for path, _, some in reversed(sheet)}
+    map_paths = map if all(map(files.is_local, urls.values())) else files.in_flight
+    found = list(map_paths(lambda path: describe(urls[path], path), labels))
+    cells = {path: metadata for path, _, metadata in reversed(entries)}
     items = index_of(found, labels.values()).items.append_column(CELLS, pa.array(map(cells.get, labels), pa.string()))
-    return Index(items, ignored=len(sheet) - len(labels))
+    return Index(items, ignored=len(entries) - len(labels))
 
 
 def entries_of(url: str, label_column: str | None) -> Iterator[Entry]:
+    """Yield the path, label and other cells of each entry, in the list's order."""
     contents = text.Text.at(url)
     columns = _COLUMNS | ({"label": (text.heading(label_column),)} if label_column else {})
     rows = text.table(contents, columns, required="path", rest=CELLS)
-    plain = ((*_split(line), None) for line in text.lines(contents))
+    plain = ((*_split_line(line), None) for line in text.lines(contents))
     for written, given, cells in plain if rows is None else ((r["path"], r.get("label", ""), r[CELLS]) for r in rows):
         path = written if "://" in written else printable(_BACKSLASH.sub("/", written).removeprefix("./"))
         if not path:
@@ -71,8 +72,11 @@ def entries_of(url: str, label_column: str | None) -> Iterator[Entry]:
         yield path, None if given in ("", "-1") else given, cells
 
 
-def _split(line: str) -> tuple[str, str]:
-    """With no header, a label is a number after the path, or any text after an image's name and a separator."""
+def _split_line(line: str) -> tuple[str, str]:
+    """Split a line of a list without a header into its path and label.
+
+    The label is a number after the path, or any text after an image's name and a separator.
+    """
     if is_image_by_name(line) or (files.is_web(line) and len(line.split()) == 1 and "?" in line):
         return line, ""
     match = _NAME_THEN_TEXT.fullmatch(line) or _PATH_THEN_NUMBER.fullmatch(line)

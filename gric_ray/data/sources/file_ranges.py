@@ -1,4 +1,4 @@
-"""Cuts the files of a source into stretches, each small enough for one task to list."""
+"""Splits the files of a source into ranges, each small enough for one task to list."""
 
 import hashlib
 import os
@@ -16,32 +16,40 @@ FEWEST_FILES, USUAL_FILES, MOST_FILES = 1024, 4096, 8192
 
 
 class FileRange(Protocol):
+    """A run of consecutive files in a source, which can be sent to a worker to be listed."""
+
     def open(self) -> tuple[list[File], Sequence["FileRange"]]:
-        """Its files, and stretches for whatever part of it is left to others."""
+        """List the range's files. Also returns new ranges for any part of it that is left to other tasks."""
 
 
 def is_cut(name: str, count: int) -> bool:
-    """Whether a stretch of `count` files ends at this one. The name decides, so a new file moves no other cut."""
-    return count >= MOST_FILES or (count >= FEWEST_FILES and _lot(name) % USUAL_FILES == 0)
+    """Tell whether a range that has `count` files should end at the file `name`.
+
+    A hash of the name decides (content-defined chunking), so adding a file moves no other boundary.
+    """
+    return count >= MOST_FILES or (count >= FEWEST_FILES and _name_hash(name) % USUAL_FILES == 0)
 
 
-def _lot(name: str) -> int:
+def _name_hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2s(os.fsencode(name), digest_size=4).digest())
 
 
 def cut(entries: Iterable[T], name: Callable[[T], str]) -> Iterator[list[T]]:
-    some: list[T] = []
+    """Split sorted entries into ranges, at the boundaries that `is_cut` chooses."""
+    group: list[T] = []
     for entry in entries:
-        some.append(entry)
-        if is_cut(name(entry), len(some)):
-            yield some
-            some = []
-    if some:
-        yield some
+        group.append(entry)
+        if is_cut(name(entry), len(group)):
+            yield group
+            group = []
+    if group:
+        yield group
 
 
 @dataclass(frozen=True)
-class Described:
+class ListedFiles:
+    """A range of files whose sizes and versions are already known."""
+
     files: list[File]
 
     def open(self) -> tuple[list[File], Sequence[FileRange]]:
@@ -49,8 +57,8 @@ class Described:
 
 
 @dataclass(frozen=True)
-class Names:
-    """Local files. Reading a folder's names is quick; asking for each file's size and time is what gets shared out."""
+class LocalNames:
+    """A range of local files known only by name. Listing names is quick; the `stat` of each file is what workers do."""
 
     root: str
     names: list[str]
@@ -61,7 +69,7 @@ class Names:
 
 @dataclass(frozen=True)
 class KeyRange:
-    """The S3 objects of a branch with names above `after`, up to and including `last`."""
+    """A range of S3 objects in a branch: those with names above `after`, up to and including `last`."""
 
     branch: Branch
     after: str | None = None
@@ -72,14 +80,18 @@ class KeyRange:
         for file in self._objects():
             found.append(file)
             if is_cut(file.name, len(found)):
-                rest = self._rest(found[0].name, file.name)
+                rest = self._split_rest(found[0].name, file.name)
                 break
         else:
             rest = []
         return [file for file in found if not file.name.endswith("/") and self.branch.takes(file.name)], rest
 
-    def _rest(self, first: str, reached: str) -> list["KeyRange"]:
-        """S3 cannot say where its keys lie. After 0123 come the ranges up to 013, 02 and 1, as on an odometer."""
+    def _split_rest(self, first: str, reached: str) -> list["KeyRange"]:
+        """Split the keys after `reached` into ranges that can be listed in parallel.
+
+        S3 cannot say how its keys are distributed, so the bounds are guessed: after 0123 come the ranges up to 013, 02
+        and 1.
+        """
         shared = next((at for at, (a, b) in enumerate(zip(first, reached, strict=False)) if a != b), len(first))
         places = range(len(self.branch.prefix), min(shared + 1, len(reached)))
         steps = {reached[:at] + chr(ord(reached[at]) + 1) for at in places if reached[at].isascii()}
@@ -91,13 +103,13 @@ class KeyRange:
         url = f"{root}/{prefix}"
         bucket, _, start = url.partition("://")[2].partition("/")
         query = {"Bucket": bucket, "Prefix": start}
-        place = {} if self.after is None else {"StartAfter": start + self.after[len(prefix) :]}
+        cursor = {} if self.after is None else {"StartAfter": start + self.after[len(prefix) :]}
 
-        def ask(fs: Any, _: str) -> dict[str, Any]:
-            return dict(fs.call_s3("list_objects_v2", **query, **place, **fs.req_kw))
+        def list_page(fs: Any, _: str) -> dict[str, Any]:
+            return dict(fs.call_s3("list_objects_v2", **query, **cursor, **fs.req_kw))
 
         while True:
-            page = files.request(url, ask)
+            page = files.request(url, list_page)
             for entry in page.get("Contents", []):
                 name = prefix + entry["Key"][len(start) :]
                 if self.last is not None and name > self.last:
@@ -105,11 +117,12 @@ class KeyRange:
                 yield file_of(f"{root}/{name}", name, entry | {"size": entry["Size"]})
             if not page["IsTruncated"]:
                 return
-            place = {"ContinuationToken": page["NextContinuationToken"]}
+            cursor = {"ContinuationToken": page["NextContinuationToken"]}
 
 
 def file_ranges(source: Resolved) -> Iterator[FileRange]:
-    yield from map(Described, cut(source.files, lambda file: file.name))
+    """Split a resolved source into its first ranges. Opening those may give more."""
+    yield from map(ListedFiles, cut(source.files, lambda file: file.name))
     for branch in source.branches:
         root, folder = branch.root, branch.prefix[: branch.prefix.rfind("/") + 1]
         url = f"{root}/{folder}"
@@ -119,17 +132,17 @@ def file_ranges(source: Resolved) -> Iterator[FileRange]:
             continue
         elif files.is_local(url):
             for names in cut(filter(branch.takes, local_names(root, folder, branch.enters)), str):
-                yield Names(root, names)
+                yield LocalNames(root, names)
         else:
             found = (file for file in remote_files(root, folder, branch.enters) if branch.takes(file.name))
-            yield from map(Described, cut(found, lambda file: file.name))
+            yield from map(ListedFiles, cut(found, lambda file: file.name))
 
 
 def every_file(source: str) -> list[File]:
-    """For a source that is known to be small."""
+    """List all the files of a small source in this process, sorted."""
     found, waiting = list[File](), list(file_ranges(resolve(source)))
     while waiting:
-        some, rest = waiting.pop().open()
-        found += some
+        group, rest = waiting.pop().open()
+        found += group
         waiting += rest
     return sorted(found)

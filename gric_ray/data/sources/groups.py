@@ -1,4 +1,4 @@
-"""--group-by: the group of each of some images."""
+"""Looks up the group of each image, for --group-by."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from gric_ray.errors import InputError
 
 
 def grouping_of(found: DiscoveredSet, home: Home | None, column: str | None) -> Grouping | None:
-    """Refuses at once a column that the source lacks."""
+    """Build the function that gives each row's group. Fails early if the source lacks the column."""
     if column is None or column.lower() == FOLDER:
         return by_folder if column else None
     columns, stored = Columns((column,), home), found.stored

@@ -1,4 +1,4 @@
-"""Sorts the files of one stretch into images, containers and the rest. Surveys add up to that of the whole source."""
+"""Classifies the files of one range as images, containers or neither. The inventories of all ranges add up."""
 
 import os
 import re
@@ -18,26 +18,29 @@ from gric_ray.data.sources.loose_files import images_among
 from gric_ray.data.sources.walk import File, file_info, is_system_file
 from gric_ray.io import tables
 
-_PART_OF_A_RESULT = re.compile(
+_RESULT_PART = re.compile(
     rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
 )
 
 
 @dataclass
 class Inventory:
-    """The images are the loose ones. Where there are no `Listings` to save them in, their indexes are `unsaved`."""
+    """What some files of a source contain. The counts of images cover only loose image files.
+
+    If there are no `Listings` to save their indexes in, those are kept in `unsaved`.
+    """
 
     files: int = 0
     shards: list[Shard] = field(default_factory=list)
     label_counts: LabelCounts = field(default_factory=LabelCounts)
     image_bytes: int = 0
-    described: int = 0
+    described: int = 0  # images that have annotations
     first_image: tuple[str, str | None] | None = None  # id, problem
     readable_image: str | None = None
     containers: dict[str, list[File]] = field(default_factory=lambda: {name: [] for name in CONTAINERS})
     result_file: str | None = None
     unsaved: dict[str, Index] = field(default_factory=dict)
-    rest: Sequence[FileRange] = ()
+    rest: Sequence[FileRange] = ()  # ranges that are still to be listed
 
     def add(self, other: "Inventory") -> None:
         self.files += other.files
@@ -49,13 +52,17 @@ class Inventory:
         self.readable_image = self.readable_image or other.readable_image
         self.result_file = self.result_file or other.result_file
         self.unsaved |= other.unsaved
-        for name, some in other.containers.items():
-            self.containers[name] += some
+        for name, found_files in other.containers.items():
+            self.containers[name] += found_files
 
 
 @dataclass(frozen=True)
 class InventoryBuilder:
-    """Files under `output` do not count at all. `takes_all` is for a file that the user named."""
+    """Makes the inventory of a file range, or of a shard of a file list.
+
+    Files under `output` are not counted at all. `takes_all` turns off the other filters, for a file that the user
+    named. `takes_results` admits the part files of an earlier job's sets.
+    """
 
     listings: Listings | None
     output: str | None = None
@@ -67,7 +74,7 @@ class InventoryBuilder:
         found, rest = file_range.open()
         found = [file for file in found if not (self.output and file.url.startswith(f"{self.output}/"))]
         visible = [file for file in found if self.takes_all or not is_system_file(file.name)]
-        results = {} if self.takes_all else {file.name: file for file in visible if self._is_of_a_result(file)}
+        results = {} if self.takes_all else {file.name: file for file in visible if self._is_result_file(file)}
         visible = [file for file in visible if file.name not in results]
         images = images_among(visible)
         index, described = self.layout.index(images)
@@ -79,10 +86,11 @@ class InventoryBuilder:
             inventory.containers[name] = [file for file in visible if file.name.lower().endswith(source.suffixes)]
         return inventory
 
-    def of_sheet(self, url: str, root: str, sheet: list[file_lists.Entry]) -> Inventory:
-        return self._of_images(file_lists.index_sheet(url, root, sheet))
+    def of_sheet(self, url: str, root: str, entries: list[file_lists.Entry]) -> Inventory:
+        return self._of_images(file_lists.index_sheet(url, root, entries))
 
-    def _is_of_a_result(self, file: File) -> bool:
+    def _is_result_file(self, file: File) -> bool:
+        """Tell whether a file is the output of an earlier gric-ray job."""
         if not file.name.endswith(".parquet"):
             return False
         folder, _, name = file.url.rpartition("/")
@@ -90,9 +98,10 @@ class InventoryBuilder:
             return file_info(f"{folder}/{MARKER}") is not None
         if folder.endswith(("/work", "/decisions", "/kinds")) and tables.PART.fullmatch(name):
             return True
-        return not self.takes_results and _PART_OF_A_RESULT.fullmatch(file.name) is not None
+        return not self.takes_results and _RESULT_PART.fullmatch(file.name) is not None
 
     def _of_images(self, index: Index) -> Inventory:
+        """Make one shard of some images, keyed by their fingerprints, and save its index."""
         items = index.items
         if not len(items):
             return Inventory()

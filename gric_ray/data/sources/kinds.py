@@ -1,4 +1,4 @@
-"""The ways of packing images, by name."""
+"""Registers each kind of image source under its name."""
 
 from gric_ray.data.sources.base import Container, Source
 from gric_ray.data.sources.loose_files import LooseFiles

@@ -1,4 +1,4 @@
-"""How a folder of loose images gives them their labels: by class folders, or by the annotations that lie with them."""
+"""Labels the loose images in a folder, by their class folders or by the annotation files that come with them."""
 
 import contextlib
 import functools
@@ -21,14 +21,14 @@ from gric_ray.data.sources.walk import FIRST_ENTRIES, File, file_info, first_ent
 from gric_ray.io import files
 from gric_ray.settings import Settings
 
-MARKER = "gric-ray.json"  # what makes a folder a result folder
+MARKER = "gric-ray.json"  # the file that marks a result folder
 _PROBED_FOLDERS = 8
-_NO_IMAGES = (".names", ".cache", ".safetensors", "LICENSE", "README")
+_NOT_IMAGE_ENDINGS = (".names", ".cache", ".safetensors", "LICENSE", "README")
 
 
 @dataclass(frozen=True)
 class LabelOptions:
-    """What the user says of a source's labels."""
+    """The user's settings for how a source's labels are read."""
 
     label_column: str | None = None
     class_level: int | None = None
@@ -41,7 +41,10 @@ class LabelOptions:
 
 @dataclass(frozen=True)
 class Layout:
-    """With `only_described`, other images are no part of the set."""
+    """The way a folder labels its images: class folders at depth `level`, a table of annotations, or YOLO files.
+
+    With `only_described`, images without annotations are left out of the set.
+    """
 
     level: int = 1
     described: pa.Table | None = None
@@ -52,11 +55,14 @@ class Layout:
 
     @classmethod
     def of(cls, root: str, options: LabelOptions, *, output: str | None, coco: str | None) -> Self:
-        """`coco` is a file that the user named. Nothing under `output` counts."""
-        entries = functools.cache(functools.partial(_entries, root, output))
+        """Detect the layout of the folder `root`, ignoring `output`.
+
+        `coco` is an annotation file that the user named.
+        """
+        entries = functools.cache(functools.partial(_list_folder, root, output))
         levels = above_classes(functools.partial(_children, entries))
         level, notes = options.class_level or len(levels), []
-        prefixes = [prefix for some in levels for prefix in some]
+        prefixes = [prefix for group in levels for prefix in group]
         # A lone split, or a folder called images, may hold annotations too.
         prefixes += [f"{p}{name}/" for p in levels[-1] if len(entries(p)[0]) <= 3 for name in entries(p)[0]]
         found = [(coco, "")] if coco else list(_annotation_files(root, dict.fromkeys(prefixes), entries))
@@ -68,9 +74,9 @@ class Layout:
                 if is_metadata
                 else annotations.read_coco(url, scope)
             )
-            if some := list(_in_tables(rows)):
-                pieces += some
-                notes.append(f"{root} is read with {posixpath.relpath(url, root)}.")
+            if group := list(_in_tables(rows)):
+                pieces += group
+                notes.append(f"{root} is read with the annotations in {posixpath.relpath(url, root)}.")
         names = None if pieces else _yolo_names(root, prefixes, entries)
         if names is not None:
             notes.append(f"{root} is read with its YOLO labels.")
@@ -80,6 +86,7 @@ class Layout:
 
     @property
     def described_images(self) -> int:
+        """The number of distinct images that the annotations name."""
         return 0 if self.described is None else len(self.described.group_by(["name", "scope", "split"]).aggregate([]))
 
     @functools.cached_property
@@ -89,26 +96,36 @@ class Layout:
         )
 
     def index(self, images: Sequence[File]) -> tuple[Index, int]:
-        """Also how many of the images are described. Those that give no row, for want of a box, count as ignored."""
+        """Build the labelled index of some images. Also returns how many of them have annotations.
+
+        An image that gives no row, because it has no box, counts as ignored.
+        """
         if self.described is None and self.yolo_names is None:
-            return Index(to_table(_whole(file, class_folder(file.name, self.level)) for file in images)), 0
+            return Index(to_table(_whole_image_item(file, class_folder(file.name, self.level)) for file in images)), 0
         items, cells, described, ignored = list[Item](), list[str | None](), 0, 0
         has_labels = self.described is None or self.described["label"].null_count < len(self.described)
-        for file, rows in zip(images, self._rows(images), strict=True):
+        for file, rows in zip(images, self._annotation_rows(images), strict=True):
             if isinstance(rows, ValueError):
-                own = [_whole(file._replace(problem=f"its YOLO labels cannot be read: {rows}"), None)]
+                image_items = [
+                    _whole_image_item(file._replace(problem=f"its YOLO labels cannot be read: {rows}"), None)
+                ]
             elif self.only_described and not rows:
-                own = []
+                image_items = []
             elif self.crop_boxes and self.has_boxes:
-                own = [_crop(file, number, row) for number, row in enumerate((r for r in rows if r["box"]), 1)]
+                image_items = [
+                    _crop_item(file, number, row) for number, row in enumerate((r for r in rows if r["box"]), 1)
+                ]
             else:
-                own = [_whole(file, _main_label(rows) if has_labels else class_folder(file.name, self.level))]
-            cells += [rows[0].get(CELLS) if isinstance(rows, list) and rows else None] * len(own)
-            items += own
-            described, ignored = described + bool(rows), ignored + (not own)
+                image_items = [
+                    _whole_image_item(file, _main_label(rows) if has_labels else class_folder(file.name, self.level))
+                ]
+            cells += [rows[0].get(CELLS) if isinstance(rows, list) and rows else None] * len(image_items)
+            items += image_items
+            described, ignored = described + bool(rows), ignored + (not image_items)
         return Index(to_table(items).append_column(CELLS, pa.array(cells, pa.string())), ignored), described
 
-    def _rows(self, images: Sequence[File]) -> Iterator[list[Row] | ValueError]:
+    def _annotation_rows(self, images: Sequence[File]) -> Iterator[list[Row] | ValueError]:
+        """Yield the annotation rows of each image, or the error from parsing its YOLO file."""
         if self.described is None:
             return files.map_at(images[0].url if images else "", self._boxes, images)
         names, by_base = [printable(file.name) for file in images], dict[str, list[Row]]()
@@ -125,21 +142,23 @@ class Layout:
 
 
 def _in_tables(rows: Iterator[Row]) -> Iterator[pa.Table]:
-    while some := list(itertools.islice(rows, 8192)):
-        yield pa.Table.from_pylist(some, ANNOTATIONS)
+    while group := list(itertools.islice(rows, 8192)):
+        yield pa.Table.from_pylist(group, ANNOTATIONS)
 
 
-def _whole(file: File, label: str | None) -> Item:
+def _whole_image_item(file: File, label: str | None) -> Item:
     return Item.of(file, file.name, label, 0, file.size, file.problem)
 
 
-def _crop(file: File, number: int, row: Row) -> Item:
-    box = ",".join(f"{min(max(share, 0), 1):.6f}" for share in row["box"])
-    return _whole(file._replace(name=f"{file.name}#{number}", version=file.version + BOX + box), row["label"])
+def _crop_item(file: File, number: int, row: Row) -> Item:
+    box = ",".join(f"{min(max(fraction, 0), 1):.6f}" for fraction in row["box"])
+    return _whole_image_item(
+        file._replace(name=f"{file.name}#{number}", version=file.version + BOX + box), row["label"]
+    )
 
 
 def _main_label(rows: list[Row]) -> str | None:
-    """The class whose boxes cover most."""
+    """Return the class whose boxes cover the largest area."""
     areas = dict[str, float]()
     for row in (row for row in rows if row["label"] is not None):
         left, top, right, bottom = row["box"] or (0, 0, 1, 1)
@@ -147,11 +166,14 @@ def _main_label(rows: list[Row]) -> str | None:
     return max(areas, key=areas.__getitem__, default=None)
 
 
-_Entries = Callable[[str], tuple[list[str], list[str]]]
+_ListFolder = Callable[[str], tuple[list[str], list[str]]]
 
 
-def _entries(root: str, output: str | None, prefix: str) -> tuple[list[str], list[str]]:
-    """A folder that cannot be listed is reported by the walk, if the source takes it in at all."""
+def _list_folder(root: str, output: str | None, prefix: str) -> tuple[list[str], list[str]]:
+    """List the subfolders and files at `prefix`, treating result folders as empty.
+
+    So is a folder that cannot be listed: the full walk reports that later, if the source includes the folder at all.
+    """
     if (url := f"{root}/{prefix}".rstrip("/")) != output and not files.is_web(url):
         with contextlib.suppress(OSError):
             folders, names = first_entries(url or "/")
@@ -159,12 +181,14 @@ def _entries(root: str, output: str | None, prefix: str) -> tuple[list[str], lis
     return [], []
 
 
-def _children(entries: _Entries, prefix: str) -> tuple[list[str], int]:
+def _children(entries: _ListFolder, prefix: str) -> tuple[list[str], int]:
+    """Return the subfolders at `prefix` that hold images, and the number of images directly in it."""
+
     def images(prefix: str) -> int:
         return sum(
             is_image_by_name(name) is not False or name.endswith(".npy")
             for name in entries(prefix)[1]
-            if not name.endswith(_NO_IMAGES)
+            if not name.endswith(_NOT_IMAGE_ENDINGS)
         )
 
     def holds_images(prefix: str) -> bool:
@@ -178,8 +202,8 @@ def _children(entries: _Entries, prefix: str) -> tuple[list[str], int]:
     return folders, images(prefix)
 
 
-def _annotation_files(root: str, prefixes: Iterable[str], entries: _Entries) -> Iterator[tuple[str, str]]:
-    """Each with the prefix of the images that it may speak of."""
+def _annotation_files(root: str, prefixes: Iterable[str], entries: _ListFolder) -> Iterator[tuple[str, str]]:
+    """Yield the URL of each annotation file, with the path prefix of the images that it may describe."""
     for prefix in prefixes:
         folders, names = entries(prefix)
         usual = (*annotations.METADATA, *annotations.COCO)
@@ -199,8 +223,8 @@ def _annotation_files(root: str, prefixes: Iterable[str], entries: _Entries) -> 
             )
 
 
-def _yolo_names(root: str, prefixes: Sequence[str], entries: _Entries) -> dict[int, str] | None:
-    """None where the folder is not YOLO's."""
+def _yolo_names(root: str, prefixes: Sequence[str], entries: _ListFolder) -> dict[int, str] | None:
+    """Read the YOLO class names. Returns None if the folder does not have YOLO's layout."""
     if not any({"images", "labels"} <= set(entries(prefix)[0]) for prefix in prefixes):
         return None
     lists = (

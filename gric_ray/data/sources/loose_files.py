@@ -1,4 +1,4 @@
-"""Images that are files of their own, in a folder or named by a list."""
+"""Reads images that are separate files, in a folder or named by a list."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError
 from gric_ray.io import files, numpy_files
 
-_WIDTHS = (128, 256, 384, 512, 768, 1024, 1152, 1280, 1536, 2048)
+_EMBEDDING_SIZES = (128, 256, 384, 512, 768, 1024, 1152, 1280, 1536, 2048)
 
 
 class LooseFiles(Source):
@@ -30,7 +30,7 @@ class LooseFiles(Source):
 
 
 def images_among(found: Sequence[File]) -> list[File]:
-    """A name decides where it can; a file whose name says nothing is judged by its first bytes."""
+    """Select the image files, by name where that is enough, and otherwise by their first bytes."""
 
     def starts_like_an_image(file: File) -> bool:
         head = read_bytes(os.fsencode(file.url), 0, min(SIGNATURE_BYTES, file.size))
@@ -41,28 +41,33 @@ def images_among(found: Sequence[File]) -> list[File]:
     is_local = all(files.is_local(file.url) for file in unclear)
     sniffed = map(starts_like_an_image, unclear) if is_local else files.in_flight(starts_like_an_image, unclear)
     images = [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
-    # Beside pictures, arrays are their masks or features.
-    named = [file for file in found if file.name.lower().endswith(".npy")]
-    return images or (named if named and _holds_one_image(named[0], len(named)) else [])
+    # Arrays count only where there are no other images; beside images, they are masks or features.
+    arrays = [file for file in found if file.name.lower().endswith(".npy")]
+    return images or (arrays if arrays and _holds_one_image(arrays[0], len(arrays)) else [])
 
 
 def _holds_one_image(file: File, count: int) -> bool:
-    """Many tables of one size that is no embedding's are pictures too, such as a thermal camera's."""
+    """Guess whether a .npy file, one of `count`, holds a single image.
+
+    Several roughly square 2-D arrays whose width is no usual embedding size count as images, such as a thermal
+    camera's.
+    """
     try:
         with files.open_file(file.url, file.size) as stream:
             shape, _, dtype = numpy_files.header_of(stream)
     except (ValueError, OSError):
         return False
     return numpy_files.is_one_image(shape, dtype) or (
-        len(shape) == 2 and count > 1 and shape[1] not in _WIDTHS and 2 * min(shape) >= max(shape)
+        len(shape) == 2 and count > 1 and shape[1] not in _EMBEDDING_SIZES and 2 * min(shape) >= max(shape)
     )
 
 
 def index_of(images: Sequence[File], labels: Iterable[str | None]) -> Index:
+    """Build the index of some image files with the given labels."""
     pairs = zip(images, labels, strict=True)
     return Index(to_table(Item.of(file, file.name, label, 0, file.size, file.problem) for file, label in pairs))
 
 
 def path_of(root: str, id_: str, *, listed: bool) -> str:
-    """Where an image lies. Only a list may give a path whole."""
+    """Return the path or URL of an image from its id. Only in a file list may an id be an absolute path or a URL."""
     return files.locate(id_) if listed and ("://" in id_ or os.path.isabs(id_)) else f"{root}/{id_}"

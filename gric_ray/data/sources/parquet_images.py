@@ -1,4 +1,4 @@
-"""Parquet files with image bytes: a binary column, or Hugging Face's {bytes, path} struct."""
+"""Reads images from Parquet files: a binary column, or Hugging Face's {bytes, path} struct."""
 
 import itertools
 import os
@@ -20,9 +20,9 @@ _USUAL_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "bytes", "data")
 
 
 def image_column(schema: pa.Schema) -> str | None:
-    """The one with a usual name, else the only one that can hold images."""
-    able = pa.schema(field for field in schema if _holds_bytes(field.type))
-    return tables.column_named(able, *_USUAL_NAMES) or (able.names[0] if len(able) == 1 else None)
+    """Find the column of images: the one with a usual name, else the only one that holds bytes."""
+    binary = pa.schema(field for field in schema if _holds_bytes(field.type))
+    return tables.column_named(binary, *_USUAL_NAMES) or (binary.names[0] if len(binary) == 1 else None)
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
@@ -32,7 +32,7 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 
 def class_names(schema: pa.Schema, column: str | None) -> dict[str, str]:
-    """The names that Hugging Face's `datasets` stores for integer labels."""
+    """Read the class names that Hugging Face's `datasets` stores for integer labels."""
     try:
         return {str(n): name for n, name in enumerate(hub_features(schema)[label_column(schema, column)]["names"])}
     except (TypeError, KeyError, ValueError):
@@ -40,14 +40,18 @@ def class_names(schema: pa.Schema, column: str | None) -> dict[str, str]:
 
 
 class ParquetImages(Container):
-    """An image's id is its `id` column; without one, the file's name and then the image's path or row number."""
+    """The source for Parquet files of images.
+
+    An image's id comes from the `id` column. Without one, it is the file's name followed by the image's path or row
+    number.
+    """
 
     name = "parquet"
     suffixes: ClassVar[tuple[str, ...]] = (".parquet",)
     ids_may_repeat = True
 
     def indexes(self, file: File) -> Iterator[Index]:
-        """Reads ids, paths and labels, and no image."""
+        """List the file's ids, paths and labels, without reading any image."""
         try:
             with tables.open_parquet(file.url, file.size) as parquet:
                 yield from self._indexes(file, parquet)
@@ -89,7 +93,7 @@ class ParquetImages(Container):
 
 
 class Arrays(ParquetImages):
-    """NumPy files, which open as tables."""
+    """The source for NumPy files of images, which are read through the Parquet interface."""
 
     name = "arrays"
     suffixes = numpy_files.SUFFIXES
@@ -103,7 +107,7 @@ class _Row(NamedTuple):
 
 
 def _describe_rows(parquet: pq.ParquetFile, group: int, image: str, labels: str | None) -> list[_Row]:
-    """Damage among ids, paths or labels costs this row group, and no more."""
+    """Read the ids, paths and labels of one row group. If they are damaged, only this row group is lost."""
     schema, count = parquet.schema_arrow, parquet.metadata.row_group(group).num_rows
     kind = schema.field(image).type
     nested = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
@@ -120,7 +124,7 @@ def _describe_rows(parquet: pq.ParquetFile, group: int, image: str, labels: str 
 
 
 def _read_rows(parquet: pq.ParquetFile, rows: list[int]) -> Iterator[bytes | BadImageError]:
-    """`rows` ascend. Damage costs the rest of its row group, and no more."""
+    """Read the images at the ascending row numbers `rows`. Damage loses only the rest of its row group."""
     starts = np.cumsum([0, *(parquet.metadata.row_group(g).num_rows for g in range(parquet.num_row_groups))])
     image = image_column(parquet.schema_arrow)
     for group, inside in itertools.groupby(rows, lambda row: int(np.searchsorted(starts, row, side="right")) - 1):

@@ -1,4 +1,4 @@
-"""From what the user typed (a file, folder, glob or brace range) to the files and parts of a tree that it means."""
+"""Resolves what the user typed (a file, folder, glob or brace range) to files, and to the subtrees to walk."""
 
 import itertools
 import re
@@ -18,7 +18,10 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 @dataclass(frozen=True)
 class Branch:
-    """The files under `root` whose names start with `prefix` and match a pattern, or lie in a folder that does."""
+    """A subtree to walk: the files under `root` that start with `prefix` and match a pattern.
+
+    A file also matches if a folder above it does.
+    """
 
     root: str
     prefix: str = ""
@@ -30,9 +33,11 @@ class Branch:
         return re.compile("|".join(map(glob_translate, [*self.patterns, *inside])))
 
     def takes(self, name: str) -> bool:
+        """Tell whether the file `name` belongs to the branch."""
         return self._regex.match(name) is not None
 
     def enters(self, folder: str) -> bool:
+        """Tell whether a folder may contain matching files, and so must be walked."""
         steps = folder.rstrip("/").split("/")
         fixed = (itertools.takewhile("**".__ne__, pattern.split("/")) for pattern in self.patterns)
         return any(all(map(fnmatchcase, steps, pattern)) for pattern in fixed)
@@ -40,7 +45,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Resolved:
-    """No file is meant twice. `is_pattern` tells a glob or a range from a plain path."""
+    """The files and subtrees that a source refers to, with no overlap. `is_pattern` marks a glob or a brace range."""
 
     root: str
     files: tuple[File, ...] = ()
@@ -49,9 +54,9 @@ class Resolved:
 
 
 def resolve(source: str) -> Resolved:
-    """A path that exists is taken as it is, even if it has [ or * in it."""
+    """Resolve a path, URL or pattern. A path that exists is taken literally, even if it contains [ or *."""
     if files.is_web(source):
-        return _on_the_web(source)
+        return _resolve_http(source)
     if (info := file_info(source)) is not None:
         if info["type"] == "directory":
             return Resolved(source, branches=(Branch(source),))
@@ -82,8 +87,8 @@ def resolve(source: str) -> Resolved:
     return Resolved(root, others, branches, is_pattern=True)
 
 
-def _on_the_web(source: str) -> Resolved:
-    """Nothing can be listed there, and a ? starts the query. A range still names several files."""
+def _resolve_http(source: str) -> Resolved:
+    """Resolve an HTTP URL. Brace ranges work, but globs do not: nothing can be listed, and ? starts the query."""
     address = files.plain(source)
     root, query = address.partition("{")[0].rpartition("/")[0], source[len(address) :]
 
@@ -100,9 +105,9 @@ def _on_the_web(source: str) -> Resolved:
 
 
 def _branches(root: str, patterns: list[str]) -> tuple[Branch, ...]:
-    """Patterns that could match one file share a branch."""
+    """Group patterns by their literal prefix, so that patterns which could match the same file share a branch."""
     by_prefix: dict[str, list[str]] = {}
     for prefix, pattern in sorted((_WILDCARD.split(pattern)[0], pattern) for pattern in patterns):
         last = next(reversed(by_prefix), None)
         by_prefix.setdefault(last if last is not None and prefix.startswith(last) else prefix, []).append(pattern)
-    return tuple(Branch(root, prefix, tuple(some)) for prefix, some in by_prefix.items())
+    return tuple(Branch(root, prefix, tuple(group)) for prefix, group in by_prefix.items())

@@ -1,4 +1,4 @@
-"""WebDataset shards, and any other tar of images."""
+"""Reads WebDataset shards, and any other tar of images."""
 
 import gzip
 import itertools
@@ -27,12 +27,15 @@ from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
 
-_DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
+_TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 _RUN_BYTES = 8 << 20
 
 
 class Tars(Sequential):
-    """A member's label is in the `.cls` or `.json` of its sample, wherever that is. With none, it is its folder."""
+    """The source for tars. An image's label is in its sample's `.cls` or `.json`, anywhere in the tar.
+
+    In a tar without such labels, it is the image's class folder.
+    """
 
     name = "tar"
     suffixes = (".tar", ".tar.gz", ".tgz")
@@ -42,9 +45,9 @@ class Tars(Sequential):
         try:
             with _open(file.url, file.size) as stream:
                 for item, data in scan.run(stream, wants):
-                    yield item, _whole(data, item)
+                    yield item, _check_length(data, item)
             problem = scan.damage and f"incomplete tar: {scan.damage}"
-        except _DAMAGE as error:
+        except _TAR_ERRORS as error:
             problem = _reason(error)
         items = scan.items()
         if problem:
@@ -55,6 +58,7 @@ class Tars(Sequential):
         return Index(table, scan.ignored, [items[-1].id] if problem else [])
 
     def stands(self, index: Index) -> bool:
+        """Reuse a saved index unless a transient error cut it short. A damaged tar would only fail again."""
         return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
 
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
@@ -63,7 +67,7 @@ class Tars(Sequential):
             if _is_compressed(os.fsdecode(url)):
                 yield from _read_compressed(os.fsdecode(url), size, members)
                 continue
-            for pieces in files.in_flight(_read_run, _runs(members), lambda run: sum(item.size for item in run)):
+            for pieces in files.in_flight(_read_run, _coalesce(members), lambda run: sum(item.size for item in run)):
                 yield from pieces
 
 
@@ -82,8 +86,8 @@ def _open(url: str, size: int) -> Iterator[IO[bytes]]:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if _is_compressed(url) else stream
 
 
-def _runs(items: Sequence[Item]) -> list[list[Item]]:
-    """Members that lie close together, to be fetched in one request."""
+def _coalesce(items: Sequence[Item]) -> list[list[Item]]:
+    """Group members that lie close together, so that each group is fetched in one request."""
     runs: list[list[Item]] = []
     for item in items:
         if runs and runs[-1][-1].position < item.position <= runs[-1][0].position + _RUN_BYTES - item.size:
@@ -98,7 +102,7 @@ def _read_run(run: list[Item]) -> list[Contents]:
     data = read_bytes(run[0].url, start, max(stop - start, 0))
     if isinstance(data, BadImageError):
         return [data] * len(run)
-    return [_whole(data[item.position - start : item.position - start + item.size], item) for item in run]
+    return [_check_length(data[item.position - start : item.position - start + item.size], item) for item in run]
 
 
 def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Contents]:
@@ -107,11 +111,12 @@ def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Content
         with _open(url, size) as stream:
             for item in items:
                 stream.seek(item.position)
-                yield _whole(stream.read(item.size), item)
+                yield _check_length(stream.read(item.size), item)
                 done += 1
-    except _DAMAGE as error:
+    except _TAR_ERRORS as error:
         yield from [BadImageError(_reason(error))] * (len(items) - done)
 
 
-def _whole(data: bytes, item: Item) -> Contents:
+def _check_length(data: bytes, item: Item) -> Contents:
+    """Return an image's bytes, or an error if the tar ended before all of them were read."""
     return data if len(data) == item.size else BadImageError("incomplete tar: it ends inside this image")

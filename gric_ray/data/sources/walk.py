@@ -1,4 +1,4 @@
-"""The files in a folder, one at a time."""
+"""Walks local and remote folders lazily, and looks up the size and version of files."""
 
 import itertools
 import os
@@ -13,13 +13,21 @@ from gric_ray.io import files
 from gric_ray.io.sorting import external_sort
 
 FIRST_ENTRIES = 1000
-_NAMES_AT_ONCE = 8192
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir", "lost+found"}
+_BATCH_NAMES = 8192
+_SYSTEM_NAMES = {
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    "$recycle.bin",
+    "system volume information",
+    "@eadir",
+    "lost+found",
+}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "updated")
 
 
 class File(NamedTuple):
-    """`name` is relative to the source's root. `version` changes when the contents do."""
+    """A file in a source. `name` is relative to the source's root, and `version` changes when the contents do."""
 
     url: str
     name: str
@@ -30,12 +38,14 @@ class File(NamedTuple):
 
 
 def is_system_file(name: str) -> bool:
-    """Hidden files and what operating systems leave about, at any depth of the path."""
-    return any((part[:1] == "." and part not in (".", "..")) or part in _LITTER for part in name.lower().split("/"))
+    """Tell whether any part of a path is hidden, or is operating system clutter such as __MACOSX."""
+    return any(
+        (part[:1] == "." and part not in (".", "..")) or part in _SYSTEM_NAMES for part in name.lower().split("/")
+    )
 
 
 def describe(url: str, name: str) -> File:
-    """One named file. If it cannot be had, that is the file's problem and not the job's."""
+    """Look up one file's size and version. A failure is recorded as the file's `problem` instead of ending the job."""
     try:
         info = file_info(url)
     except OSError as error:
@@ -50,6 +60,7 @@ def describe(url: str, name: str) -> File:
 
 
 def file_info(url: str) -> dict[str, Any] | None:
+    """Return fsspec-style details of a path, or None if it does not exist."""
     try:
         if not files.is_local(url):
             return dict(files.request(url, lambda fs, path: fs.info(path)))
@@ -61,18 +72,22 @@ def file_info(url: str) -> dict[str, Any] | None:
 
 
 def file_of(url: str, name: str, info: dict[str, Any]) -> File:
+    """Make a `File` from fsspec-style details, with its ETag or modification time as the version."""
     version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
-    # A time in whole seconds, as unpacked archives have, does not tell a moved file from another of its name and size.
-    is_vague = not version or version.endswith("000000000")
-    return File(url, name, info["size"] or 0, version + ascii(files.plain(url)) * is_vague)
+    # A time in whole seconds, as unpacked archives have, is too coarse to identify a file, so the path is added.
+    is_coarse = not version or version.endswith("000000000")
+    return File(url, name, info["size"] or 0, version + ascii(files.plain(url)) * is_coarse)
 
 
 def local_names(
-    root: str, prefix: str, enters: Callable[[str], bool], above: frozenset[str] = frozenset()
+    root: str, prefix: str, enters: Callable[[str], bool], ancestors: frozenset[str] = frozenset()
 ) -> Iterator[str]:
-    """Under `root`/`prefix`, sorted. fsspec's walk skips linked folders, and data sets are often made of links."""
+    """Yield the names of all files under `root`/`prefix` in sorted order, following links but not cycles.
+
+    fsspec's walk skips linked folders, and data sets are often made of links.
+    """
     real = os.path.realpath(f"{root}/{prefix}")
-    if real in above:
+    if real in ancestors:
         return
     for entry in _sorted_entries(f"{root}/{prefix}"):
         name = prefix + entry
@@ -81,27 +96,30 @@ def local_names(
         elif not enters(name):
             continue
         elif os.access(f"{root}/{name}", os.R_OK | os.X_OK):
-            yield from local_names(root, name, enters, above | {real})
+            yield from local_names(root, name, enters, ancestors | {real})
         elif not is_system_file(entry):
             raise InputError(f"cannot read the folder {root}/{name[:-1]}: permission denied")
 
 
 def _sorted_entries(folder: str) -> Iterator[str]:
-    """A folder's name ends in a slash. An entry knows its own kind, which spares a request on a network mount."""
+    """Yield a folder's entries in sorted order, with a slash after each subfolder. A large folder is sorted on disk.
+
+    `os.scandir` gives each entry's type, which saves a request per file on a network mount.
+    """
     with os.scandir(os.fsencode(folder)) as scan:
         names = (e.name + b"/" * (os.path.isdir(e) if e.is_symlink() else e.is_dir()) for e in scan)
-        first = list(itertools.islice(names, _NAMES_AT_ONCE))
-        if len(first) < _NAMES_AT_ONCE:
+        first = list(itertools.islice(names, _BATCH_NAMES))
+        if len(first) < _BATCH_NAMES:
             yield from map(os.fsdecode, sorted(first))
             return
-        batches = itertools.chain([first], iter(lambda: list(itertools.islice(names, _NAMES_AT_ONCE)), []))
+        batches = itertools.chain([first], iter(lambda: list(itertools.islice(names, _BATCH_NAMES)), []))
         for table in external_sort((pa.table({"name": batch}) for batch in batches), [("name", "ascending")]):
-            for some in table.to_batches(_NAMES_AT_ONCE):
-                yield from map(os.fsdecode, some["name"].to_pylist())
+            for piece in table.to_batches(_BATCH_NAMES):
+                yield from map(os.fsdecode, piece["name"].to_pylist())
 
 
 def first_entries(folder: str) -> tuple[list[str], list[str]]:
-    """The folders and the files among the first thousand entries, at a bounded cost where the store allows it."""
+    """Return the subfolders and files among a folder's first 1,000 entries, at a bounded cost on disks and S3."""
     if files.is_local(folder):
         with os.scandir(folder) as scan:
             entries = [(entry.name, entry.is_dir()) for entry in itertools.islice(scan, FIRST_ENTRIES)]
@@ -119,7 +137,7 @@ def first_entries(folder: str) -> tuple[list[str], list[str]]:
 
 
 def remote_files(root: str, prefix: str, enters: Callable[[str], bool]) -> Iterator[File]:
-    """A folder at a time, since fsspec's own walk and glob pass over a folder that they fail to list."""
+    """Walk a remote tree one folder at a time. fsspec's walk and glob silently skip a folder that they cannot list."""
     folder = f"{root}/{prefix}".rstrip("/")
     inside = files.filesystem(folder)[1].rstrip("/")
     fresh = {"refresh": True} if folder.startswith("hf://") else {}  # it has a cache of its own

@@ -1,4 +1,4 @@
-"""YOLO's annotations: a text file for each image, under labels/ where the image is under images/."""
+"""Reads YOLO annotations: one text file per image, whose path has labels/ in place of images/."""
 
 import re
 
@@ -12,11 +12,11 @@ NAME_LISTS = ("classes.txt", "obj.names")
 
 
 def read_names(url: str) -> dict[int, str]:
-    """From data.yaml, or from one name a line. Empty for YAML of another kind."""
+    """Read class names from data.yaml, or from one name per line. Other YAML files give none."""
     if url.endswith(NAME_LISTS):
         return dict(enumerate(text.lines(text.Text.at(url))))
     try:
-        record = yaml.load(files.read(url), yaml.BaseLoader)  # every value stays text, also a class called no
+        record = yaml.load(files.read(url), yaml.BaseLoader)  # keeps values as text, even a class called "no"
         names = record.get("names", ()) if isinstance(record, dict) else ()
         return {int(n): str(name) for n, name in (names.items() if isinstance(names, dict) else enumerate(names))}
     except (yaml.YAMLError, ValueError) as error:
@@ -24,7 +24,7 @@ def read_names(url: str) -> dict[int, str]:
 
 
 def read_boxes(image_url: str, names: dict[int, str]) -> list[Row]:
-    """A polygon gives the box around it. Raises ValueError on a line that is neither."""
+    """Read an image's boxes, taking a polygon's bounding box. Raises ValueError on a line that is neither."""
     url = re.sub(r"(?s)(.*)/images/", r"\1/labels/", image_url).rpartition(".")[0] + ".txt"
     rows = []
     for line in filter(None, map(str.split, (files.read_if_present(url) or b"").decode("utf-8-sig").splitlines())):

@@ -1,4 +1,4 @@
-"""Zip archives, read in place. No member is ever written to disk, so its name can lead nowhere."""
+"""Reads images from zip archives in place. Nothing is extracted, so a malicious member name can do no harm."""
 
 import contextlib
 import itertools
@@ -19,13 +19,16 @@ from gric_ray.data.sources.walk import File, is_system_file
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
 
-_DAMAGE = (zipfile.BadZipFile, EOFError, zlib.error, struct.error, NotImplementedError, ValueError)
+_ZIP_ERRORS = (zipfile.BadZipFile, EOFError, zlib.error, struct.error, NotImplementedError, ValueError)
 _READ_AHEAD = 1 << 20
-_HEADER = struct.Struct("<4s22xHH")  # of a member: its mark, and the lengths of its name and of what follows that
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # a member's local header: signature, name length, extra field length
 
 
 class Zips(Container):
-    """An item's version has what it takes to unpack it, so a reader has no need of the archive's directory."""
+    """The source for zip archives.
+
+    An item's `version` holds its CRC, compression method and compressed size, so a reader needs no central directory.
+    """
 
     name = "zip"
     suffixes = (".zip",)
@@ -36,7 +39,7 @@ class Zips(Container):
                 members = sorted(
                     (m for m in zipfile.ZipFile(stream).infolist() if not m.is_dir()), key=lambda m: m.header_offset
                 )
-        except (*_DAMAGE, OSError) as error:
+        except (*_ZIP_ERRORS, OSError) as error:
             item = Item.of(file, file.name, None, 0, 0, _reason(error))
             yield Index(to_table([item]), incomplete=[item.id])
             return
@@ -64,14 +67,14 @@ class Zips(Container):
             try:
                 with files.open_file(os.fsdecode(url), size, read_ahead=_READ_AHEAD) as stream:
                     for item in members:
-                        yield _unpacked(stream, item)
+                        yield _decompress(stream, item)
                         done += 1
             except OSError as error:
                 yield from [BadImageError(unreadable(error))] * (len(members) - done)
 
 
 def _name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so, which the format takes for code page 437."""
+    """Normalise a member's name. macOS writes UTF-8 without the flag for it, which zipfile decodes as code page 437."""
     name = member.filename
     if not member.flag_bits & 0x800:
         with contextlib.suppress(UnicodeError):
@@ -80,7 +83,7 @@ def _name(member: zipfile.ZipInfo) -> str:
 
 
 def _problem(member: zipfile.ZipInfo) -> str | None:
-    """Python unpacks bzip2 and LZMA without a bound on the size."""
+    """Say why a member cannot be read, if so. bzip2 and LZMA are refused, as Python inflates them without a limit."""
     if member.flag_bits & 1:
         return "the zip member is encrypted"
     is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -91,17 +94,17 @@ def _reason(error: Exception) -> str:
     return unreadable(error) if isinstance(error, OSError) else f"damaged zip: {first_line(error)}"
 
 
-def _unpacked(stream: IO[bytes], item: Item) -> Contents:
-    """No more than the size that the directory gave, which has been checked against the limit."""
+def _decompress(stream: IO[bytes], item: Item) -> Contents:
+    """Decompress one member, up to the size in its listing, which has already been checked against the limit."""
     member = zipfile.ZipInfo(item.id)
     member.CRC, member.compress_type, member.compress_size = map(int, item.version.split())
     member.file_size = item.size
     try:
         stream.seek(item.position)
-        mark, *lengths = _HEADER.unpack(stream.read(_HEADER.size))
-        if mark != b"PK\3\4":
+        signature, *lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+        if signature != b"PK\3\4":
             raise zipfile.BadZipFile("the member is not where the directory says")
         stream.seek(sum(lengths), os.SEEK_CUR)
         return zipfile.ZipExtFile(stream, "r", member).read(item.size)
-    except _DAMAGE as error:
+    except _ZIP_ERRORS as error:
         return BadImageError(_reason(error))

@@ -1,1 +1,1 @@
-"""Class names, superclasses, prompts and negative words."""
+"""Provides the text that zero-shot detectors need: class names, superclasses, prompts and negative words."""

@@ -1,4 +1,4 @@
-"""Reads --classes and --keep-classes: a table, one name a line, or a preset."""
+"""Reads the class list that --classes or --keep-classes names: a table, one name per line, or a preset."""
 
 import re
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A `superclass` of "" means the user gave none on purpose; None leaves it to WordNet."""
+    """One class in a class list. A `superclass` of "" means none on purpose; None means that WordNet decides."""
 
     label: str
     name: str | None = None
@@ -27,7 +27,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class ClassList:
-    """`numbers` says which entry a numeric label means, where the list gives no labels of its own."""
+    """A parsed class list. If it gives no labels of its own, `numbers` maps each numeric label to its entry."""
 
     source: str
     entries: list[Entry]
@@ -36,6 +36,7 @@ class ClassList:
     note: str | None = None
 
     def numbered_as(self, whole: "ClassList | None") -> "ClassList":
+        """Give this subset of classes the numeric labels that they have in the `whole` list."""
         own = {entry.label: entry for entry in self.entries}
         numbers = {n: own[entry.label] for n, entry in (whole.numbers if whole else {}).items() if entry.label in own}
         return replace(self, numbers=numbers)
@@ -46,10 +47,12 @@ class ClassList:
 
 
 def preset(name: str) -> list[str]:
+    """Return the WordNet synset ids of a built-in class list."""
     return (DATA / f"{name}.txt").read_text().split()
 
 
 def read_class_list(source: str) -> ClassList:
+    """Read a class list from a file, or by the name of a preset."""
     if source.lower() in PRESETS:
         return _of_synsets(source.lower(), [Entry(id_) for id_ in preset(source.lower())])
     url = files.locate(source)
@@ -73,7 +76,7 @@ def read_class_list(source: str) -> ClassList:
 
 
 def _of_synsets(source: str, entries: list[Entry]) -> ClassList:
-    """ImageNet's numeric labels count through all 1,000 synsets, whichever of them are listed."""
+    """Build a class list from synset ids. Numeric labels index all 1,000 ImageNet classes, whichever are listed."""
     numbers = {id_: str(number) for number, id_ in enumerate(preset("imagenet-1k"))}
     return ClassList(source, entries, {numbers[e.label]: e for e in entries if e.label in numbers}, has_synsets=True)
 
@@ -86,6 +89,6 @@ def _from_row(url: str, row: dict[str, str]) -> Entry:
 
 
 def _from_line(line: str) -> Entry:
-    """ImageNet's own list has lines like `n01440764 tench, Tinca tinca`."""
+    """Parse one line: a bare label, or ImageNet's form `n01440764 tench, Tinca tinca`."""
     match = re.fullmatch(r"(n\d{8})[\s,;]+([^,]+).*", line)
     return Entry(match[1], match[2].strip()) if match else Entry(line)

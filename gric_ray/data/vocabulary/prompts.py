@@ -1,4 +1,4 @@
-"""The sentences that stand for each class."""
+"""Builds the text prompts that represent each class."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from gric_ray.settings import Settings
 
 @dataclass(frozen=True)
 class Prompt:
+    """A class and its two prompts: a `plain` one, and an `informative` one that also names its superclass."""
+
     label: str
     name: str
     superclass: str | None

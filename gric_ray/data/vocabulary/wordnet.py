@@ -1,4 +1,7 @@
-"""Names and superclasses from WordNet 3.0 (Princeton University), through tables that tools/build_wordnet.py makes."""
+"""Looks up class names and superclasses in WordNet 3.0 (Princeton University).
+
+tools/build_wordnet.py makes the tables.
+"""
 
 import functools
 import gzip
@@ -18,7 +21,7 @@ class Synset(NamedTuple):
 
 @functools.cache
 def _synsets() -> dict[str, Synset]:
-    """By synset id, and by each word whose sense is clear."""
+    """Load the synsets, keyed by id and by each unambiguous word."""
     found: dict[str, Synset] = {}
     for line in gzip.decompress((DATA / "wordnet.tsv.gz").read_bytes()).decode().splitlines():
         id_, name, parent, words = line.split("\t")
@@ -27,16 +30,16 @@ def _synsets() -> dict[str, Synset]:
 
 
 def by_id(label: str) -> Synset | None:
-    """For a label that starts with a synset id, such as n02391049 or n02391049_zebra."""
+    """Look up a label that starts with a synset id, such as n02391049 or n02391049_zebra."""
     match = _SYNSET_ID.match(label)
     return _synsets().get(match[0]) if match else None
 
 
 def by_word(name: str) -> Synset | None:
-    """Only where a photo could show one sense of the word: `zebra`, but not `crane`."""
+    """Look up a word, if a photo could show only one of its senses: `zebra`, but not `crane`."""
     return _synsets().get(name.lower())
 
 
 def lexicon() -> list[str]:
-    """Common concrete nouns."""
+    """Return the default candidates for negative words: common concrete nouns."""
     return (DATA / "lexicon.txt").read_text("utf-8").splitlines()

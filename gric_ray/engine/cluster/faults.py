@@ -1,4 +1,4 @@
-"""What goes wrong under a job, on any machine, reaches the user as one line."""
+"""Turns failures of Ray, its workers and its disk into one-line errors for the user."""
 
 import _thread
 import os
@@ -12,24 +12,30 @@ from ray.exceptions import RayError, RayTaskError, UserCodeException
 
 from gric_ray.errors import GricRayError, StorageError, first_line
 
-_FEWEST_FREE_BYTES = 4 << 20
-_LOOK_EVERY_SECONDS = 10
+_MIN_FREE_BYTES = 4 << 20
+_POLL_SECONDS = 10
 
 
 def require_room_for_ray() -> None:
-    """On a full disk Ray's processes die of their own logs, and say nothing of the cause."""
+    """Raise an error if Ray's temporary folder is full.
+
+    On a full disk, Ray's processes die while writing their logs and do not report the cause.
+    """
     folder = get_default_system_temp_dir()
-    if os.path.isdir(folder) and shutil.disk_usage(folder).free < _FEWEST_FREE_BYTES:
+    if os.path.isdir(folder) and shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
         raise StorageError(f"no space left in {folder}, where Ray keeps its files; free some, or set RAY_TMPDIR")
 
 
 @contextmanager
 def watching_the_disk() -> Iterator[None]:
-    """Where no new worker can open its log, Ray waits for one for ever. Only an interrupt ends that wait."""
+    """Stop the block with a `StorageError` if Ray's temporary folder fills up.
+
+    When a new worker cannot open its log, Ray waits for it for ever, and only an interrupt ends that wait.
+    """
     ended, found = threading.Event(), list[StorageError]()
 
     def watch() -> None:
-        while not (found or ended.wait(_LOOK_EVERY_SECONDS)):
+        while not (found or ended.wait(_POLL_SECONDS)):
             try:
                 require_room_for_ray()
             except StorageError as error:
@@ -50,7 +56,10 @@ def watching_the_disk() -> Iterator[None]:
 
 @contextmanager
 def in_one_line() -> Iterator[None]:
-    """Our errors come out of tasks as themselves. A bug keeps its traceback."""
+    """Translate Ray's exceptions: unwrap our own errors from tasks, and report lost workers in one line.
+
+    Any other exception is a bug, and keeps its traceback.
+    """
     try:
         yield
     except RayError as error:

@@ -1,4 +1,4 @@
-"""A distributed reduction over stored embeddings: tasks summarise their own files, and merge in a tree."""
+"""Runs a map-reduce over stored embeddings: tasks summarise their own files, and the summaries merge in a tree."""
 
 import functools
 import math
@@ -19,8 +19,10 @@ FAN_IN = 8
 
 @dataclass(frozen=True)
 class Distributed:
+    """Stored embeddings as `Rows` that are reduced on the cluster, or in this process if there are few."""
+
     embeddings: EmbeddingFiles
-    fewest_rows: int = FEW_ROWS  # a task
+    fewest_rows: int = FEW_ROWS  # per task
     fan_in: int = FAN_IN
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
@@ -32,7 +34,7 @@ class Distributed:
 
 
 def merge_in_tree(partials: Sequence[Any], merge: Callable[[T, T], T], fan_in: int = FAN_IN) -> T:
-    """A partial is megabytes, so no one process takes in more than a few."""
+    """Merge the results of tasks, `fan_in` at a time. Each is megabytes, so no process should fetch them all."""
     while len(partials) > fan_in:
         partials = [as_task(_merge)(merge, *partials[at : at + fan_in]) for at in range(0, len(partials), fan_in)]
     return functools.reduce(merge, fetch(partials))

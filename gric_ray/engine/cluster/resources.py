@@ -15,25 +15,31 @@ from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.settings import Settings
 
-_MOST_CPU_ACTORS_A_NODE = 16
+_MAX_CPU_ACTORS_PER_NODE = 16
 _PROCESS_BYTES = 800 << 20
 
 
 @dataclass(frozen=True)
 class Pool:
-    """It starts with the `fewest`, which fit now. The cluster is asked at once to make room for those `wanted`."""
+    """The size of the encoder actor pool, and the resources of each actor.
+
+    It starts with `fewest` actors, which fit now, and may grow to `most`. If `wanted` is set, the autoscaler is asked
+    at once to make room for that many.
+    """
 
     fewest: int
     most: int
-    cpus: int  # an actor
-    gpus: float  # an actor
+    cpus: int  # per actor
+    gpus: float  # per actor
     wanted: int = 0
 
     @property
     def needs(self) -> dict[str, float]:
+        """The resource that limits the number of actors, and how much of it each takes."""
         return {"GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
 
     def for_at_most(self, pieces: int) -> "Pool":
+        """Cap the pool at one actor for each piece of work."""
         return replace(
             self, fewest=min(self.fewest, pieces), most=min(self.most, pieces), wanted=min(self.wanted, pieces)
         )
@@ -41,7 +47,10 @@ class Pool:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Each living node's resources. A `local` one cannot grow; another may say which workers are `possible`."""
+    """A snapshot of the resources of each live node.
+
+    A `local` cluster cannot grow. For another, `possible` lists the workers that it can scale to, where that is known.
+    """
 
     nodes: tuple[Resources, ...]
     local: bool = False
@@ -56,7 +65,7 @@ class Cluster:
         return int(sum(node.get(resource, 0) for node in self.nodes))
 
     def gpu_share(self, settings: Settings) -> float:
-        """How much of a GPU an encoder takes; 0 for CPUs."""
+        """Return the fraction of a GPU that each encoder takes, or 0 to encode on CPUs."""
         has_gpus = any(node.get("GPU") for node in (*self.nodes, *self.possible))
         if settings.gpus_per_actor is None:
             return float(has_gpus)
@@ -67,28 +76,31 @@ class Cluster:
         return settings.gpus_per_actor
 
     def plan_pool(self, settings: Settings, *, gpus: float, weight_bytes: int) -> Pool:
-        """CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks."""
+        """Choose how many encoder actors to run, and the CPUs of each.
+
+        CPU actors take every core and decode for themselves. GPU actors leave cores to the decoding tasks.
+        """
         asked, sizes = settings.actor_range, (self.nodes, self.possible)
         if gpus:
-            room, largest = (int(sum(node.get("GPU", 0) for node in nodes)) * int(1 / gpus) for nodes in sizes)
-            cpus = int(self.total("CPU") >= 4 * max(room, 1))
+            capacity, largest = (int(sum(node.get("GPU", 0) for node in nodes)) * int(1 / gpus) for nodes in sizes)
+            cpus = int(self.total("CPU") >= 4 * max(capacity, 1))
         else:
             working = [node for node in self.nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
-            cpus = min(_threads(node, weight_bytes) for node in working)
+            cpus = min(_threads_per_actor(node, weight_bytes) for node in working)
             if asked:
                 cpus = max(1, min(self.total("CPU") // asked[1], *(int(node["CPU"]) for node in working)))
-            room, largest = (sum(int(node.get("CPU", 0)) // cpus for node in nodes) for nodes in sizes)
-        room = max(room, 1)
+            capacity, largest = (sum(int(node.get("CPU", 0)) // cpus for node in nodes) for nodes in sizes)
+        capacity = max(capacity, 1)
         if not asked:
-            return Pool(room, max(room, largest), cpus, gpus)
+            return Pool(capacity, max(capacity, largest), cpus, gpus)
         # Never wait for actors that the cluster has no room for: it may be unable to make any.
         if self.local:
-            return Pool(min(asked[0], room), min(asked[1], room), cpus, gpus)
-        return Pool(min(asked[0], room), asked[1], cpus, gpus, asked[0] if asked[0] > room else 0)
+            return Pool(min(asked[0], capacity), min(asked[1], capacity), cpus, gpus)
+        return Pool(min(asked[0], capacity), asked[1], cpus, gpus, asked[0] if asked[0] > capacity else 0)
 
 
 def is_local() -> bool:
-    """Whether this process started Ray, for itself. Any other cluster may get more nodes."""
+    """Tell whether this process started Ray for itself. Any other cluster may gain nodes."""
     node = ray._private.worker.global_worker.node
     return bool(node and node.head)
 
@@ -109,11 +121,13 @@ def on_this_node() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
-def _threads(node: Resources, weight_bytes: int) -> int:
-    """One thread an actor is fastest, as long as every actor's copy of the model fits in memory."""
+def _threads_per_actor(node: Resources, weight_bytes: int) -> int:
+    """Choose the threads per CPU actor. One is fastest, as long as every actor's copy of the model fits in memory."""
     cores = int(node["CPU"])
-    fit = max(1, min(_MOST_CPU_ACTORS_A_NODE, int(node.get("memory", 0) // (_PROCESS_BYTES + 1.5 * weight_bytes))))
-    fewest = math.ceil(cores / fit)
+    max_actors = max(
+        1, min(_MAX_CPU_ACTORS_PER_NODE, int(node.get("memory", 0) // (_PROCESS_BYTES + 1.5 * weight_bytes)))
+    )
+    fewest = math.ceil(cores / max_actors)
     return next((n for n in range(fewest, min(2 * fewest, cores) + 1) if cores % n == 0), fewest)
 
 
@@ -122,17 +136,17 @@ def _missing(paths: Sequence[str]) -> list[str]:
 
 
 def require_shared(paths: Sequence[str]) -> None:
-    """Local paths serve only where every worker node has them too, as with a network mount."""
+    """Raise an error unless every node can see these local paths, as it can with a network mount."""
     local = [path for path in paths if files.is_local(path)]
     here = ray.get_runtime_context().get_node_id()
     nodes = _nodes()
     if not local or (len(nodes) == 1 and nodes[0]["Resources"].get("CPU")):
         return
-    look = ray.remote(_missing)
+    check = ray.remote(_missing)
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes if node["NodeID"] != here]
     # A head with no CPUs and no workers yet: asking for a CPU brings one up.
-    looks = [look.options(num_cpus=0, scheduling_strategy=place) for place in places] or [look.options(num_cpus=1)]
-    for missing in fetch([task.remote(local) for task in looks]):
+    checks = [check.options(num_cpus=0, scheduling_strategy=place) for place in places] or [check.options(num_cpus=1)]
+    for missing in fetch([task.remote(local) for task in checks]):
         if missing:
             raise InputError(
                 f"{missing[0]} is on the driver's disk, which other nodes of this cluster cannot see; "

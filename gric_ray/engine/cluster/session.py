@@ -1,4 +1,4 @@
-"""Starts or joins Ray. A Ray started here listens on loopback only and asks nothing of the network."""
+"""Starts or joins Ray. A Ray started here listens only on loopback and makes no network requests."""
 
 import importlib
 import logging
@@ -18,36 +18,36 @@ from gric_ray.engine.cluster.faults import in_one_line, require_room_for_ray, wa
 from gric_ray.errors import InputError, first_line
 
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
-_QUIET = {
+_QUIET_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data's own actors trip an error line about their arguments
 }
-_ours: set[str] = set()
+_own_sessions: set[str] = set()
 
 
 def cluster_address(address: str | None) -> str | None:
-    """None means a local Ray. `ray job submit` sets RAY_ADDRESS."""
+    """Return the address of the cluster to join, or None for a local Ray. `ray job submit` sets RAY_ADDRESS."""
     address = address or os.environ.get("RAY_ADDRESS")
     return None if address in (None, "", "local") else address
 
 
 @contextmanager
 def environment(address: str | None) -> Iterator[None]:
-    """Variables for the driver and the workers it starts, where the user has not set them."""
-    wanted = dict(_QUIET)
+    """Set the environment variables for the driver and the workers that it starts, unless the user has set them."""
+    wanted = dict(_QUIET_VARIABLES)
     if not ray.is_initialized() and cluster_address(address) is None:
         # On a cluster, the instance role behind the metadata address is how workers reach S3.
         wanted["AWS_EC2_METADATA_DISABLED"] = wanted["NO_GCE_CHECK"] = "true"
-        # Or Ray writes a token into the home folder.
+        # Otherwise Ray writes a token into the home folder.
         wanted["RAY_AUTH_TOKEN"] = _TOKEN
-    with _variables({name: value for name, value in wanted.items() if name not in os.environ}):
+    with _with_variables({name: value for name, value in wanted.items() if name not in os.environ}):
         yield
 
 
 @contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Afterwards the environment is as it was, whatever Ray set meanwhile."""
+def _with_variables(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables within the block. Afterwards, any changes that Ray made are undone too."""
     before = dict(os.environ)
     os.environ.update(values)
     try:
@@ -59,13 +59,16 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> None:
-    """`ray.init` for one machine, on loopback, with no request to cloud metadata addresses."""
+    """Start Ray on this machine, on loopback and with no request to cloud metadata addresses.
+
+    `meanwhile` runs while the node comes up, and `options` go to `ray.init`.
+    """
     from ray._private import node, ray_constants
 
     require_room_for_ray()
     with (
         environment("local"),
-        _variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        _with_variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard off, Ray starts its process for usage statistics, and that process asks the
         # metadata addresses of three clouds. Ray has no setting for it. If Ray renames the method, this raises.
@@ -77,17 +80,17 @@ def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> No
         # Ray ends a spare worker after a second, and the next one takes two to import its libraries again.
         idle["idle_worker_killing_time_threshold_ms"] = 120_000
         ray.init("local", include_dashboard=False, _system_config=idle, **options)
-    _ours.add(ray.get_runtime_context().get_session_name())
+    _own_sessions.add(ray.get_runtime_context().get_session_name())
 
 
 def is_ours() -> bool:
-    """Whether `start_local` started this Ray, so that no pipeline of the user's shares it."""
-    return ray.get_runtime_context().get_session_name() in _ours
+    """Tell whether `start_local` started this Ray, in which case no pipeline of the user's shares it."""
+    return ray.get_runtime_context().get_session_name() in _own_sessions
 
 
 @contextmanager
 def session(address: str | None, *, encodes: bool = False) -> Iterator[None]:
-    """Use the caller's Ray if there is one, and leave it running."""
+    """Start or join Ray for the block. If the caller already has a Ray session, use it and leave it running."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
@@ -101,7 +104,7 @@ def session(address: str | None, *, encodes: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _no_stderr() -> Iterator[None]:
-    """Ray's C++ announces itself on the file descriptor, past Python's logging. A failure still raises."""
+    """Silence stderr's file descriptor, where Ray's C++ code logs past Python's logging. A failure still raises."""
     with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -111,6 +114,7 @@ def _no_stderr() -> Iterator[None]:
 
 
 def _connect(address: str | None, meanwhile: Callable[[], object] = nothing) -> None:
+    """Start a local Ray, or join the cluster at `address` and ship this package to its workers."""
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
         start_local(meanwhile, **quiet)

@@ -1,4 +1,4 @@
-"""A job that gets nowhere says what it waits for, and in the end gives up."""
+"""Detects a job that makes no progress, logs what it is waiting for, and gives up after --stall-timeout."""
 
 import logging
 import time
@@ -14,14 +14,15 @@ from gric_ray.settings import DEFAULT_STALL_TIMEOUT
 
 log = logging.getLogger(__name__)
 
-_FIRST_WORD_SECONDS = 30
-_LOOK_EVERY_SECONDS = 1
+_FIRST_WARNING_SECONDS = 30
+_POLL_SECONDS = 1
 
 _timeout = ContextVar("timeout", default=DEFAULT_STALL_TIMEOUT)
 
 
 @contextmanager
 def at_most(seconds: float) -> Iterator[None]:
+    """Set the stall timeout within the block."""
     token = _timeout.set(seconds)
     try:
         yield
@@ -30,42 +31,49 @@ def at_most(seconds: float) -> Iterator[None]:
 
 
 class Stall:
-    """The time since the job last got anywhere. It speaks whenever that has doubled."""
+    """A timer of how long the job has made no progress."""
 
     def __init__(self) -> None:
         self.timeout = _timeout.get()
         self.end()
 
     def end(self) -> None:
-        self._since, self._next_word = time.monotonic(), min(_FIRST_WORD_SECONDS, self.timeout / 2)
+        """Restart the timer, because the job has made progress."""
+        self._since, self._next_warning = time.monotonic(), min(_FIRST_WARNING_SECONDS, self.timeout / 2)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
     def say(self, what: Callable[[], str]) -> None:
-        if self.seconds > self._next_word:
+        """Log `what` the job is waiting for, if a warning is due. One is due each time the wait has doubled."""
+        if self.seconds > self._next_warning:
             log.warning(
                 "Waiting for %s: %.0f s so far, of at most %g (--stall-timeout).", what(), self.seconds, self.timeout
             )
-            self._next_word *= 2
+            self._next_warning *= 2
 
     def error(self, what: str) -> GricRayError:
+        """Build the error for a wait that has timed out."""
         waited = f"gave up after {self.timeout:g} s (--stall-timeout) of waiting for {what}"
         return GricRayError(f"{waited}; the same command goes on from here")
 
 
 def room_for(needs: Mapping[str, float]) -> str:
-    """In words: what is waited for, and what the cluster has of it."""
+    """Describe the resources that the job is waiting for, and how much of them the cluster has."""
     total, free = ray.cluster_resources(), ray.available_resources()
     has = (f"{total.get(kind, 0):g} {kind}s, {free.get(kind, 0):g} free" for kind in needs)
     return f"a node with a free {' and '.join(needs)} (the cluster has {'; '.join(has)})"
 
 
 def fetch(results: Sequence[Any], needs: Mapping[str, float] | None = None) -> list[Any]:
-    """`ray.get`, for tasks that may take any time while the cluster has a CPU; or for brief ones with these `needs`."""
+    """Get the results of tasks like `ray.get`, but give up if the cluster cannot run them.
+
+    Without `needs`, the tasks may take any time as long as the cluster has a CPU. With `needs`, they are taken to be
+    brief, so the whole wait counts as a stall.
+    """
     stall, wanted = Stall(), needs or {"CPU": 1}
-    while ray.wait(list(results), num_returns=len(results), timeout=_LOOK_EVERY_SECONDS)[1]:
+    while ray.wait(list(results), num_returns=len(results), timeout=_POLL_SECONDS)[1]:
         if not needs and ray.cluster_resources().get("CPU"):
             stall.end()
         if stall.seconds > stall.timeout:

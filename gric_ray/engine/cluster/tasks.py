@@ -1,4 +1,4 @@
-"""Plain Ray tasks, for the stages that are a map or a reduction over stored files."""
+"""Runs functions as plain Ray tasks, for the stages that map or reduce over stored files."""
 
 import functools
 from collections import deque
@@ -15,45 +15,49 @@ from gric_ray.io.parallel import ParallelMap, serially
 T = TypeVar("T")
 R = TypeVar("R")
 
-FEW_ROWS = 8192  # work on so few is done sooner than a worker has loaded its libraries
+FEW_ROWS = 8192  # the driver finishes this many before a worker would have imported its libraries
 
 _RETRIES = 8
-_TASKS_A_CPU = 3
+_TASKS_PER_CPU = 3
 
 
 @functools.cache
 def as_task(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Calling it starts `function` on a worker, and again on another if that one is lost."""
+    """Wrap `function` so that a call submits it as a Ray task, which is retried if its worker is lost."""
     task: Any = ray.remote(max_retries=_RETRIES)(function)
     return task.remote
 
 
 def map_on_workers(action: Callable[[T], R], work: Iterable[T], /) -> Iterator[R]:
-    """A `ParallelMap`. Only a few tasks a CPU are under way, so neither the work nor its results pile up."""
-    shared, waiting, most = ray.put(action), deque[Any](), _TASKS_A_CPU * cpu_count()
+    """Run a `ParallelMap` on the cluster. Only a few tasks per CPU are in flight, so nothing piles up in memory."""
+    shared, waiting, max_in_flight = ray.put(action), deque[Any](), _TASKS_PER_CPU * cpu_count()
     for piece in work:
         waiting.append(as_task(_apply)(shared, piece))
-        if len(waiting) > most:
-            yield _result(waiting.popleft())
+        if len(waiting) > max_in_flight:
+            yield _fetch_result(waiting.popleft())
     while waiting:
-        yield _result(waiting.popleft())
+        yield _fetch_result(waiting.popleft())
 
 
 def map_for(rows: int) -> ParallelMap:
+    """Choose a `ParallelMap` for this many rows: serial for a few, and on the cluster otherwise."""
     return serially if rows <= FEW_ROWS else map_on_workers
 
 
 def run_on_worker(action: Callable[[], R], *, gpus: float = 0, alone: bool = False) -> R:
-    """With a share of a GPU, or `alone`, the process ends afterwards, which frees a model's memory."""
+    """Run `action` on a worker and return its result.
+
+    With `gpus` or `alone`, the worker's process ends afterwards, which frees a model's memory.
+    """
     start = as_task(_call)
     if gpus or alone:
         start = ray.remote(num_gpus=gpus, max_calls=1, max_retries=_RETRIES)(_call).remote
-    result: R = _result(start(action))
+    result: R = _fetch_result(start(action))
     return result
 
 
 def wait_for_a_worker(*, gpus: float = 0) -> None:
-    """Asking brings a node up, where the cluster has none that will do."""
+    """Wait for a node with a free CPU and `gpus`. The request makes an autoscaler start one if there is none."""
     needs = {"CPU": 1.0} | ({"GPU": gpus} if gpus else {})
     if any(ray.available_resources().get(kind, 0) < amount for kind, amount in needs.items()):
         task: Any = ray.remote(num_gpus=gpus)(_call)
@@ -61,7 +65,7 @@ def wait_for_a_worker(*, gpus: float = 0) -> None:
 
 
 def run_for(rows: int, action: Callable[[], R]) -> R:
-    """What an action on many rows loads stays off the driver."""
+    """Run `action` here if it covers few rows, and otherwise on a worker, to keep the driver's memory small."""
     return action() if rows <= FEW_ROWS else run_on_worker(action)
 
 
@@ -70,11 +74,12 @@ def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:
 
 
 def _call(action: Callable[[], R]) -> tuple[R, list[str]]:
+    """Run `action`, and return its result with the warnings that it raised."""
     worker_warnings.listen()
     return action(), worker_warnings.collect()
 
 
-def _result(task: Any) -> Any:
-    ((result, heard),) = fetch([task])
-    worker_warnings.tell(*heard)
+def _fetch_result(task: Any) -> Any:
+    ((result, warnings),) = fetch([task])
+    worker_warnings.tell(*warnings)
     return result

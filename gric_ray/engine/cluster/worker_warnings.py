@@ -1,4 +1,4 @@
-"""Carries warnings from workers, whose own logs nobody reads, into the job's."""
+"""Forwards warnings from workers, whose own logs nobody reads, to the driver's log."""
 
 import functools
 import logging
@@ -13,46 +13,51 @@ from gric_ray.errors import first_line
 
 log = logging.getLogger(__name__)
 
-MOST = 20  # different ones, from one task or one pass
+MOST = 20  # distinct warnings kept from one task or one encoding pass
 
-_note: ContextVar[Callable[[str], None]] = ContextVar("note", default=log.warning)
-_heard: dict[str, None] = {}
+_handler: ContextVar[Callable[[str], None]] = ContextVar("handler", default=log.warning)
+_captured: dict[str, None] = {}
 
 
-class _Listener(logging.Handler):
+class _CaptureHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _hear(record.getMessage())
+        _capture(record.getMessage())
 
 
-def _hear(message: str) -> None:
-    if len(_heard) < MOST:
-        _heard[message] = None
+def _capture(message: str) -> None:
+    if len(_captured) < MOST:
+        _captured[message] = None
 
 
 @functools.cache
 def listen() -> None:
-    """From now on, a worker keeps our warnings and those of the libraries for `collect`."""
+    """Start capturing our warnings and those of libraries for `collect`. It does nothing on the driver."""
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        logging.getLogger("gric_ray").addHandler(_Listener(logging.WARNING))
-        warnings.showwarning = lambda what, kind, *_, **__: _hear(f"On a worker, {kind.__name__}: {first_line(what)}")
+        logging.getLogger("gric_ray").addHandler(_CaptureHandler(logging.WARNING))
+        warnings.showwarning = lambda what, kind, *_, **__: _capture(
+            f"On a worker, {kind.__name__}: {first_line(what)}"
+        )
 
 
 def collect() -> list[str]:
-    messages = list(_heard)
+    """Return and clear the warnings that this worker has captured."""
+    messages = list(_captured)
     for message in messages:
-        _heard.pop(message, None)
+        _captured.pop(message, None)
     return messages
 
 
 def tell(*messages: str | None) -> None:
+    """Report warnings on the driver, skipping any that are None."""
     for message in filter(None, messages):
-        _note.get()(message)
+        _handler.get()(message)
 
 
 @contextmanager
-def told_to(note: Callable[[str], None]) -> Iterator[None]:
-    token = _note.set(note)
+def told_to(handler: Callable[[str], None]) -> Iterator[None]:
+    """Send reported warnings to `handler` instead of the log, within the block."""
+    token = _handler.set(handler)
     try:
         yield
     finally:
-        _note.reset(token)
+        _handler.reset(token)

@@ -1,1 +1,1 @@
-"""The Ray Data plan that reads, decodes and embeds images on a pool of actors."""
+"""Reads, decodes and embeds images with a Ray Data pipeline and a pool of actors."""

@@ -1,4 +1,4 @@
-"""The actor that holds the model, for whole jobs and for a user's own Dataset alike."""
+"""Defines the Ray actor that holds the model and embeds images, both for jobs and for a user's own Dataset."""
 
 import gc
 import itertools
@@ -28,20 +28,21 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Outcome = Array | BadImageError
+Outcome = Array | BadImageError  # an image's pixels, JPEG bytes or embedding, or why it failed
 Feed = Callable[[pa.Table, "EncodingActor"], pa.Table]
 
 _EXIT_SECONDS = 10
-_TABLES_AT_ONCE_ON_GPU = 8
-_PAUSES = (0.0, 1.0)  # seconds before each further try
+_GPU_CONCURRENCY = 8
+_RETRY_PAUSES = (0.0, 1.0)  # seconds before each further try
 
 
 class MachineFaultError(GricRayError):
-    """Memory or the device gave out, and went on doing so. No image is to blame."""
+    """Memory or the device kept failing, through no fault of any image."""
 
 
 def with_retries(action: Callable[[], T], what: str, faults: type[Exception] = MemoryError) -> T:
-    for pause in (*_PAUSES, None):
+    """Run `action`, retrying on `faults`. Raises `MachineFaultError`, which names `what`, if they persist."""
+    for pause in (*_RETRY_PAUSES, None):
         try:
             return action()
         except GricRayError:
@@ -55,22 +56,27 @@ def with_retries(action: Callable[[], T], what: str, faults: type[Exception] = M
 
 
 def actor_options(pool: Pool, cpus: float, *, queues: bool = True) -> dict[str, Any]:
-    """Ray Data hands out work ten times a second, so an actor `queues` the next; and a pool grows only if they do."""
-    at_once = _TABLES_AT_ONCE_ON_GPU if pool.gpus else 1
-    threads: dict[str, Any] = {"max_concurrent_calls_per_actor": at_once, "enable_true_multi_threading": True}
+    """Build the `map_batches` options for a pool of encoding actors.
+
+    With `queues`, each actor has its next table queued, since Ray Data hands out work only ten times a second. A pool
+    that may grow always queues, because Ray Data scales it up only then.
+    """
+    concurrency = _GPU_CONCURRENCY if pool.gpus else 1
+    threads: dict[str, Any] = {"max_concurrent_calls_per_actor": concurrency, "enable_true_multi_threading": True}
     compute = ray.data.ActorPoolStrategy(
         min_size=pool.fewest,
         max_size=pool.most,
-        max_tasks_in_flight_per_actor=at_once * (2 if queues or pool.fewest < pool.most else 1),
+        max_tasks_in_flight_per_actor=concurrency * (2 if queues or pool.fewest < pool.most else 1),
         **threads if pool.gpus else {},
     )
     return {"compute": compute, "num_cpus": cpus, "num_gpus": pool.gpus or None, "batch_format": "pyarrow"}
 
 
 class EncodingActor:
-    """`feed` takes the images out of a table, has them embedded, and makes the table that goes on.
+    """A Ray Data actor that loads the model once and embeds the images in each table.
 
-    A GPU's actor works on several tables at once, and `fills` batches of that size from all of them.
+    `feed` takes the images out of a table, calls `embed` and builds the output table. A GPU actor works on several
+    tables at once, and gathers batches of `fills` images from all of them.
     """
 
     def __init__(self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed, fills: int | None = None) -> None:
@@ -89,25 +95,26 @@ class EncodingActor:
         return self._feed(table, self)
 
     def ready(self, timer: StageTimer) -> Runtime:
+        """Return the model's runtime, loading it on the first call."""
         with self._lock:
             if self._runtime is None:
                 with timer("loading"):
                     self._runtime = with_retries(self._start, "loading the model")
                     if self._fills:
                         run, most = partial(self._embed, self._runtime), self._runtime.batch_size
-                        self._batcher = Batcher(run, min(self._fills, most), most, _TABLES_AT_ONCE_ON_GPU)
+                        self._batcher = Batcher(run, min(self._fills, most), most, _GPU_CONCURRENCY)
                     else:
                         self.decoder.warm_up()
             return self._runtime
 
     def embed(self, images: Iterable[Outcome], timer: StageTimer) -> list[Outcome]:
-        """A vector for each image, or why it has none."""
+        """Return an embedding for each image, or the error that says why it has none."""
         runtime, waiting, outcomes = self.ready(timer), iter(images), list[Outcome]()
         if self._batcher:
             outcomes = list(waiting)
             vectors, seconds = self._batcher([image for image in outcomes if isinstance(image, np.ndarray)])
             timer.seconds["model"] += seconds
-            return _in_place_of_images(outcomes, vectors)
+            return _replace_images(outcomes, vectors)
         while batch := list(itertools.islice(waiting, runtime.batch_size)):
             with timer("model"):
                 outcomes += self._embed(runtime, batch)
@@ -126,10 +133,11 @@ class EncodingActor:
         if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):  # once more, in case it was the device
             vectors = with_retries(lambda: runtime(images), "the model", Exception)
             reasons = zip(vectors, unusable(vectors), strict=True)
-            return _in_place_of_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
-        return _in_place_of_images(batch, vectors)
+            return _replace_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
+        return _replace_images(batch, vectors)
 
     def decoded_here(self, image: Outcome) -> Outcome:
+        """Decode on the CPU a JPEG that was left for the GPU. Anything else is returned as it is."""
         if isinstance(image, BadImageError) or image.ndim > 1:
             return image
         try:
@@ -138,13 +146,14 @@ class EncodingActor:
             return error
 
 
-def _in_place_of_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> list[Outcome]:
+def _replace_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> list[Outcome]:
+    """Replace each image in `outcomes` with its result, leaving the errors where they are."""
     results = iter(results)
     return [next(results) if isinstance(outcome, np.ndarray) else outcome for outcome in outcomes]
 
 
 def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """How decoded images travel to a GPU's actor."""
+    """Pack decoded images, undecoded JPEGs and errors into Arrow columns, to send to a GPU actor."""
     pixels = [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes]
     return {
         "problem": _reasons(outcomes),
@@ -154,6 +163,7 @@ def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator[Outcome]:
+    """Unpack the columns that `as_pixel_columns` made."""
     shape = (*decoder.preprocessing.crop, 3)
     problems, are_jpegs = columns["problem"].to_pylist(), columns["is_jpeg"].to_pylist()
     for problem, is_jpeg, pixels in zip(problems, are_jpegs, columns["pixels"], strict=True):
@@ -164,7 +174,7 @@ def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator
 
 
 def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.Array]:
-    """The vectors, with zeros for an image that failed, and the reasons."""
+    """Split outcomes into a matrix of embeddings, with zeros for failed images, and a column of error reasons."""
     vectors = np.zeros((len(outcomes), dimensions), np.float32)
     if good := [row for row, outcome in enumerate(outcomes) if isinstance(outcome, np.ndarray)]:
         vectors[good] = np.array([outcomes[row] for row in good])

@@ -1,7 +1,7 @@
-"""Remembers attempts across the death of a worker, and adds up the progress of one pass.
+"""Tracks task attempts across worker crashes, to isolate images that cause them, and adds up a pass's progress.
 
-Ray retries a dead task for ever. On a retry, a task tells the ledger about each image before it decodes
-it. An image that was in hand at two deaths is given up; one death alone may be a lost node.
+Ray retries a crashed task for ever. On a retry, a task reports each image to the tracker before decoding it. An image
+that was being processed at two crashes is given up; a single crash may just be a lost node.
 """
 
 import math
@@ -18,86 +18,99 @@ from gric_ray.data.decoding.levels import NoWindowError
 from gric_ray.engine.cluster import resources, worker_warnings
 from gric_ray.errors import GricRayError
 
-DEATHS_TO_BLAME = 2
-MOST_BLAMELESS_DEATHS = 8
-MOST_RESTARTS = 2
+_CRASHES_TO_SKIP_IMAGE = 2
+_MAX_UNEXPLAINED_CRASHES = 8
+_MAX_RESTARTS = 2
 CRASH = "the image crashes the process that handles it"
 
 
 @dataclass
 class Totals:
+    """The progress, timings and warnings of an encoding pass, or of some of its chunks."""
+
     images: int = 0
     started: float = math.inf
     finished: float = 0.0
     seconds: Counter[str] = field(default_factory=Counter)
     is_stopped: bool = False
     no_window: tuple[Any, ...] | None = None  # the arguments of the error that stopped the pass
-    encoders: int = 0  # that have loaded the model
+    encoders: int = 0  # how many have loaded the model
     notices: list[str] = field(default_factory=list)
 
 
 @dataclass
-class _Task:
-    blameless_deaths: int = -1
+class _TaskHistory:
+    """The crash history of one unfinished task. Images are identified by their fingerprints."""
+
+    unexplained_crashes: int = -1  # the first `begin` makes it 0
     restarts: int = 0
-    in_hand: int | None = None
-    deaths: Counter[int] = field(default_factory=Counter)
+    current_image: int | None = None
+    crashes: Counter[int] = field(default_factory=Counter)
     given_up: dict[int, str] = field(default_factory=dict)
     is_stopped: bool = False
 
 
 class AttemptTracker:
-    """Runs as an actor beside the driver. Images are known by their stamps. Losing it loses no result."""
+    """The actor, on the driver's node, that tasks report to. If it is lost, no results are."""
 
     def __init__(self) -> None:
-        self._tasks: dict[str, _Task] = {}
+        self._tasks: dict[str, _TaskHistory] = {}
         self._totals, self._failed = Totals(), Counter[str]()
         self._encoders: set[str] = set()
 
-    def begin(self, name: str) -> _Task:
-        task = self._tasks.setdefault(name, _Task())
-        if task.in_hand is None:
-            task.blameless_deaths += 1
+    def begin(self, name: str) -> _TaskHistory:
+        """Register an attempt at a task. If an earlier attempt never ended, that counts as a crash."""
+        task = self._tasks.setdefault(name, _TaskHistory())
+        if task.current_image is None:
+            task.unexplained_crashes += 1
         else:
-            task.deaths[task.in_hand] += 1
-            if task.deaths[task.in_hand] >= DEATHS_TO_BLAME:
-                task.given_up.setdefault(task.in_hand, CRASH)
-            task.blameless_deaths, task.in_hand = 1, None
+            task.crashes[task.current_image] += 1
+            if task.crashes[task.current_image] >= _CRASHES_TO_SKIP_IMAGE:
+                task.given_up.setdefault(task.current_image, CRASH)
+            task.unexplained_crashes, task.current_image = 1, None
         task.is_stopped = self._totals.is_stopped
         return task
 
     def hold(self, name: str, fingerprint: int | None) -> None:
-        self._tasks.setdefault(name, _Task()).in_hand = fingerprint
+        """Record the image that a task is working on, or None between images."""
+        self._tasks.setdefault(name, _TaskHistory()).current_image = fingerprint
 
     def give_up(self, name: str, fingerprint: int, reason: str) -> None:
-        task = self._tasks.setdefault(name, _Task())
-        task.given_up[fingerprint], task.in_hand = reason, fingerprint
+        """Mark an image as failed, so that the task's next attempt skips it."""
+        task = self._tasks.setdefault(name, _TaskHistory())
+        task.given_up[fingerprint], task.current_image = reason, fingerprint
 
     def restarting(self, name: str) -> None:
-        task = self._tasks.setdefault(name, _Task())
-        task.restarts, task.in_hand = task.restarts + 1, None
+        """Record that a worker is about to exit on purpose, so that no image is blamed."""
+        task = self._tasks.setdefault(name, _TaskHistory())
+        task.restarts, task.current_image = task.restarts + 1, None
 
-    def end(self, name: str, heard: list[str]) -> None:
+    def end(self, name: str, warnings: list[str]) -> None:
         self._tasks.pop(name, None)
-        self.note(heard)
+        self.note(warnings)
 
-    def note(self, heard: list[str]) -> None:
-        self._totals.notices = list(dict.fromkeys([*self._totals.notices, *heard]))[: worker_warnings.MOST]
+    def note(self, warnings: list[str]) -> None:
+        """Keep workers' warnings for the driver to report."""
+        self._totals.notices = list(dict.fromkeys([*self._totals.notices, *warnings]))[: worker_warnings.MOST]
 
     def ready(self, encoder: str) -> None:
+        """Record that an encoder has loaded the model."""
         self._encoders.add(encoder)
         self._totals.encoders = len(self._encoders)
 
     def under_way(self) -> set[str]:
-        """The stages that have a task running: read, decode, encode."""
+        """Return the steps that have a running task: "read", "decode" or "encode"."""
         return {name.partition(" ")[0] for name in self._tasks}
 
     def stop(self, no_window: tuple[Any, ...] | None = None) -> None:
-        """The rest of the pass runs dry. After an exception, Ray Data may leave its actors holding every CPU."""
+        """End the pass early, by making the remaining tasks skip their work.
+
+        Raising an exception instead could leave Ray Data's actors holding every CPU.
+        """
         self._totals.is_stopped, self._totals.no_window = True, self._totals.no_window or no_window
 
     def written(self, set_name: str, chunk: Totals, failed: int) -> int:
-        """Returns how many images of the set have failed in this pass."""
+        """Add stored chunks to the totals. Returns how many images of the set have failed in this pass."""
         totals = self._totals
         totals.images += chunk.images
         totals.started, totals.finished = min(totals.started, chunk.started), max(totals.finished, chunk.finished)
@@ -111,6 +124,7 @@ class AttemptTracker:
 
 @contextmanager
 def running_tracker() -> Iterator[Any]:
+    """Run an `AttemptTracker` actor for the duration of the block."""
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
     tracker: Any = ray.remote(AttemptTracker).options(scheduling_strategy=resources.on_this_node(), **options).remote()
     try:
@@ -120,36 +134,43 @@ def running_tracker() -> Iterator[Any]:
 
 
 class Attempt:
-    """One try at one task, on a worker."""
+    """A worker's handle on the tracker, for one attempt at one task."""
 
     def __init__(self, tracker: Any, name: str) -> None:
         self._tracker, self._name = tracker, name
         worker_warnings.listen()
-        task: _Task = ray.get(tracker.begin.remote(name))
-        if task.blameless_deaths >= MOST_BLAMELESS_DEATHS:
-            raise GricRayError("workers keep dying with no image to blame, as when memory is short; lower --actors")
-        self.is_retry, self.given_up, self._restarts = task.blameless_deaths > 0, task.given_up, task.restarts
+        task: _TaskHistory = ray.get(tracker.begin.remote(name))
+        if task.unexplained_crashes >= _MAX_UNEXPLAINED_CRASHES:
+            raise GricRayError(
+                "workers keep crashing and no image is the cause; memory may be short, so lower --actors"
+            )
+        self.is_retry, self.given_up, self._restarts = task.unexplained_crashes > 0, task.given_up, task.restarts
         self.is_stopped = task.is_stopped
 
     def hold(self, fingerprint: int | None) -> None:
+        """Report the image that is about to be processed. Only a retry pays for this round trip."""
         if self.is_retry:
             ray.get(self._tracker.hold.remote(self._name, fingerprint))
 
     def abandon(self, fingerprint: int, reason: str) -> None:
-        """Ends the process, which is the only way out of a codec that hangs."""
+        """Give up on an image and end this process, which is the only way out of a codec that hangs."""
         ray.get(self._tracker.give_up.remote(self._name, fingerprint, reason))
         os._exit(1)
 
     def restart(self, fault: GricRayError) -> NoReturn:
-        """Ends the process, since a failed device stays unusable within it; or, when that did not help, the job."""
-        if self._restarts >= MOST_RESTARTS:
+        """End this process so that Ray starts a new one, since a failed device stays unusable within it.
+
+        If `_MAX_RESTARTS` restarts have not helped, the job fails instead.
+        """
+        if self._restarts >= _MAX_RESTARTS:
             raise GricRayError(f"{fault}; the same command goes on from here") from fault
-        self._tracker.note.remote([*worker_warnings.collect(), f"A worker was started again, since {fault}."])
+        self._tracker.note.remote([*worker_warnings.collect(), f"A worker was restarted because {fault}."])
         ray.get(self._tracker.restarting.remote(self._name))
         os._exit(1)
 
-    def stop(self, met: NoWindowError) -> None:
-        ray.get(self._tracker.stop.remote(met.args))
+    def stop(self, error: NoWindowError) -> None:
+        """Stop the pass, so that the driver can measure the missing intensity window."""
+        ray.get(self._tracker.stop.remote(error.args))
 
     def end(self) -> None:
         self._tracker.end.remote(self._name, worker_warnings.collect())

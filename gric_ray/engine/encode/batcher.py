@@ -1,4 +1,4 @@
-"""Fills a GPU's batches from all the chunks that an actor has in hand."""
+"""Gathers full GPU batches from all the chunks that an actor is working on at once."""
 
 import threading
 import time
@@ -23,18 +23,19 @@ class _Request(Generic[R]):
 
 
 class Batcher(Generic[T, R]):
-    """`run` gets whole batches of `size`, up to `most` items a call, in a thread of its own.
+    """Combines items from concurrent callers into batches, and calls `run` on them in a thread of its own.
 
-    Less than a batch goes only when all `callers` are waiting already, or no other comes for a while.
+    Each call gets a multiple of `size` items, up to `max_items`. A partial batch is run only when all `callers` are
+    already waiting, or when nothing more arrives for a while.
     """
 
-    def __init__(self, run: Callable[[list[T]], Sequence[R]], size: int, most: int, callers: int) -> None:
-        self._run, self._size, self._most, self._callers = run, size, max(most // size, 1) * size, callers
+    def __init__(self, run: Callable[[list[T]], Sequence[R]], size: int, max_items: int, callers: int) -> None:
+        self._run, self._size, self._max_items, self._callers = run, size, max(max_items // size, 1) * size, callers
         self._queue, self._changed, self._waiting = deque[tuple[T, _Request[R]]](), threading.Condition(), 0
         threading.Thread(target=self._serve, daemon=True).start()
 
     def __call__(self, items: Sequence[T]) -> tuple[list[R], float]:
-        """The results, and these items' share of the seconds."""
+        """Wait for the results of `items`. Also returns these items' share of the seconds spent in `run`."""
         request = _Request[R](len(items))
         if items:
             with self._changed:
@@ -63,12 +64,13 @@ class Batcher(Generic[T, R]):
             self._finish({request for request in requests if len(request.results) == request.size})
 
     def _take(self) -> list[tuple[T, _Request[R]]]:
+        """Wait until a batch is due, and take it from the queue."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue)
             while len(self._queue) < self._size and self._waiting < self._callers:
                 if not self._changed.wait(_LINGER_SECONDS):
                     break
-            count = min(len(self._queue) // self._size * self._size, self._most) or len(self._queue)
+            count = min(len(self._queue) // self._size * self._size, self._max_items) or len(self._queue)
             return [self._queue.popleft() for _ in range(count)]
 
     def _finish(self, requests: set[_Request[R]], error: BaseException | None = None) -> None:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
-    """The model that was asked for, else the one on record, else the default."""
+    """Describe the model to use: the one in the settings, else the `recorded` one, else the default."""
     if settings.model == NONE:
         raise InputError("images need a model, and --model is none")
     if settings.model is None and recorded:
@@ -35,24 +35,29 @@ def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
 
 
 def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
-    """Refuses another model, or int8 against floats. Returns a note where two float precisions meet."""
+    """Check that embeddings from `theirs` suit a detector fitted on `ours`. `what` names them in messages.
+
+    Another model, other levels, or int8 against floats raise an error. Two float precisions, or two int8 recipes,
+    return a warning.
+    """
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
         raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
     joined(ours.levels, theirs.levels, f"{what} does not suit the detector")
     if ours.precision != theirs.precision:
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
     if ours.recipe != theirs.recipe:
-        return f"{what} and the detector round to int8 in two ways: the false-alarm rate is approximate."
+        return f"{what} and the detector use different int8 quantisation: the false-alarm rate is approximate."
     return None
 
 
 def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[..., Array]:
-    """Runs the text tower on a worker, and on part of a GPU where one is there already."""
+    """Make a function that embeds texts on a worker, using part of a GPU if the cluster already has one."""
 
     def encode(texts: list[str], *, rough: bool = False) -> Array:
-        log.info("Encoding %s %s; they are cached for this model", f"{len(texts):,}", "words" if rough else "prompts")
-        known = resources.Cluster.now()
-        gpus = min(known.gpu_share(settings), SLIVER_OF_A_GPU) if known.total("GPU") else 0
+        noun = ("word" if rough else "prompt") + "s" * (len(texts) != 1)
+        log.info("Encoding %s %s; the result is cached for this model", f"{len(texts):,}", noun)
+        cluster = resources.Cluster.now()
+        gpus = min(cluster.gpu_share(settings), SLIVER_OF_A_GPU) if cluster.total("GPU") else 0
         wait_for_a_worker(gpus=gpus)
         work = partial(encode_texts, spec, texts, threads_for_one_task(), on_gpu=bool(gpus), rough=rough)
         return run_on_worker(work, gpus=gpus, alone=True)
@@ -63,4 +68,5 @@ def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[..., Array]:
 def fit_setup_for(
     model: Model, vocabulary: Vocabulary, labels: set[str], prompts: Sequence[Prompt], settings: Settings
 ) -> FitSetup:
+    """Gather what a fit needs from the model, embedding the prompts and negative words on the cluster."""
     return build_fit_setup(model, prompts, vocabulary.lexicon, labels, settings, text_encoder(model.spec, settings))

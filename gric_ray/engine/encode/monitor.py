@@ -1,4 +1,4 @@
-"""What the driver does while a pass runs: shows progress and workers' warnings, asks for nodes, explains a stall."""
+"""Monitors an encoding pass from the driver: shows progress and warnings, requests nodes, and explains stalls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,16 +18,17 @@ from gric_ray.engine.encode.attempts import Totals
 
 @contextmanager
 def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[None]:
-    told = set[str]()
+    """Monitor the pass that runs in the block, which has `known` listed images and `unlisted` tars to encode."""
+    reported = set[str]()
 
     def count() -> int:
         totals: Totals = ray.get(tracker.totals.remote())
-        worker_warnings.tell(*(message for message in totals.notices if message not in told))
-        told.update(totals.notices)
+        worker_warnings.tell(*(message for message in totals.notices if message not in reported))
+        reported.update(totals.notices)
         return totals.images
 
     def waits_for() -> str:
-        return _awaited(ray.get(tracker.under_way.remote()), ray.get(tracker.totals.remote()), pool)
+        return _stall_reason(ray.get(tracker.under_way.remote()), ray.get(tracker.totals.remote()), pool)
 
     try:
         with (
@@ -40,11 +41,12 @@ def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[N
         raise Stall().error(waits_for()) from None
     if count() and (used := ray.get(tracker.totals.remote()).encoders) < pool.wanted:
         worker_warnings.tell(
-            f"Only {used} of the {pool.wanted} encoders that --actors asks for found room while there was work."
+            f"Only {used} of the {pool.wanted} encoders that --actors asks for could start before the work ran out."
         )
 
 
-def _awaited(under_way: set[str], totals: Totals, pool: Pool) -> str:
+def _stall_reason(under_way: set[str], totals: Totals, pool: Pool) -> str:
+    """Describe what a stalled pass is waiting for, from the steps that have running tasks."""
     if "encode" in under_way:
         return "the encoders to finish their images" if totals.encoders else "the model to be fetched and loaded"
     if "decode" in under_way:

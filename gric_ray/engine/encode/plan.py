@@ -1,4 +1,4 @@
-"""One pass over the shards that have work left, for all sets at once, as one lazy Ray Data plan."""
+"""Builds and runs an encoding pass: one streaming Ray Data plan over the unfinished shards of all sets."""
 
 import contextlib
 import logging
@@ -32,25 +32,27 @@ from gric_ray.models.devices import CPU
 from gric_ray.results.lease import Lease
 
 _CHUNK_PIXEL_BYTES = 40 << 20
-_LARGEST_CHUNK = 4096
-_MOST_WRITES = 50_000  # the driver keeps a record of each
+_MAX_CHUNK_IMAGES = 4096
+_MAX_WRITES = 50_000  # the driver keeps a record of each write task
 # Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
 _LIGHT_TASK_CPUS = 0.05
 
 
 @dataclass(frozen=True)
 class Pass:
+    """The outcome of an encoding pass: its totals, and the pool and device that it ran on."""
+
     totals: Totals
     pool: resources.Pool
     asked_at: float
     device: str
 
     def facts(self, images: int) -> dict[str, Any]:
-        """For run.json."""
+        """Summarise the pass's speed and bottleneck for run.json."""
         totals, pool = self.totals, self.pool
         started, actors = min(totals.started, time.time()), min(max(totals.encoders, 1), pool.most)
-        feeders = max(resources.cpu_count() - actors * pool.cpus, 1) if pool.gpus else actors
-        load = {stage: totals.seconds[stage] / feeders for stage in ("reading", "decoding")}
+        decoders = max(resources.cpu_count() - actors * pool.cpus, 1) if pool.gpus else actors
+        load = {stage: totals.seconds[stage] / decoders for stage in ("reading", "decoding")}
         load["model"] = totals.seconds["model"] / actors
         return {
             "images": images,
@@ -67,23 +69,26 @@ class Pass:
 def run_pass(
     work: Sequence[ShardTask], known: int, encoding: EncodingConfig, tolerated: Mapping[str, float], lease: Lease
 ) -> Pass:
-    """`known` counts the images of the shards that are listed. The ledger can end the pass early."""
-    guess, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
-    chunking = _chunking(encoding, pool, guess)
-    chunks = max(len(work), math.ceil(guess / min(chunking.smallest, chunking.largest)))
+    """Read, embed and store the pending images of `work`, of which `known` are in shards that are already listed.
+
+    The pass ends early if a set has more failures than `tolerated`, or if an image needs a new intensity window.
+    """
+    estimated_images, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
+    chunking = _chunking(encoding, pool, estimated_images)
+    chunks = max(len(work), math.ceil(estimated_images / min(chunking.smallest, chunking.largest)))
     if not unlisted:
         pool = pool.for_at_most(chunks)
-    has_data = any(task.target.kind in CONTAINERS for task in work)
-    feeders = max(pool.most, resources.cpu_count() // 2) if pool.gpus else pool.most
-    chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_data else 1 << 20
+    has_containers = any(task.target.kind in CONTAINERS for task in work)
+    decoders = max(pool.most, resources.cpu_count() // 2) if pool.gpus else pool.most
+    chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_containers else 1 << 20
     asked_at = time.time()
 
-    with running_tracker() as tracker, _configured((24 if pool.gpus else 8) * feeders * chunk_bytes, pool):
-        if guess <= FEW_ROWS and not has_data:  # a few lines of a listing are not worth a worker's start
+    with running_tracker() as tracker, _data_context((24 if pool.gpus else 8) * decoders * chunk_bytes, pool):
+        if estimated_images <= FEW_ROWS and not has_containers:  # a short listing is not worth starting a read task for
             dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
         else:
             source = ShardSource(work, chunking, encoding.settings.max_bytes, tracker)
-            readers = ray.data.TaskPoolStrategy(size=math.ceil(feeders / (2 if has_data else 32)))
+            readers = ray.data.TaskPoolStrategy(size=math.ceil(decoders / (2 if has_containers else 32)))
             dataset = ray.data.read_datasource(
                 source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
             )
@@ -93,46 +98,55 @@ def run_pass(
                 fn_args=[encoding.decoder, tracker],
                 batch_size=1,
                 batch_format="pyarrow",
-                num_cpus=_leaving_room(1),
+                num_cpus=_minus_light_tasks(1),
             )
         dataset = dataset.map_batches(
             EncodingActor,
             fn_constructor_args=[
-                encoding.starter(pool, guess),
+                encoding.starter(pool, estimated_images),
                 encoding.decoder,
                 partial(encode_chunk, tracker),
                 encoding.fills(pool),
             ],
             batch_size=1,
             # With few chunks, the first actor to be ready would queue another's share.
-            **actor_options(pool, _leaving_room(pool.cpus), queues=chunks > 2 * pool.most),
+            **actor_options(pool, _minus_light_tasks(pool.cpus), queues=chunks > 2 * pool.most),
         )
         stores = {task.target.name: task.target.store for task in work}
-        sink = ShardSink(stores, tolerated, lease, tracker, math.ceil(guess / chunking.largest / _MOST_WRITES))
+        sink = ShardSink(
+            stores, tolerated, lease, tracker, math.ceil(estimated_images / chunking.largest / _MAX_WRITES)
+        )
         with monitored(tracker, pool, known, unlisted):
             dataset.write_datasink(
-                sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(feeders / 2)
+                sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(decoders / 2)
             )
         return Pass(ray.get(tracker.totals.remote()), pool, asked_at, encoding.device)
 
 
-def _leaving_room(cpus: int) -> float:
+def _minus_light_tasks(cpus: int) -> float:
+    """Reduce a CPU request slightly, so that read and write tasks fit beside it."""
     return max(cpus - 2 * _LIGHT_TASK_CPUS, 0)
 
 
 def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Chunking:
-    """A chunk outlasts its fixed costs, and is stored within seconds. A model's time goes with its size."""
-    fitting = int(np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _LARGEST_CHUNK))
+    """Choose chunk sizes that are large enough to amortise their overhead, and small enough to be stored in seconds.
+
+    The model's time per image is taken to be proportional to the size of its weights.
+    """
+    fitting = int(
+        np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _MAX_CHUNK_IMAGES)
+    )
     if pool.gpus:
         return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.most)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
-    largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MOST_WRITES)
-    in_minutes = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
-    return Chunking(smallest, int(min(largest, in_minutes, _LARGEST_CHUNK)), pool.most)
+    largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MAX_WRITES)
+    stall_limit = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
+    return Chunking(smallest, int(min(largest, stall_limit, _MAX_CHUNK_IMAGES)), pool.most)
 
 
 @contextlib.contextmanager
-def _configured(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
+def _data_context(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
+    """Configure Ray Data for this plan within the block, with at most `waiting_bytes` queued in the object store."""
     context = ray.data.DataContext.get_current().copy()
     # By itself Ray would gather chunks into blocks of 128 MB, and let readers fill half the object store.
     context.target_max_block_size = context.target_min_block_size = 1
@@ -146,7 +160,7 @@ def _configured(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
         )
     context.enable_progress_bars = context.print_on_execution_start = False
     context.raise_original_map_exception = True
-    context.issue_detectors_config.detectors = []  # they ask the dashboard
+    context.issue_detectors_config.detectors = []  # they query the dashboard
     context.execution_no_progress_timeout_s = Stall().timeout
     # Off, not just off the console: on a full disk every line for its log files would print a traceback.
     log = logging.getLogger("ray.data")

@@ -1,4 +1,4 @@
-"""The Datasink: each chunk's embeddings and error rows become parts of its shard."""
+"""Stores each chunk's embeddings and error rows as part files of its shard."""
 
 import itertools
 import time
@@ -19,7 +19,10 @@ from gric_ray.results.lease import Lease
 
 
 class ShardSink(Datasink[None]):
-    """It stops the pass once more images of a set have failed than `tolerated`."""
+    """The Ray Data sink of an encoding pass. It stops the pass once a set has more failed images than `tolerated`.
+
+    `bundle` is the number of chunks that one write task takes.
+    """
 
     def __init__(
         self, stores: Mapping[str, SetStore], tolerated: Mapping[str, float], lease: Lease, tracker: Any, bundle: int
@@ -35,22 +38,28 @@ class ShardSink(Datasink[None]):
         self._lease.require()
         chunks = [chunk for block in blocks if len(block) for chunk in Chunk.from_rows(block) if len(chunk.items)]
         stopped = False
-        for (name, shard), same in itertools.groupby(sorted(chunks, key=_place), _place):
-            some, since = list(same), time.perf_counter()
+        for (name, shard), same in itertools.groupby(sorted(chunks, key=_shard_of), _shard_of):
+            shard_chunks, since = list(same), time.perf_counter()
             store = self._stores[name]
-            good = [rows for chunk in some if len(rows := chunk.items.filter(pc.is_null(chunk.items["reason"])))]
-            bad = pa.concat_tables(chunk.items.select(["id", FINGERPRINT, "reason"]).drop_null() for chunk in some)
+            good = [
+                rows for chunk in shard_chunks if len(rows := chunk.items.filter(pc.is_null(chunk.items["reason"])))
+            ]
+            bad = pa.concat_tables(
+                chunk.items.select(["id", FINGERPRINT, "reason"]).drop_null() for chunk in shard_chunks
+            )
             if good:
                 store.write_embeddings(shard, pa.concat_tables(good))
             if len(bad):
                 store.write_errors(shard, bad)
-            seconds = sum((Counter(chunk.seconds) for chunk in some), Counter({"writing": time.perf_counter() - since}))
-            starts, ends = zip(*(chunk.span for chunk in some), strict=True)
-            totals = Totals(sum(len(chunk.items) for chunk in some), min(starts), max(ends), seconds)
+            seconds = sum(
+                (Counter(chunk.seconds) for chunk in shard_chunks), Counter({"writing": time.perf_counter() - since})
+            )
+            starts, ends = zip(*(chunk.span for chunk in shard_chunks), strict=True)
+            totals = Totals(sum(len(chunk.items) for chunk in shard_chunks), min(starts), max(ends), seconds)
             stopped |= ray.get(self._tracker.written.remote(name, totals, len(bad))) > self._tolerated[name]
         if stopped:
             ray.get(self._tracker.stop.remote())
 
 
-def _place(chunk: Chunk) -> tuple[str, str]:
+def _shard_of(chunk: Chunk) -> tuple[str, str]:
     return chunk.set_name, chunk.shard

@@ -1,4 +1,4 @@
-"""What one set brings to the encoding stage, and what it has afterwards."""
+"""Defines the inputs and the result of the encoding stage for one set."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from gric_ray.results.checkpoints.store import SetStore, ShardFiles
 
 @dataclass(frozen=True)
 class EncodeTarget:
-    """Small enough to go along with each of the set's shards. Only images with a label to `keep` are wanted."""
+    """A set to encode: its listings, and the store for its rows. It is small, as it is sent with every shard.
+
+    If `keep` is given, only images with one of those labels are encoded.
+    """
 
     name: str
     kind: str
@@ -23,9 +26,9 @@ class EncodeTarget:
 
 @dataclass(frozen=True)
 class ShardTask:
-    """`shard_files` is fixed at the start, so a task that runs again yields the same chunks, as Ray requires.
+    """One shard to encode. `left` estimates how many images the pass still has to do when it reaches this shard.
 
-    `left` guesses how many images the pass still has to do when it comes to this shard.
+    `shard_files` is fixed at the start, so that a retried task yields the same chunks, as Ray requires.
     """
 
     target: EncodeTarget
@@ -36,7 +39,10 @@ class ShardTask:
 
 @dataclass(frozen=True)
 class EmbeddedSet:
-    """`listed` counts the wanted images. `set_aside` counts, by label, embeddings whose images left the set."""
+    """A set after encoding: its embeddings, and counts of its images and failures.
+
+    `listed` counts the wanted images. `set_aside` counts, by label, the embeddings whose images have left the set.
+    """
 
     embeddings: EmbeddingFiles
     label_counts: LabelCounts
@@ -50,11 +56,13 @@ class EmbeddedSet:
         return self.listed - self.failures.total()
 
 
-def check_failures(name: str, failures: Counter[str], listed: int, most_share: float) -> None:
+def check_failures(name: str, failures: Counter[str], listed: int, max_failed_share: float) -> None:
+    """Raise an error if all of a set's images failed, or more than the fraction `max_failed_share` of them."""
     failed = failures.total()
-    if failed and (failed > most_share * listed or failed == listed):
+    if failed and (failed > max_failed_share * listed or failed == listed):
         cause, count = failures.most_common(1)[0]
+        images = "the only image" if listed == 1 else f"{failed:,} of the {listed:,} images"
         raise TooManyFailuresError(
-            f"{failed:,} of the {listed:,} images of the set {name} failed "
-            f"(--max-failed-share is {most_share:g}); the commonest cause, for {count:,}: {cause}"
+            f"{images} of the set {name} failed "
+            f"(--max-failed-share is {max_failed_share:g}); the commonest cause, for {count:,}: {cause}"
         )

@@ -1,4 +1,4 @@
-"""Notices a step that never returns."""
+"""Enforces a time limit on steps that may hang, such as decoding an image."""
 
 import signal
 import threading
@@ -10,7 +10,10 @@ _GRACE_SECONDS = 10
 
 
 class Watchdog:
-    """Calls a step's `expired` from another thread. If the step holds the interpreter, an alarm ends the process."""
+    """Times one step at a time, and calls the step's `expired` from another thread if it overruns.
+
+    If the step holds the GIL, so that the thread cannot run, an alarm signal ends the process.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._ended = seconds, threading.Event()
@@ -27,9 +30,11 @@ class Watchdog:
         self._thread.join()
 
     def time(self, expired: Callable[[], None]) -> None:
+        """Start timing a step."""
         self._step = time.monotonic() + self._seconds, expired
 
     def rest(self) -> None:
+        """Stop timing, because the step has finished."""
         self._step = None
 
     def _watch(self) -> None:

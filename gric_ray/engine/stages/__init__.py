@@ -1,1 +1,1 @@
-"""The distributed steps that a job is made of: list, encode, score and audit."""
+"""Implements the distributed stages of a job: list, encode, score and audit."""

@@ -1,4 +1,7 @@
-"""Finds copies among any number of rows. They are dealt into cells, as files, until a task can search each cell."""
+"""Finds duplicate images among any number of rows.
+
+The rows are clustered recursively into cells, stored as files, until each cell is small enough for one task to search.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,30 +22,31 @@ from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
 
 CELL_ROWS = 32_000
-_FAN_OUT, _SAMPLE_A_CELL, _SAMPLED_FILES = 64, 100, 64
+_FAN_OUT, _SAMPLES_PER_CELL, _SAMPLED_FILES = 64, 100, 64
 
 _Files = list[tuple[str, int]]  # each file's URL and rows
 
 
 @dataclass(frozen=True)
 class CopySearch:
-    """Its files go in `folder`, which every worker can reach."""
+    """A distributed search for duplicates. Its temporary files go in `folder`, which every worker must reach."""
 
     folder: str
     parallel_map: ParallelMap
     cell_rows: int = CELL_ROWS
 
     def links(self, partitions: Sequence[Partition]) -> Array:
-        """Searches once by embeddings, and once by thumbnails."""
+        """Return the pairs of duplicates, from one search by embeddings and one by thumbnails."""
         is_small = sum(partition.embeddings.rows for partition in partitions) <= EXACT_UP_TO
-        started = list(self.parallel_map(partial(self._start, is_small), partitions))
+        started = list(self.parallel_map(partial(self._write_vectors, is_small), partitions))
         found = [np.zeros(0, LINK)]
         for by_pixels in (False, True):
-            leaves = list(self._leaves([file for both in started for file in both[by_pixels]], found))
+            leaves = list(self._split_cell([file for both in started for file in both[by_pixels]], found))
             found += self.parallel_map(partial(self._search, by_pixels), leaves)
         return np.concatenate(found)
 
-    def _start(self, is_small: bool, partition: Partition) -> tuple[_Files, _Files]:
+    def _write_vectors(self, is_small: bool, partition: Partition) -> tuple[_Files, _Files]:
+        """Write a partition's search vectors: one file from its embeddings, and one from its thumbnails."""
         rows = partition.read()[0]
         assert rows.columns is not None
         keyed = Batch(partition.keys(len(rows)), rows.labels, rows.features, rows.columns.select([STATS_COLUMN]))
@@ -55,35 +59,43 @@ class CopySearch:
         )
         return self._write(by_vectors, partition.number, "vectors"), self._write(by_pixels, partition.number, "pixels")
 
-    def _leaves(self, cell: _Files, found: list[Array]) -> Iterator[_Files]:
-        """Equal rows would never come apart, so they are linked on the way, into `found`."""
-        if (rows := _rows(cell)) <= self.cell_rows:
+    def _split_cell(self, cell: _Files, found: list[Array]) -> Iterator[_Files]:
+        """Split a cell recursively, and yield cells that are small enough to search.
+
+        Identical rows would never be separated, so they are linked along the way, and those links are appended to
+        `found`.
+        """
+        if (rows := _row_count(cell)) <= self.cell_rows:
             yield from [cell] * bool(rows)
             return
         count, sampled = min(math.ceil(2 * rows / self.cell_rows), _FAN_OUT), cell[:: -(-len(cell) // _SAMPLED_FILES)]
         sample = np.concatenate(
-            list(self.parallel_map(partial(_sample, -(-count * _SAMPLE_A_CELL // len(sampled))), sampled))
+            list(self.parallel_map(partial(_sample, -(-count * _SAMPLES_PER_CELL // len(sampled))), sampled))
         )
         cells: list[_Files] = [[] for _ in range(count)]
-        for dealt, links in self.parallel_map(partial(self._deal, Cells.around(sample, count)), self._bundles(cell)):
+        for assigned, links in self.parallel_map(
+            partial(self._assign, Cells.around(sample, count)), self._bundles(cell)
+        ):
             found.append(links)
-            for inner, some in zip(cells, dealt, strict=False):
-                inner += some
+            for inner, cell_files in zip(cells, assigned, strict=False):
+                inner += cell_files
         list(files.map_at(self.folder, files.remove, (url for url, _ in cell)))
         for inner in cells:
-            yield from self._leaves(inner, found) if _rows(inner) < rows else self._bundles(inner)
+            yield from self._split_cell(inner, found) if _row_count(inner) < rows else self._bundles(inner)
 
     def _bundles(self, cell: _Files) -> list[_Files]:
+        """Group a cell's files into bundles of about `cell_rows` rows."""
         bundles: list[_Files] = [[]]
         for file in cell:
-            if _rows(bundles[-1]) >= self.cell_rows:
+            if _row_count(bundles[-1]) >= self.cell_rows:
                 bundles.append([])
             bundles[-1].append(file)
         return bundles
 
-    def _deal(self, cells: Cells, some: _Files) -> tuple[list[_Files], Array]:
-        rows, links = without_equals(_read(some))
-        return [self._write(rows[own], some, cell) for cell, own in enumerate(cells.members(rows.features))], links
+    def _assign(self, cells: Cells, bundle: _Files) -> tuple[list[_Files], Array]:
+        """Write the rows of some files into their cells. Also returns the links between identical rows."""
+        rows, links = without_equals(_read(bundle))
+        return [self._write(rows[own], bundle, cell) for cell, own in enumerate(cells.members(rows.features))], links
 
     def _search(self, by_pixels: bool, cell: _Files) -> Array:
         return links_among(_read(cell), by_vectors_too=not by_pixels)
@@ -101,7 +113,7 @@ class CopySearch:
         return [(url, len(rows))]
 
 
-def _rows(cell: _Files) -> int:
+def _row_count(cell: _Files) -> int:
     return sum(rows for _, rows in cell)
 
 
@@ -117,4 +129,5 @@ def _read(cell: _Files) -> Batch:
 
 
 def _sample(count: int, file: tuple[str, int]) -> Array:
+    """Take about `count` evenly spaced vectors from a file."""
     return _points(tables.read_table(file[0], ["point"]))[:: -(-file[1] // count)].copy()

@@ -1,4 +1,4 @@
-"""The listing stage: a source's shards, what is known of their labels, and whether any id repeats."""
+"""Runs the listing stage: finds a source's shards, counts their labels, and checks that no id repeats."""
 
 import itertools
 from collections import Counter
@@ -21,46 +21,49 @@ from gric_ray.errors import InputError
 from gric_ray.io.parallel import serially
 from gric_ray.io.sorting import external_sort
 
-_FEW_BYTES = 32 << 20
-_ROWS_A_TASK = 65_536
+_SMALL_SOURCE_BYTES = 32 << 20
+_ROWS_PER_TASK = 65_536
 
 
-def discover_large(origin: SourceSpec, listings: Listings) -> DiscoveredSet:
-    """A list is read where it was named: workers may be unable to see it."""
-    search = partial(discover, origin, listings, map_on_workers)
-    return search() if origin.is_list else run_on_worker(search)
+def discover_large(source_spec: SourceSpec, listings: Listings) -> DiscoveredSet:
+    """Discover a large source on the cluster. A file list is read on the driver, as workers may not see it."""
+    search = partial(discover, source_spec, listings, map_on_workers)
+    return search() if source_spec.is_list else run_on_worker(search)
 
 
 def open_shards(found: DiscoveredSet, listings: Listings, reads_ahead: Callable[[File], bool]) -> DiscoveredSet:
-    """Saves every index that can be had without reading a tar, and those of the tars to read ahead."""
+    """Split a set's containers into shards, and save every index that is available without reading a tar.
+
+    The tars that `reads_ahead` selects are read and indexed too.
+    """
     for key, index in found.unsaved.items():
         listings.save(key, index)
     found = replace(found, unsaved={})
     if source := CONTAINERS.get(found.kind):
-        is_small = len(found.containers) < 64 and sum(file.size for file in found.containers) < _FEW_BYTES
+        is_small = len(found.containers) < 64 and sum(file.size for file in found.containers) < _SMALL_SOURCE_BYTES
         work = ((file, reads_ahead(file)) for file in found.containers)
         shards, label_counts = list[Shard](), LabelCounts()
-        for some, counted in (serially if is_small else map_on_workers)(partial(_open, listings, source), work):
-            shards += some
+        for piece, counted in (serially if is_small else map_on_workers)(partial(_open, listings, source), work):
+            shards += piece
             label_counts += counted
         found = replace(found, shards=shards, label_counts=label_counts, containers=())
         if source.ids_may_repeat:
-            _refuse_repeats(found, listings)
+            _require_unique_ids(found, listings)
     if found.shards and found.is_listed and not found.label_counts.images:
         raise InputError(f"no images in {found.url}")
     return found
 
 
 def count_embeddings(embeddings: EmbeddingFiles) -> tuple[Counter[str], int]:
-    """The rows of each label, and how many rows repeat an id."""
+    """Count the rows of each label, and the rows that repeat an id."""
     labels = Counter[str]()
 
-    def numbers() -> Iterator[Array]:
-        for counted, drawn in map_for(embeddings.rows)(_count, divide(embeddings, _ROWS_A_TASK)):
+    def hashes() -> Iterator[Array]:
+        for counted, id_hashes in map_for(embeddings.rows)(_count, divide(embeddings, _ROWS_PER_TASK)):
             labels.update(counted)
-            yield drawn
+            yield id_hashes
 
-    return labels, sum(map(len, _repeated(numbers())))
+    return labels, sum(map(len, _repeated(hashes())))
 
 
 def _open(listings: Listings, source: Container, work: tuple[File, bool]) -> tuple[list[Shard], LabelCounts]:
@@ -75,19 +78,23 @@ def _count(embeddings: EmbeddingFiles) -> tuple[Counter[str], Array]:
     )
 
 
-def _repeated(numbers: Iterable[Array]) -> Iterator[Array]:
+def _repeated(hashes: Iterable[Array]) -> Iterator[Array]:
+    """Yield each hash that repeats an earlier one, using an external sort."""
     last = np.zeros(0, np.uint64)
-    for table in external_sort((pa.table({"number": some}) for some in numbers), [("number", "ascending")]):
+    for table in external_sort((pa.table({"number": piece}) for piece in hashes), [("number", "ascending")]):
         ordered = np.concatenate([last, table["number"].to_numpy()])
         yield ordered[1:][ordered[1:] == ordered[:-1]]
         last = ordered[-1:]
 
 
-def _refuse_repeats(found: DiscoveredSet, listings: Listings) -> None:
-    """Among billions, two ids may draw one number; the ids themselves decide."""
+def _require_unique_ids(found: DiscoveredSet, listings: Listings) -> None:
+    """Raise an error if two images have the same id.
+
+    Hashes find the candidates, and the ids themselves decide, since hashes can collide among billions of images.
+    """
     parallel_map = map_for(found.label_counts.images)
-    numbers = parallel_map(lambda shard: hash_ids(_ids(listings, shard)), found.shards)
-    if suspects := list(itertools.islice(itertools.chain.from_iterable(_repeated(numbers)), 1000)):
+    hashes = parallel_map(lambda shard: hash_ids(_ids(listings, shard)), found.shards)
+    if suspects := list(itertools.islice(itertools.chain.from_iterable(_repeated(hashes)), 1000)):
 
         def suspected(shard: Shard) -> Array:
             ids = _ids(listings, shard)

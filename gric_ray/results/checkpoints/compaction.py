@@ -1,4 +1,4 @@
-"""Leaves each image of a shard with at most one row, in few parts, and counts what is there."""
+"""Compacts a shard's stored rows into a few part files with at most one row per image, and counts them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,12 +17,15 @@ from gric_ray.results.checkpoints.matching import STALE, RowMatcher, unreadable_
 from gric_ray.results.checkpoints.store import SetStore, ShardFiles, StoredFile
 from gric_ray.results.failures import cause
 
-PART_ROWS = 8192  # smaller parts of a shard are joined until they have as many
+PART_ROWS = 8192  # smaller parts of a shard are merged until they have this many rows
 
 
 @dataclass(frozen=True, slots=True)
 class ShardStatus:
-    """One shard after settling. `lacking` also counts images that are not wanted this time."""
+    """The stored files and image counts of one shard after compaction.
+
+    `lacking` counts all images without a row, including those that are not wanted this time.
+    """
 
     shard_files: ShardFiles
     parts: tuple[Part, ...] = ()
@@ -38,7 +41,7 @@ class ShardStatus:
 
 @dataclass(frozen=True)
 class Compacted:
-    """`set_aside` counts, by label, the embeddings that no image of the shard had a use for."""
+    """The result of compacting a shard. `set_aside` counts, by label, the embeddings that matched no image in it."""
 
     status: ShardStatus
     label_counts: LabelCounts = field(default_factory=LabelCounts)
@@ -55,9 +58,10 @@ def compact(
     *,
     keep_transient: bool,
 ) -> Compacted:
-    """New parts are written before old ones go, so this may be cut short and run again.
+    """Rewrite a shard's part files to match its listing: merge small ones, drop duplicates and set stale rows aside.
 
-    Error rows that may pass stand only with `keep_transient`, as when this job wrote them.
+    New parts are written before old ones are deleted, so it is safe to interrupt and run again. Transient errors count
+    as done only with `keep_transient`, as when this job wrote them, so that a rerun tries those images again.
     """
     matcher, aside = RowMatcher(index.items, store.attempt, keep), Counter[str]()
 
@@ -81,15 +85,18 @@ def compact(
 def _compact_embeddings(
     store: SetStore, key: str, matcher: RowMatcher, parts: list[StoredFile], set_aside: Callable[[pa.Table], None]
 ) -> Iterator[tuple[StoredFile, int]]:
-    """Each part that is left, with its rows. The largest claim first: one may be the join of the others."""
+    """Compact the embedding files, and yield each remaining file with its row count.
+
+    The largest files are matched first, since one may be the merge of the others from an interrupted run.
+    """
     groups: list[list[tuple[StoredFile, Array, bool]]] = [[]]
     rows = 0
     for part in sorted(parts, key=lambda part: (-part.size, part.url)):
-        positions, stays = matcher.embeddings(part)
+        positions, is_unchanged = matcher.embeddings(part)
         if rows >= PART_ROWS:
             groups.append([])
             rows = 0
-        groups[-1].append((part, positions, stays))
+        groups[-1].append((part, positions, is_unchanged))
         rows += int((positions >= 0).sum())
 
     written: set[str] = set()
@@ -97,28 +104,31 @@ def _compact_embeddings(
         if len(group) == 1 and group[0][2]:
             yield group[0][0], len(group[0][1])
             continue
-        kept, places = [], []
+        kept, kept_positions = [], []
         for part, positions, _ in (entry for entry in group if entry[0].url not in written):
             table = tables.read_own(*part) if len(positions) else None
-            if table is None:  # damaged, so its images are done again
+            if table is None:  # damaged, so its images are encoded again
                 matcher.done[positions[positions >= 0]] = False
                 continue
             if (positions == STALE).any():
                 set_aside(table.filter(positions == STALE))
             kept.append(table.filter(positions >= 0))
-            places.append(positions[positions >= 0])
+            kept_positions.append(positions[positions >= 0])
         if sum(map(len, kept)):
-            joined = _as_listed(
-                pa.concat_tables(kept, promote_options="default"), np.concatenate(places), matcher.items
+            merged = _as_listed(
+                pa.concat_tables(kept, promote_options="default"), np.concatenate(kept_positions), matcher.items
             )
-            new = store.write_embeddings(key, joined)
+            new = store.write_embeddings(key, merged)
             written.add(new.url)
-            yield new, len(joined)
+            yield new, len(merged)
         list(files.map_at(store.embeddings, files.remove, {part.url for part, *_ in group} - written))
 
 
 def _as_listed(rows: pa.Table, positions: Array, items: pa.Table) -> pa.Table:
-    """In the listing's order, with its labels and stamps. An unreadable file has no stamp to give."""
+    """Put rows in the listing's order, with its ids, labels and fingerprints.
+
+    The row of an unreadable file keeps its stored fingerprint, since the listing has no valid one for it.
+    """
     order = np.argsort(positions)
     rows, listed = rows.take(order), items.take(positions[order])
     fingerprints = pc.if_else(unreadable_among(listed), rows[FINGERPRINT], listed[FINGERPRINT])
@@ -129,18 +139,19 @@ def _as_listed(rows: pa.Table, positions: Array, items: pa.Table) -> pa.Table:
 def _compact_errors(
     store: SetStore, key: str, matcher: RowMatcher, parts: list[StoredFile], keep_transient: bool
 ) -> tuple[list[StoredFile], Counter[str]]:
+    """Merge the error rows that still apply into one file. Returns the files, and the failures by cause."""
     kept, dropped = [], 0
     for part in parts:
         positions, rows = matcher.errors(part, keep_transient=keep_transient)
         dropped += rows is None or bool((positions < 0).any())
-        if rows is not None and (standing := positions >= 0).any():
-            listed = matcher.items.select(["id", FINGERPRINT]).take(positions[standing])
-            kept.append(listed.append_column("reason", rows["reason"].filter(standing)))
-            marks = rows[FINGERPRINT].filter(standing).to_numpy() ^ listed[FINGERPRINT].to_numpy()
-            dropped += not np.isin(marks, [store.attempt, ~store.attempt]).all()
+        if rows is not None and (matched := positions >= 0).any():
+            listed = matcher.items.select(["id", FINGERPRINT]).take(positions[matched])
+            kept.append(listed.append_column("reason", rows["reason"].filter(matched)))
+            salts = rows[FINGERPRINT].filter(matched).to_numpy() ^ listed[FINGERPRINT].to_numpy()
+            dropped += not np.isin(salts, [store.attempt, ~store.attempt]).all()
     failures = Counter(cause(reason) for table in kept for reason in table["reason"].to_pylist())
     if len(parts) < 2 and not dropped:
         return parts, failures
-    left = [store.write_errors(key, pa.concat_tables(kept).sort_by("id"))] if kept else []
-    list(files.map_at(store.errors, files.remove, {part.url for part in parts} - {part.url for part in left}))
-    return left, failures
+    remaining = [store.write_errors(key, pa.concat_tables(kept).sort_by("id"))] if kept else []
+    list(files.map_at(store.errors, files.remove, {part.url for part in parts} - {part.url for part in remaining}))
+    return remaining, failures

@@ -1,4 +1,4 @@
-"""Compares one shard's listing with its stored rows."""
+"""Matches a shard's stored rows to its listed images, to find what is done, pending or out of date."""
 
 from functools import cached_property
 
@@ -16,7 +16,10 @@ STALE, DOUBLE = -1, -2
 
 
 def wanted_among(items: pa.Table, keep: frozenset[str] | None) -> Array:
-    """A damaged shard stays whatever the classes, since nobody knows which it held."""
+    """Return a mask of the listed images whose label is in `keep`, or of all images if that is None.
+
+    The row for a damaged shard is always wanted, since its classes are unknown.
+    """
     if keep is None:
         return np.ones(len(items), dtype=bool)
     unknown = pc.and_(pc.is_null(items["label"]), pc.is_valid(items["problem"]))
@@ -24,12 +27,19 @@ def wanted_among(items: pa.Table, keep: frozenset[str] | None) -> Array:
 
 
 def unreadable_among(items: pa.Table) -> Array:
-    """Files whose size and time could not be had. Nothing says they changed, so their stored embeddings serve."""
+    """Return a mask of the listed files whose size and time could not be read.
+
+    Nothing shows that they have changed, so their stored embeddings remain valid.
+    """
     return np.asarray(pc.starts_with(items["problem"], UNREADABLE).fill_null(False))
 
 
 class RowMatcher:
-    """Each image gets the first row that is offered for it. A claim gives each row its image's position in `items`."""
+    """Matches stored rows to the images in `items` by fingerprint. Each image takes the first row that matches.
+
+    A row's position is the index of its image in `items`, `STALE` if it has none, or `DOUBLE` if that already has a
+    row.
+    """
 
     def __init__(self, items: pa.Table, attempt: int, keep: frozenset[str] | None) -> None:
         self.items, self.wanted = items, wanted_among(items, keep)
@@ -38,7 +48,7 @@ class RowMatcher:
 
     @classmethod
     def of(cls, items: pa.Table, shard_files: ShardFiles, attempt: int, keep: frozenset[str] | None) -> "RowMatcher":
-        """Of a holding that has been settled, where every row stands."""
+        """Match all the stored files of a shard that has been compacted, so that every row in them counts."""
         matcher = cls(items, attempt, keep)
         for part in shard_files.embeddings:
             matcher.embeddings(part)
@@ -48,43 +58,49 @@ class RowMatcher:
 
     @property
     def pending(self) -> Array:
+        """A mask of the wanted images that have no row yet."""
         return self.wanted & ~self.done
 
     def embeddings(self, part: StoredFile) -> tuple[Array, bool]:
-        """Also whether the part may stay as it is."""
+        """Match a file of embeddings. Returns each row's position, and whether the file needs no rewrite."""
         rows = tables.read_own(*part, [FINGERPRINT, "id"] if self._unreadable.any() else [FINGERPRINT])
         if rows is None:
             return np.zeros(0, np.int64), False
         fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy()
         exact = _positions(fingerprints, self.items[FINGERPRINT])
         if self._unreadable.any():
-            named = _positions(rows["id"], self.items["id"])
-            exact = np.where((named >= 0) & self._unreadable[named], named, exact)
-        positions = self._take(exact if (exact >= 0).all() else self._or_unlabelled(exact, fingerprints))
+            by_id = _positions(rows["id"], self.items["id"])
+            exact = np.where((by_id >= 0) & self._unreadable[by_id], by_id, exact)
+        positions = self._mark_done(exact if (exact >= 0).all() else self._match_unlabelled(exact, fingerprints))
         return positions, bool((exact >= 0).all() and (positions >= 0).all())
 
     def errors(self, part: StoredFile, *, keep_transient: bool) -> tuple[Array, pa.Table | None]:
-        """An image that is not wanted this time keeps its embedding, but not its error row."""
+        """Match a file of error rows. Returns each row's position, and the rows (None if the file is unusable).
+
+        Transient errors match only with `keep_transient`. The error row of an image that is not wanted this time is
+        stale, although its embedding would be kept.
+        """
         rows = tables.read_own(*part)
         if rows is None or not len(self.items):
             return np.zeros(0, np.int64), None
         found = np.full(len(rows), STALE)
-        for mark in (self._attempt, ~self._attempt)[: 1 + keep_transient]:
-            fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ mark
+        for salt in (self._attempt, ~self._attempt)[: 1 + keep_transient]:
+            fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ salt
             found = np.maximum(
-                found, self._or_unlabelled(_positions(fingerprints, self.items[FINGERPRINT]), fingerprints)
+                found, self._match_unlabelled(_positions(fingerprints, self.items[FINGERPRINT]), fingerprints)
             )
-        return self._take(np.where(self.wanted[found], found, STALE)), rows
+        return self._mark_done(np.where(self.wanted[found], found, STALE)), rows
 
-    def _or_unlabelled(self, positions: Array, fingerprints: Array) -> Array:
-        """A tar's images are stored before its labels are known."""
+    def _match_unlabelled(self, positions: Array, fingerprints: Array) -> Array:
+        """Match the remaining rows without labels, as a tar's images are stored before their labels are known."""
         return np.where(positions >= 0, positions, _positions(fingerprints, self._unlabelled_fingerprints))
 
     @cached_property
     def _unlabelled_fingerprints(self) -> pa.Array:
         return pa.array([item._replace(label=None).fingerprint for item in to_items(self.items)], pa.int64())
 
-    def _take(self, positions: Array) -> Array:
+    def _mark_done(self, positions: Array) -> Array:
+        """Mark the matched images as done, and set the position of any further row for them to `DOUBLE`."""
         is_first = np.zeros(len(positions), dtype=bool)
         is_first[np.unique(positions, return_index=True)[1]] = True
         known = positions >= 0

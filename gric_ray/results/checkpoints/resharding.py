@@ -1,7 +1,7 @@
-"""Moves stored rows to the shards that now hold their images, and sets aside the embeddings that none does.
+"""Moves stored rows to the shards that hold their images, and sets aside the embeddings whose images are gone.
 
-A new or deleted file gives its shard another key, and the parts of format 1 have no shard at all. Rows and images are
-matched by sorting both on disk, so only the shards that changed cost anything, and none of it is held in memory.
+Adding or deleting a file changes its shard's key, and part files of format 1 have no shard at all. Rows and images are
+matched by a sort-merge join on disk, so only the changed shards cost anything, and memory use is bounded.
 """
 
 import itertools
@@ -23,12 +23,12 @@ from gric_ray.results.checkpoints.compaction import ShardStatus
 from gric_ray.results.checkpoints.matching import RowMatcher, unreadable_among
 from gric_ray.results.checkpoints.store import SetStore, ShardFiles, StoredFile
 
-_WANT = -1  # in place of a part's number, so that an image sorts before the rows that are offered for it
+_MISSING_IMAGE = -1  # an image's stand-in for a part number, so that it sorts before the stored rows with its key
 
 
 @dataclass(frozen=True)
 class Resharded:
-    """The shards that gained rows, and by label the embeddings that were set aside."""
+    """The result of resharding: the shards that gained rows, and the embeddings set aside, counted by label."""
 
     shards: set[str]
     set_aside: Counter[str]
@@ -41,24 +41,28 @@ def reshard(
     orphaned: Iterable[ShardFiles],
     parallel_map: ParallelMap,
 ) -> Resharded:
-    """`lacking` are the shards, by key, that have images with no row."""
+    """Move rows from `orphaned` files, and from those set aside earlier, to the shards that need them.
+
+    `lacking` holds, by key, the shards that have images without a row.
+    """
     parts = [part for shard_files in orphaned for part in (*shard_files.embeddings, *shard_files.errors)]
-    leaving = len(parts)
+    orphan_count = len(parts)
     if lacking:
         parts += itertools.starmap(StoredFile, tables.parts(store.aside).items())
     keys = list(lacking)
     moves: Iterable[tuple[int, Array, Array]] = ()
     if parts and lacking:
         by_id = any(status.unreadable for status in lacking.values())
-        wants = parallel_map(
-            partial(_wants, store, listings), enumerate((key, t.shard_files) for key, t in lacking.items())
+        missing = parallel_map(
+            partial(_missing_image_keys, store, listings),
+            enumerate((key, status.shard_files) for key, status in lacking.items()),
         )
-        offers = parallel_map(partial(_offers, store, by_id), enumerate(parts))
-        both = external_sort(itertools.chain(wants, offers), [("key", "ascending"), ("part", "ascending")])
+        stored = parallel_map(partial(_stored_row_keys, store, by_id), enumerate(parts))
+        both = external_sort(itertools.chain(missing, stored), [("key", "ascending"), ("part", "ascending")])
         moves = _by_part(external_sort(_matches(both), [("part", "ascending")]))
 
     def work() -> Iterator[tuple[StoredFile, dict[str, Array]]]:
-        untouched = set(range(leaving))
+        untouched = set(range(orphan_count))
         for number, rows, shards in moves:
             untouched.discard(number)
             yield parts[number], {keys[shard]: rows[shards == shard] for shard in np.unique(shards)}
@@ -71,7 +75,8 @@ def reshard(
     return total
 
 
-def _keyed(keys: Array, part: int, values: Array) -> pa.Table:
+def _join_rows(keys: Array, part: int, values: Array) -> pa.Table:
+    """Build rows for the join. `value` is a shard's number for a missing image, and a row number for a stored row."""
     return pa.table({"key": keys, "part": np.full(len(keys), part, np.int32), "value": values.astype(np.int32)})
 
 
@@ -79,39 +84,47 @@ def _id_keys(ids: pa.ChunkedArray) -> Array:
     return hash_ids(ids.to_pylist()).view(np.int64)
 
 
-def _wants(store: SetStore, listings: Listings, shard: tuple[int, tuple[str, ShardFiles]]) -> pa.Table:
+def _missing_image_keys(store: SetStore, listings: Listings, shard: tuple[int, tuple[str, ShardFiles]]) -> pa.Table:
+    """Return the join keys of a shard's images that have no row: fingerprints, or id hashes for unreadable files."""
     number, (key, shard_files) = shard
     items = listings.load(key).items
     items = items.filter(~RowMatcher.of(items, shard_files, store.attempt, None).done)
     keys, unreadable = items[FINGERPRINT].to_numpy().copy(), unreadable_among(items)
     keys[unreadable] = _id_keys(items["id"].filter(unreadable))
-    return _keyed(keys, _WANT, np.full(len(keys), number))
+    return _join_rows(keys, _MISSING_IMAGE, np.full(len(keys), number))
 
 
-def _offers(store: SetStore, by_id: bool, numbered: tuple[int, StoredFile]) -> pa.Table:
-    """Only an embedding that was in use stands in for an unreadable file: one set aside may be of an older picture."""
+def _stored_row_keys(store: SetStore, by_id: bool, numbered: tuple[int, StoredFile]) -> pa.Table:
+    """Return the join keys of a stored file's rows: their fingerprints and, with `by_id`, their id hashes too.
+
+    Only an embedding that was in use may match an unreadable file by id. One that was set aside may be of an older
+    image.
+    """
     number, part = numbered
     by_id = by_id and _is_in(store.embeddings, part)
     rows = tables.read_own(*part, [FINGERPRINT, "id"] if by_id else [FINGERPRINT])
     if rows is None:
-        return _keyed(np.zeros(0, np.int64), number, np.zeros(0))
+        return _join_rows(np.zeros(0, np.int64), number, np.zeros(0))
     fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ (store.attempt if _is_in(store.errors, part) else 0)
     keys = [fingerprints, _id_keys(rows["id"])] if by_id else [fingerprints]
-    return _keyed(np.concatenate(keys), number, np.tile(np.arange(len(rows)), len(keys)))
+    return _join_rows(np.concatenate(keys), number, np.tile(np.arange(len(rows)), len(keys)))
 
 
 def _matches(ordered: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join each stored row, in the sorted keys, to the missing image with the same key just before it."""
     carried: Sequence[pa.Table] = ()
-    for some in ordered:
-        table = pa.concat_tables([*carried, some])
+    for piece_of_keys in ordered:
+        table = pa.concat_tables([*carried, piece_of_keys])
         key, part, value = (column.to_numpy() for column in table.columns)
-        want = np.maximum.accumulate(np.where(part == _WANT, np.arange(len(key)), -1))
-        matched = (part != _WANT) & (want >= 0) & (key[want] == key)
-        carried = [table.slice(want[-1], 1)] if want[-1] >= 0 else []
-        yield pa.table({"part": part[matched], "row": value[matched], "shard": value[want[matched]]})
+        last_image = np.maximum.accumulate(np.where(part == _MISSING_IMAGE, np.arange(len(key)), -1))
+        matched = (part != _MISSING_IMAGE) & (last_image >= 0) & (key[last_image] == key)
+        carried = [table.slice(last_image[-1], 1)] if last_image[-1] >= 0 else []
+        yield pa.table({"part": part[matched], "row": value[matched], "shard": value[last_image[matched]]})
 
 
 def _by_part(ordered: Iterable[pa.Table]) -> Iterator[tuple[int, Array, Array]]:
+    """Group the sorted matches by file, yielding its number, its matched rows and the shard of each."""
+
     def runs(table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
         numbers, starts, counts = np.unique(table["part"], return_index=True, return_counts=True)
         return zip(numbers.tolist(), map(table.slice, starts, counts), strict=True)
@@ -122,11 +135,12 @@ def _by_part(ordered: Iterable[pa.Table]) -> Iterator[tuple[int, Array, Array]]:
 
 
 def _move(store: SetStore, move: tuple[StoredFile, dict[str, Array]]) -> Resharded:
+    """Copy a file's matched rows to their shards, set its other embeddings aside, and delete it."""
     part, targets = move
     done = Resharded(set(targets), Counter())
     try:
         rows = tables.read_own(*part)
-    except FileNotFoundError:  # an earlier try got to its end
+    except FileNotFoundError:  # an earlier attempt at this task finished the move
         return done
     write: Callable[[str, pa.Table], StoredFile] = store.write_embeddings
     if rows is not None and _is_in(store.errors, part):
@@ -136,14 +150,14 @@ def _move(store: SetStore, move: tuple[StoredFile, dict[str, Array]]) -> Reshard
             store.write_errors,
         )
     if rows is not None:
-        left = np.ones(len(rows), dtype=bool)
+        unmatched = np.ones(len(rows), dtype=bool)
         for key, chosen in targets.items():
             write(key, rows.take(np.unique(chosen)))
-            left[chosen] = False
-        if left.any() and not _is_in(store.errors, part):
-            store.write_embeddings(tables.shard_of(part.url), rows.filter(left), aside=True)
+            unmatched[chosen] = False
+        if unmatched.any() and not _is_in(store.errors, part):
+            store.write_embeddings(tables.shard_of(part.url), rows.filter(unmatched), aside=True)
             if _is_in(store.embeddings, part):
-                done.set_aside.update(rows["label"].filter(left).fill_null(UNLABELLED).to_pylist())
+                done.set_aside.update(rows["label"].filter(unmatched).fill_null(UNLABELLED).to_pylist())
     files.remove(part.url)
     return done
 
