@@ -2,10 +2,17 @@ import contextlib
 import ipaddress
 import os
 import sys
+import threading
 
 import psutil
+import pytest
+import ray
+from ray._private.node import Node
+from ray._private.services import ProcessInfo
+from ray.exceptions import AuthenticationError
 
 import gric_ray
+from gric_ray.engine.cluster import session, start_errors
 from tests.engine.test_faults import copy_with_faults
 from tests.support import processes
 from tests.support.data import ROOT
@@ -57,3 +64,58 @@ def test_one_program_can_start_ray_twice(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     code, out, err = processes.finished([sys.executable, "-c", program], env=environment | {"HOME": str(tmp_path)})
     assert (code, out) == (0, "up\nup\n"), err
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "message"),
+    [
+        (
+            Exception("The current node timed out during startup. This could happen because ..."),
+            gric_ray.GricRayError,
+            "^Ray timed out while starting.*try again.*logs are in /ray/logs$",
+        ),
+        (
+            RuntimeError("Failed to start GCS. \nLast 2 lines of error files: ..."),
+            gric_ray.GricRayError,
+            r"^Ray failed to start \(Failed to start GCS\); .*logs are in /ray/logs$",
+        ),
+        (OSError("AF_UNIX path length cannot exceed 107 bytes"), gric_ray.GricRayError, "RAY_TMPDIR to a shorter"),
+        (PermissionError(13, "Permission denied", "/ray/ray"), gric_ray.GricRayError, "denied.*set RAY_TMPDIR"),
+        (KeyboardInterrupt(), KeyboardInterrupt, None),
+    ],
+)
+def test_a_failed_local_start_is_one_line_and_leaves_no_process(monkeypatch, failure, kind, message):
+    with processes.started([sys.executable, "-c", "import time; time.sleep(600)"]) as child:
+
+        def half_start(node):
+            info = ProcessInfo(**dict.fromkeys(ProcessInfo._fields) | {"process": child})
+            node.all_processes, node._unreaped_processes = {"gcs_server": [info]}, {}
+            node.removal_lock, node._logs_dir = threading.Lock(), "/ray/logs"
+            raise failure
+
+        monkeypatch.setattr(Node, "__init__", half_start)
+        monkeypatch.setattr(ray, "init", lambda *_, **__: Node())
+        monkeypatch.setattr(start_errors, "get_default_system_temp_dir", lambda: "/ray")
+        with pytest.raises(kind, match=message):
+            session.start_local()
+        assert child.poll() is not None
+    assert Node.__init__ is half_start
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (RuntimeError("Version mismatch: The cluster was started with:\n    Ray: 2.1.0\n"), r"Ray: 2\.1\.0\); install"),
+        (AuthenticationError("wrong token"), "authentication failed.*RAY_AUTH_TOKEN"),
+        (ConnectionError("Could not find any running Ray instance."), "^no Ray cluster at auto: Could not find"),
+        (Exception("GCS is overloaded.\nDetails"), r"^cannot join the Ray cluster at auto \(GCS is overloaded\); "),
+    ],
+)
+def test_a_failure_to_join_a_cluster_is_one_line(monkeypatch, failure, message):
+    def init(*_, **__):
+        raise failure
+
+    monkeypatch.setattr(ray, "init", init)
+    with pytest.raises(gric_ray.GricRayError, match=message) as raised:
+        session._connect("auto")
+    assert "\n" not in str(raised.value)

@@ -15,7 +15,8 @@ import ray
 
 from gric_ray.engine.cluster.fast_start import nothing, quick_start, replaced
 from gric_ray.engine.cluster.faults import in_one_line, require_room_for_ray, watching_the_disk
-from gric_ray.errors import InputError, first_line
+from gric_ray.engine.cluster.start_errors import guarded_local_start, join_error
+from gric_ray.errors import InputError
 
 _TOKEN = secrets.token_hex(32)  # one for the process: Ray keeps the first it reads, even across a shutdown
 _QUIET_VARIABLES = {
@@ -79,7 +80,8 @@ def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> No
         idle = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
         # Ray ends a spare worker after a second, and the next one takes two to import its libraries again.
         idle["idle_worker_killing_time_threshold_ms"] = 120_000
-        ray.init("local", include_dashboard=False, _system_config=idle, **options)
+        with guarded_local_start():
+            ray.init("local", include_dashboard=False, _system_config=idle, **options)
     _own_sessions.add(ray.get_runtime_context().get_session_name())
 
 
@@ -128,5 +130,5 @@ def _connect(address: str | None, meanwhile: Callable[[], object] = nothing) -> 
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
         ray.init(address, runtime_env={} if has_modules else {"py_modules": [str(Path(__file__).parents[2])]}, **quiet)
-    except (OSError, ValueError) as error:
-        raise InputError(f"no Ray cluster at {address}: {first_line(error)}") from error
+    except Exception as error:  # Ray raises many types here, including bare Exception
+        raise join_error(address, error) from error
