@@ -23,7 +23,7 @@ def ids(found):
     return sorted(id_ for index in found.unsaved.values() for id_ in index.items["id"].to_pylist())
 
 
-@pytest.mark.usefixtures("small_stretches")
+@pytest.mark.usefixtures("small_file_ranges")
 def test_a_flat_folder_is_split_and_a_new_file_changes_only_its_neighbourhood(tmp_path):
     names = [f"{n:04}.png" for n in range(0, 800, 2)]
     before = data.discover(data.write_folder(tmp_path, dict.fromkeys(names, PNG)))
@@ -33,7 +33,7 @@ def test_a_flat_folder_is_split_and_a_new_file_changes_only_its_neighbourhood(tm
     assert len(set(after.shards) - set(before.shards)) in (1, 2, 3)
 
 
-@pytest.mark.usefixtures("small_stretches")
+@pytest.mark.usefixtures("small_file_ranges")
 def test_a_flat_prefix_is_split_into_ranges_that_miss_no_key(s3):
     names = sorted([f"{n:04}.png" for n in range(0, 2000, 7)] + ["01.png", "1.png", "a/é.png", "Z z.png", "~.png"])
     s3.fs.pipe({f"bucket/flat/{name}": PNG for name in names} | {"bucket/flat2/other.png": PNG})
