@@ -1,4 +1,8 @@
-"""Sorts more rows than fit in memory, through the temporary folder of this machine."""
+"""Sorts more rows than fit in memory, with an external merge sort in this machine's temporary folder.
+
+DuckDB is not used: at its smallest workable memory limit it needs about 70 MB more, which an export cannot spare, and
+it adds over 0.1 s and 40 MB to a first sort however small.
+"""
 
 import contextlib
 import itertools

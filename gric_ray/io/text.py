@@ -33,6 +33,12 @@ class Text:
 
     @classmethod
     def at(cls, url: str) -> Self:
+        """Open a text file, detecting whether it is UTF-8, UTF-16 or Windows-1252.
+
+        charset_normalizer cannot stream, so it is given only the first block that is not plain ASCII. A UTF-8 byte
+        order mark bypasses it, because it takes our own exports for another encoding if a file name in them is not
+        valid UTF-8.
+        """
         try:
             size = os.path.getsize(url) if files.is_local(url) else files.request(url, lambda fs, path: fs.size(path))
             with files.open_file(url, size, read_ahead=_BLOCK_BYTES) as file:
