@@ -9,23 +9,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from gric_ray.data.decoding.levels import Levels
-from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array, Batch, Rows
 from gric_ray.data.vocabulary.prompts import Prompt
-from gric_ray.detection.fitting.axes import Whitening
 from gric_ray.detection.fitting.calibration import p_values
 from gric_ray.detection.fitting.features import Features, Operand
-from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
 from gric_ray.detection.fitting.held_out import ClassScores
 from gric_ray.detection.fitting.mask import Mask
 from gric_ray.detection.fitting.priors import Head, prepare
 from gric_ray.detection.fitting.sampling import Sampler
-from gric_ray.detection.methods import METHODS, Method, needs_pixels
-from gric_ray.detection.methods.mahalanobis import MahalanobisLog
-from gric_ray.detection.methods.masked import Masked
-from gric_ray.detection.methods.with_feedback import WithFeedback
+from gric_ray.detection.methods import Method, needs_pixels
+from gric_ray.detection.methods.registry import find_classes
+from gric_ray.detection.stored_types import stored_types
 from gric_ray.detection.verdicts.adaptation import Adaptation, Reference
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
 from gric_ray.detection.verdicts.sets import Verdict, is_abnormal
@@ -191,7 +186,7 @@ class Detector:
         else:
             raise InputError(f"no detector in {given}: it has no detector.json")
         try:
-            detector: Detector = serialisation.load(root, record, "detector", (*_PARTS, *METHODS.values()))
+            detector: Detector = serialisation.load(root, record, "detector", STORED_TYPES.values())
         except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"the detector in {root} is damaged, or needs a newer gric-ray: {first_line(error)}"
@@ -199,22 +194,5 @@ class Detector:
         return detector
 
 
-_PARTS = (
-    Detector,
-    Labeller,
-    Lexicon,
-    EncoderSpec,
-    Preprocessing,
-    Levels,
-    Head,
-    Mask,
-    Prompt,
-    Masked,
-    MahalanobisLog,
-    Whitening,
-    ClassScores,
-    Reference,
-    WithFeedback,
-    Feedback,
-    FeedbackShift,
-)
+# Built on import, so that a clash of stored names fails before any detector is saved.
+STORED_TYPES = stored_types([Detector, *find_classes()])

@@ -11,7 +11,8 @@ from gric_ray.data.rows import Array, Rows, unit
 from gric_ray.data.vocabulary.class_lists import preset
 from gric_ray.data.vocabulary.prompts import Prompt
 from gric_ray.detection.detector import Lexicon
-from gric_ray.detection.fitting.priors import Priors, text_head
+from gric_ray.detection.fitting.priors import Need, Priors, text_head
+from gric_ray.detection.methods import is_used_by
 from gric_ray.detection.training import Fit, fit_detector
 from gric_ray.models.model import Model
 from gric_ray.models.text import IMAGE_DIRECTION, shipped_defaults, text_embeddings
@@ -51,7 +52,7 @@ def build_fit_setup(
         priors = Priors(unit_length=model.head is None, head=model.head, labels=names)
         return FitSetup(spec, replace(priors, has_patches=model.has_patches))
 
-    if settings.detectors and not _uses_words(settings.detectors):
+    if not is_used_by(Need.LEXICON, settings.detectors):
         words = []
     texts = [p.plain for p in prompts] + [p.informative for p in prompts]
     plain, informative = np.split(text_embeddings(spec, texts, encode), 2)
@@ -77,13 +78,6 @@ def fit_setup_for_unknown_model(embeddings: Array, words: Sequence[str], setting
         return FitSetup()
     lexicon = unit(np.array([known[text] for text in texts]))
     return FitSetup(priors=Priors(lexicon=lexicon), lexicon=Lexicon(tuple(words), lexicon.astype(np.float16)))
-
-
-def _uses_words(detectors: Sequence[str]) -> bool:
-    return any(
-        name.partition("+")[0] in ("all", "fused", "neglabel", "negative_words", "word_knn", "zoc")
-        for name in detectors
-    )
 
 
 def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:

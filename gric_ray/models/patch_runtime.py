@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gric_ray.data.rows import Array
-from gric_ray.detection.methods.patch_knn import PatchKnn
+from gric_ray.detection.methods.base import PatchMethod
 from gric_ray.models.backends.tower import Tower
 from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.encoder import Encoder
@@ -27,7 +27,7 @@ class Patches:
 
 
 class PatchRuntime(Patches):
-    def __init__(self, encoder: Encoder, method: PatchKnn) -> None:
+    def __init__(self, encoder: Encoder, method: PatchMethod) -> None:
         super().__init__(encoder)
         self._method = method
 

@@ -1,4 +1,4 @@
-"""The detectors by name. A new one is a file in this folder and a line in `METHODS`."""
+"""The detectors that `--detectors` can name, one to a file. To add one, see `base.Method`."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -6,105 +6,68 @@ from typing import cast
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.base import Method, PixelMethod
-from gric_ray.detection.methods.bats import Bats
-from gric_ray.detection.methods.centred_knn import CentredKnn
-from gric_ray.detection.methods.class_cosine import ClassCosine
-from gric_ray.detection.methods.dice import Dice, DiceReact
-from gric_ray.detection.methods.energy import Energy
-from gric_ray.detection.methods.fused import Fused
-from gric_ray.detection.methods.gradnorm import GradNorm
-from gric_ray.detection.methods.gric import Gric
-from gric_ray.detection.methods.knn import Knn
-from gric_ray.detection.methods.local_cosine import LocalCosine
-from gric_ray.detection.methods.logitnorm import LogitNorm
-from gric_ray.detection.methods.mahalanobis import Mahalanobis, MahalanobisUnit
+from gric_ray.detection.methods.gric import Gric as Gric
 from gric_ray.detection.methods.masked import Masked
-from gric_ray.detection.methods.maxlogit import MaxLogit
-from gric_ray.detection.methods.mcm import Mcm, McmInformative
-from gric_ray.detection.methods.mos import Mos
-from gric_ray.detection.methods.msp import Msp
-from gric_ray.detection.methods.negative_words import NegativeWords
-from gric_ray.detection.methods.neglabel import NegLabel
-from gric_ray.detection.methods.odin import Odin
-from gric_ray.detection.methods.patch_knn import PatchKnn
-from gric_ray.detection.methods.pca import Pca
-from gric_ray.detection.methods.pca_fusion import PcaEnergy, PcaReact
-from gric_ray.detection.methods.react import React
-from gric_ray.detection.methods.vim import Vim
-from gric_ray.detection.methods.whitened_cosine import WhitenedCosine
-from gric_ray.detection.methods.word_knn import WordKnn
-from gric_ray.detection.methods.zoc import Zoc
+from gric_ray.detection.methods.mcm import Mcm as Mcm
+from gric_ray.detection.methods.mcm import McmInformative as McmInformative
+from gric_ray.detection.methods.patch_knn import PatchKnn as PatchKnn
+from gric_ray.detection.methods.registry import find_classes, methods_by_name
 from gric_ray.errors import InputError
 
-METHODS: dict[str, type[Method]] = {
-    "fused": Fused,
-    "gric": Gric,
-    "mcm": Mcm,
-    "mcm_informative": McmInformative,
-    "neglabel": NegLabel,
-    "negative_words": NegativeWords,
-    "zoc": Zoc,
-    "word_knn": WordKnn,
-    "msp": Msp,
-    "maxlogit": MaxLogit,
-    "energy": Energy,
-    "react": React,
-    "bats": Bats,
-    "dice": Dice,
-    "dice_react": DiceReact,
-    "vim": Vim,
-    "gradnorm": GradNorm,
-    "odin": Odin,
-    "mos": Mos,
-    "logitnorm": LogitNorm,
-    "mahalanobis": Mahalanobis,
-    "mahalanobis_unit": MahalanobisUnit,
-    "whitened_cosine": WhitenedCosine,
-    "class_cosine": ClassCosine,
-    "local_cosine": LocalCosine,
-    "knn": Knn,
-    "centred_knn": CentredKnn,
-    "patch_knn": PatchKnn,
-    "pca": Pca,
-    "pca_energy": PcaEnergy,
-    "pca_react": PcaReact,
-}
+METHODS = methods_by_name(find_classes())
 DEFAULT = ("fused", "gric", "mcm", "mahalanobis")
-MASKED = "+gm"
+MASKED = "+gm"  # the suffix that puts GRIC's mask in front of a detector
 
 
 def method_of(name: str) -> type[Method]:
-    if name.removesuffix(MASKED) not in METHODS:
+    """Look up a detector's class by its name, with or without the "+gm" suffix."""
+    method = METHODS.get(name.removesuffix(MASKED))
+    if method is None:
         raise InputError(f"unknown detector {name!r}; choose from all, {', '.join(METHODS)}")
-    if name == f"patch_knn{MASKED}":
-        raise InputError("the mask is of an embedding's coordinates, and patch_knn uses patches")
-    return METHODS[name.removesuffix(MASKED)]
+    if name.endswith(MASKED) and not method.can_be_masked:
+        raise InputError(f"{method.name} does not work with {MASKED}, which masks coordinates of the image embedding")
+    return method
 
 
 def needs_pixels(name: str) -> bool:
+    """Tell whether a detector reads the images themselves, rather than their embeddings."""
     return Need.PIXELS in method_of(name).needs
 
 
 def pixel_method_of(name: str) -> type[PixelMethod]:
+    """Look up the class of a detector for which `needs_pixels` is true."""
     return cast(type[PixelMethod], method_of(name))
 
 
+def is_used_by(need: Need, asked: Sequence[str]) -> bool:
+    """Tell whether any requested detector requires an input, or would use it if it were available."""
+    return any(need in method.needs | method.optional_needs for method in map(method_of, _expand(asked)))
+
+
 def choose(asked: Sequence[str], met: set[Need]) -> tuple[list[str], list[str]]:
-    """The detectors to fit, and notes on those left out. One that was asked for by name is never left out."""
-    names = [name for entry in asked or DEFAULT for name in (METHODS if entry == "all" else [entry])]
+    """Select the detectors whose needs are met. Returns their names, and notes on those that were skipped.
+
+    A detector that was requested by name, rather than by default or through "all", raises an error instead.
+    """
     chosen: list[str] = []
-    left_out: dict[Need, list[str]] = {}
-    for name in dict.fromkeys(names):
+    skipped: dict[Need, list[str]] = {}
+    for name in _expand(asked):
         lacking = next((need for need in Need if need in method_of(name).needs - met), None)
         if lacking is None:
             chosen.append(name)
         elif name in asked:
             raise InputError(f"{name} needs {lacking.value}")
         else:
-            left_out.setdefault(lacking, []).append(name)
-    return chosen, [f"Left out for want of {need.value}: {', '.join(names)}." for need, names in left_out.items()]
+            skipped.setdefault(lacking, []).append(name)
+    return chosen, [f"Skipped detectors that need {need.value}: {', '.join(names)}." for need, names in skipped.items()]
 
 
 def fit_method(name: str, fit_inputs: FitInputs) -> Method:
+    """Fit the named detector, behind GRIC's mask if the name ends in "+gm"."""
     method = method_of(name)
     return Masked.around(method, fit_inputs) if name.endswith(MASKED) else method.fit(fit_inputs)
+
+
+def _expand(asked: Sequence[str]) -> list[str]:
+    """Resolve "all" and the empty default to detector names, without repeats."""
+    return list(dict.fromkeys(name for entry in asked or DEFAULT for name in (METHODS if entry == "all" else [entry])))

@@ -15,6 +15,7 @@ WIDTH = 1.05
 
 @dataclass(frozen=True)
 class Bats(Method):
+    name = "bats"
     needs = frozenset({Need.HEAD})
 
     head: Head

@@ -15,6 +15,8 @@ from gric_ray.detection.methods.knn import nearest_cosines
 class CentredKnn(Method):
     """What `whitened_cosine` asks of class means, asked of single images where there are no labels."""
 
+    name = "centred_knn"
+
     mean: Array  # (d,)
     bank: Array  # (sample, d) float32
     k: int = 5

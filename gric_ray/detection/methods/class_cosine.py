@@ -19,6 +19,7 @@ MOST_AXES = 256
 class ClassCosine(Method):
     """Full whitening would also magnify the quietest directions, which hold compression noise and little else."""
 
+    name = "class_cosine"
     needs = frozenset({Need.LABELS})
 
     mean: Array  # (d,)

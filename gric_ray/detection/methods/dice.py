@@ -16,6 +16,8 @@ def sparse_head(fit_inputs: FitInputs) -> Head:
 
 
 class Dice(Energy):
+    name = "dice"
+
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
         return cls(sparse_head(fit_inputs))
@@ -23,6 +25,8 @@ class Dice(Energy):
 
 class DiceReact(React):
     """On ReAct-clipped features."""
+
+    name = "dice_react"
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:

@@ -11,6 +11,7 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Energy(Method):
+    name = "energy"
     needs = frozenset({Need.HEAD})
 
     head: Head

@@ -8,6 +8,7 @@ import numpy as np
 from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.base import Method, SharingMethod
 from gric_ray.detection.methods.class_cosine import ClassCosine
 from gric_ray.detection.methods.local_cosine import LocalCosine
@@ -27,6 +28,9 @@ class Fused(SharingMethod):
 
     Each part is standardised on trusted images that it was fitted without.
     """
+
+    name = "fused"
+    optional_needs = frozenset({Need.LABELS, Need.NAMES, Need.TWO_NAMES, Need.TWO_LOGITS, Need.LEXICON})
 
     parts: tuple[Method, ...]
     weights: Array  # (parts,)

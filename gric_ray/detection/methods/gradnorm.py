@@ -11,6 +11,7 @@ from gric_ray.detection.methods.energy import Energy
 class GradNorm(Energy):
     """The L1 norm of the gradient of −Σ_c log p_c with respect to the head's weights, with no backward pass."""
 
+    name = "gradnorm"
     needs = frozenset({Need.TWO_LOGITS})
 
     def score(self, h: Array) -> Array:

@@ -12,6 +12,7 @@ from gric_ray.detection.methods.mcm import McmInformative
 
 @dataclass(frozen=True)
 class Gric(Method):
+    name = "gric"
     needs = McmInformative.needs
 
     mask: Mask

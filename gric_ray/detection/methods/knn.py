@@ -18,6 +18,8 @@ def nearest_cosines(h: Array, bank: Array, count: int) -> Array:
 
 @dataclass(frozen=True)
 class Knn(Method):
+    name = "knn"
+
     bank: Array  # (sample, d) float32
     k: int
 

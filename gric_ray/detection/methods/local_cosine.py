@@ -14,6 +14,7 @@ MOST_CENTRES = 2000
 
 
 class LocalCosine(ClassCosine):
+    name = "local_cosine"
     needs = frozenset()
 
     @classmethod

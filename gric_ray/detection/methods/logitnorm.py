@@ -18,6 +18,7 @@ TEMPERATURE = 0.04
 class LogitNorm(Msp):
     """The paper trains the whole network. Here the embeddings stay fixed, and the head starts from the class means."""
 
+    name = "logitnorm"
     needs = frozenset({Need.LABELS})
 
     @classmethod

@@ -14,6 +14,8 @@ from gric_ray.detection.methods.base import SharingMethod
 
 @dataclass(frozen=True)
 class Mahalanobis(SharingMethod):
+    name = "mahalanobis"
+
     mean: Array  # (d,)
     whitening: Array  # (d, d)
     centres: Array  # (classes, d), centred and whitened
@@ -45,6 +47,8 @@ class Mahalanobis(SharingMethod):
 
 class MahalanobisUnit(Mahalanobis):
     """On features scaled to unit length, which differs from `mahalanobis` only for classifiers."""
+
+    name = "mahalanobis_unit"
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:

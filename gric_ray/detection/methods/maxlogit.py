@@ -5,5 +5,7 @@ from gric_ray.detection.methods.energy import Energy
 
 
 class MaxLogit(Energy):
+    name = "maxlogit"
+
     def score(self, h: Array) -> Array:
         return -self.head.logits(h).max(axis=1)

@@ -17,6 +17,7 @@ from gric_ray.detection.methods.base import SharingMethod
 class Mcm(SharingMethod):
     """With the plain prompts."""
 
+    name = "mcm"
     needs = frozenset({Need.TWO_NAMES})
 
     prompts: Array  # (classes, d)
@@ -36,6 +37,8 @@ class Mcm(SharingMethod):
 
 class McmInformative(Mcm):
     """With the informative prompts: GRIC without its mask."""
+
+    name = "mcm_informative"
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:

@@ -17,6 +17,7 @@ from gric_ray.detection.methods.base import Method
 class Mos(Method):
     """Each group's "others" has the logit 0. Groups are the superclasses, or else clusters of the class means."""
 
+    name = "mos"
     needs = frozenset({Need.LABELS})
 
     head: Head

@@ -8,6 +8,7 @@ from gric_ray.detection.methods.energy import Energy
 
 
 class Msp(Energy):
+    name = "msp"
     needs = frozenset({Need.TWO_LOGITS})
 
     def score(self, h: Array) -> Array:

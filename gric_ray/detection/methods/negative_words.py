@@ -14,6 +14,8 @@ MOST_WINS = 0.01
 class NegativeWords(NegLabel):
     """A word is negative unless it beats every ID prompt, plain or informative, on over 1% of trusted images."""
 
+    name = "negative_words"
+
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
         prompts = np.concatenate([fit_inputs.plain, fit_inputs.informative])

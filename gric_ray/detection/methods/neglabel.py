@@ -18,6 +18,7 @@ TEMPERATURE = 0.01
 class NegLabel(Method):
     """The negative words are the half of the lexicon whose 0.95 quantile of cosine to the ID prompts is lowest."""
 
+    name = "neglabel"
     needs = frozenset({Need.NAMES, Need.LEXICON})
 
     prompts: Array  # (prompts, d)

@@ -12,7 +12,9 @@ from gric_ray.detection.methods.base import PixelMethod
 class Odin(PixelMethod):
     """Only its settings live here: the gradient needs the model, so `encoders/odin.py` computes the score."""
 
+    name = "odin"
     needs = frozenset({Need.TWO_LOGITS, Need.PIXELS})
+    runtime = "gric_ray.models.odin_runtime:OdinRuntime.start"
     worst = 0.0
 
     head: Head

@@ -15,19 +15,18 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.coreset import coreset
 from gric_ray.detection.fitting.folds import FOLDS
 from gric_ray.detection.fitting.inputs import FitInputs
-from gric_ray.detection.fitting.priors import Need
-from gric_ray.detection.methods.base import PixelMethod
+from gric_ray.detection.methods.base import PatchMethod
 
-MOST_IMAGES, MOST_PATCHES = 400, 16_000
+MOST_PATCHES = 16_000
 WORST_SHARE = 0.01
 MAP_SIDE = 16
 
 
 @dataclass(frozen=True)
-class PatchKnn(PixelMethod):
+class PatchKnn(PatchMethod):
     """Patches need the model, so a job fills the bank with `of`, and `encoders/patches.py` calls `measure`."""
 
-    needs = frozenset({Need.PIXELS, Need.PATCHES})
+    name = "patch_knn"
     width, worst = 1 + FOLDS + MAP_SIDE**2, 2.0
 
     bank: Array  # (patches, d) float16, of unit length, by fold

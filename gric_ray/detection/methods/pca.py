@@ -12,6 +12,8 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Pca(Method):
+    name = "pca"
+
     mean: Array  # (d,)
     axes: Array  # (d, components)
 

@@ -15,6 +15,7 @@ from gric_ray.detection.methods.react import ceiling
 
 @dataclass(frozen=True)
 class PcaEnergy(Method):
+    name = "pca_energy"
     needs = frozenset({Need.HEAD})
 
     pca: Pca
@@ -32,6 +33,7 @@ class PcaEnergy(Method):
 class PcaReact(Method):
     """On ReAct-clipped features, for every image alike. U and μ come from unclipped features."""
 
+    name = "pca_react"
     needs = PcaEnergy.needs
 
     fusion: PcaEnergy

@@ -17,6 +17,7 @@ def ceiling(fit_inputs: FitInputs) -> float:
 
 @dataclass(frozen=True)
 class React(Method):
+    name = "react"
     needs = frozenset({Need.HEAD})
 
     head: Head

@@ -13,6 +13,7 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Vim(Method):
+    name = "vim"
     needs = frozenset({Need.HEAD})
 
     head: Head

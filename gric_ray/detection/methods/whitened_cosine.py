@@ -9,6 +9,7 @@ from gric_ray.detection.methods.mahalanobis import Mahalanobis
 class WhitenedCosine(Mahalanobis):
     """Asks whether an image points at a class. Unlike a distance, the angle ignores how noisy the image is."""
 
+    name = "whitened_cosine"
     needs = frozenset({Need.LABELS})
 
     def score_shared(self, features: Features) -> Array:

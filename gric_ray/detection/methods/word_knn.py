@@ -20,6 +20,7 @@ NEIGHBOURS = 3
 
 @dataclass(frozen=True)
 class WordKnn(Method):
+    name = "word_knn"
     needs = frozenset({Need.LEXICON})
 
     words: Array  # (words, d) float32

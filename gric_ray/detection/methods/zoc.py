@@ -16,6 +16,8 @@ _SAME_TEXT = 0.999
 
 
 class Zoc(NegLabel):
+    name = "zoc"
+
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
         is_other = (fit_inputs.lexicon @ fit_inputs.plain.T).max(axis=1) < _SAME_TEXT

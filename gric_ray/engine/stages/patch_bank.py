@@ -1,4 +1,4 @@
-"""Fills the bank of `patch_knn` from a sample of the trusted images."""
+"""Fits the detectors that work on patch features, such as `patch_knn`, on a sample of the trusted images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from gric_ray.data.sources.base import Item, to_items
 from gric_ray.data.sources.kinds import SOURCES
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.held_out import HeldOut
-from gric_ray.detection.methods.patch_knn import MOST_IMAGES, PatchKnn
+from gric_ray.detection.methods.base import PatchMethod
 from gric_ray.engine.cluster.resources import cpu_count
 from gric_ray.engine.cluster.tasks import map_on_workers, run_on_worker
 from gric_ray.engine.encode.config import EncodingConfig
@@ -24,13 +24,21 @@ _FEWEST_A_TASK = 32
 
 
 def with_patch_banks(detector: Detector, trusted: HeldOut, target: EncodeTarget, encoding: EncodingConfig) -> Detector:
-    if "patch_knn" not in detector.methods:
-        return detector
-    folds = dict(zip(trusted.ids[:MOST_IMAGES], trusted.folds, strict=False))
+    """Replace each patch method's placeholder with a fit on the trusted images' patches."""
+    fitted = {
+        name: _fit(type(method), trusted, target, encoding)
+        for name, method in detector.methods.items()
+        if isinstance(method, PatchMethod)
+    }
+    return replace(detector, methods=detector.methods | fitted) if fitted else detector
+
+
+def _fit(method: type[PatchMethod], trusted: HeldOut, target: EncodeTarget, encoding: EncodingConfig) -> PatchMethod:
+    folds = dict(zip(trusted.ids[: method.max_images], trusted.folds, strict=False))
     read = partial(_patches, Encoder(spec=encoding.spec), replace(encoding.decoder, leave_jpegs=False), target.kind)
     tasks = min(cpu_count(), -(-len(folds) // _FEWEST_A_TASK))
 
-    def fill() -> PatchKnn:
+    def fill() -> PatchMethod:
         items = [item for rows in target.listings.search(folds) for item in to_items(rows)]
         found = {
             id_: p
@@ -38,10 +46,10 @@ def with_patch_banks(detector: Detector, trusted: HeldOut, target: EncodeTarget,
             for id_, p in some.items()
         }
         if missing := folds.keys() - found.keys():
-            raise GricRayError(f"patch_knn needs the trusted image {min(missing)} again, and cannot read it")
-        return PatchKnn.of(np.array([found.pop(id_) for id_ in folds]), np.array(list(folds.values())))
+            raise GricRayError(f"{method.name} needs the trusted image {min(missing)} again, and cannot read it")
+        return method.of(np.array([found.pop(id_) for id_ in folds]), np.array(list(folds.values())))
 
-    return replace(detector, methods=detector.methods | {"patch_knn": run_on_worker(fill)})
+    return run_on_worker(fill)
 
 
 def _patches(encoder: Encoder, decoder: Decoder, kind: str, items: Sequence[Item]) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Methods that go back to the pixels: a second encoding pass, whose "embeddings" start with their scores."""
 
 import operator
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,7 +14,8 @@ from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.folds import FOLDS
 from gric_ray.detection.fitting.held_out import HeldOut
-from gric_ray.detection.methods import Method, PatchKnn, pixel_method_of
+from gric_ray.detection.methods import Method, pixel_method_of
+from gric_ray.detection.methods.masked import Masked
 from gric_ray.engine.cluster.reduce import Distributed
 from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.targets import EncodeTarget
@@ -92,7 +94,7 @@ def _listed(found: DiscoveredSet) -> DiscoveredSet:
 
 
 def _start(method: Method, encoder: Encoder) -> Runtime:
-    from gric_ray.models.odin_runtime import OdinRuntime  # these import torch
-    from gric_ray.models.patch_runtime import PatchRuntime
-
-    return PatchRuntime(encoder, method) if isinstance(method, PatchKnn) else OdinRuntime.start(encoder, method)
+    """Start the runtime that the method declares. It is imported here, on the worker, because it imports torch."""
+    name = (method.inner if isinstance(method, Masked) else method).name
+    runtime: Runtime = pkgutil.resolve_name(pixel_method_of(name).runtime)(encoder, method)
+    return runtime
