@@ -1,10 +1,12 @@
 """From a hub name, folder or URL to a local folder of safetensors weights. Pickled weights are never loaded."""
 
 import hashlib
+import json
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.sources.file_ranges import every_file
@@ -45,6 +47,11 @@ class Checkpoint:
             (folder / "sha256").write_text(digest.hexdigest()[:32])
 
         return (cached("fingerprints", self.version, build) / "sha256").read_text()
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read one of a checkpoint's JSON files. A missing file gives an empty dict."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def is_folder(model: str) -> bool:

@@ -14,7 +14,8 @@ from gric_ray.errors import InputError
 from gric_ray.models import cpu
 from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.devices import CPU, usable_gpu
-from gric_ray.models.native.loading import is_native, read_vision
+from gric_ray.models.native.layers import Transformer
+from gric_ray.models.native.loading import read_vision
 from gric_ray.models.native.runtime import NativeRuntime, Patches
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ class Encoder:
         spec, precision = self.spec, self.spec.precision
         if precision == "fp16" or (precision == "bf16" and not cpu.has_bf16()):
             log.warning("This processor has no %s, so it is imitated, which is slower than fp32.", precision)
-        if (precision != "int8" or spec.recipe == NATIVE_INT8) and is_native(checkpoint_of(spec).folder):
-            return self._start_native()
+        if (precision != "int8" or spec.recipe == NATIVE_INT8) and (tower := read_vision(checkpoint_of(spec).folder)):
+            return self._start_native(tower)
         if precision == "int8" and spec.preprocessing.patch:
             raise InputError("int8 needs a model with a fixed input size")
         if precision in ("fp32", "int8") and not spec.preprocessing.patch:
@@ -77,9 +78,8 @@ class Encoder:
             return onnx_runtime.start(spec, self.threads) or self.start_torch()
         return self.start_torch()
 
-    def _start_native(self) -> Runtime:
+    def _start_native(self, tower: Transformer) -> Runtime:
         spec = self.spec
-        tower = read_vision(checkpoint_of(spec).folder)
         patches = Patches(tower, spec.preprocessing)
         if spec.precision in ("fp16", "bf16"):
             from gric_ray.models.native import kernels

@@ -15,7 +15,7 @@ from gric_ray.detection.fitting.priors import Need, Priors, text_head
 from gric_ray.detection.methods import is_used_by
 from gric_ray.detection.training import Fit, fit_detector
 from gric_ray.models.model import Model
-from gric_ray.models.text import IMAGE_DIRECTION, shipped_defaults, text_embeddings
+from gric_ray.models.text import IMAGE_DIRECTION, TextCache, shipped_defaults
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS, Settings
 
 _LEAST_LIKENESS = 0.4  # another model's embeddings give about 0, and the default's 0.6 or more
@@ -54,9 +54,11 @@ def build_fit_setup(
 
     if not is_used_by(Need.LEXICON, settings.detectors):
         words = []
-    texts = [p.plain for p in prompts] + [p.informative for p in prompts]
-    plain, informative = np.split(text_embeddings(spec, texts, encode), 2)
-    lexicon = text_embeddings(spec, [settings.template.format(name=word) for word in words], encode, rough=True)
+    prompt_texts = [p.plain for p in prompts] + [p.informative for p in prompts]
+    word_texts = [settings.template.format(name=word) for word in words]
+    cache = TextCache(spec, prompt_texts + word_texts)
+    plain, informative = np.split(cache.embeddings(prompt_texts, encode), 2)
+    lexicon = cache.embeddings(word_texts, encode, rough=True)
     priors = Priors(lexicon=lexicon if words else None, has_patches=model.has_patches)
     if prompts:
         names, head = tuple(p.label for p in prompts), text_head(plain, model.logit_scale)

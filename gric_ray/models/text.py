@@ -14,7 +14,8 @@ from gric_ray.io import tables
 from gric_ray.models.cache import cache_folder
 from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.encoder import Encoder
-from gric_ray.models.native.loading import TEXT, is_native, read_text
+from gric_ray.models.native.layers import Transformer
+from gric_ray.models.native.loading import read_text
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS
 
 _BATCH, _INT8_BATCH = 32, 4
@@ -32,19 +33,19 @@ def encode_texts(
 
     device, folder = Encoder(spec=spec, threads=threads, on_gpu=on_gpu).claim_device(), checkpoint_of(spec).folder
     family, is_many = family_of(folder), len(texts) >= _FEWEST_FOR_INT8
-    if rough and is_many and device.type == "cpu" and is_native(folder, TEXT):
-        return _in_int8(spec, family.tokenizer()(list(texts)).numpy(), threads)
+    if rough and is_many and device.type == "cpu" and (native := read_text(folder)):
+        return _in_int8(*native, family.tokenizer()(list(texts)).numpy(), threads)
     tower = family.text_tower(device)
     with torch.inference_mode():
         batches = [tower(list(texts[start : start + _BATCH])) for start in range(0, len(texts), _BATCH)]
         return torch.cat(batches).float().cpu().numpy()
 
 
-def _in_int8(spec: EncoderSpec, tokens: Array, threads: int) -> Array:
+def _in_int8(tower: Transformer, rows: Array, tokens: Array, threads: int) -> Array:
     from gric_ray.models.native.onnx_session import in_int8
     from gric_ray.models.native.quantisation import rounded
 
-    (tower, rows), probes = read_text(checkpoint_of(spec).folder), tokens[:: len(tokens) // _BATCH][:_BATCH]
+    probes = tokens[:: len(tokens) // _BATCH][:_BATCH]
     ends = in_int8(tower, rounded(tower, rows[probes]), threads)
     return ends(rows[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
 
@@ -60,23 +61,48 @@ def shipped_defaults() -> dict[str, Array]:
     return dict(zip(table["text"].to_pylist(), vectors, strict=True))
 
 
+class TextCache:
+    """Looks up text embeddings in a model's cache, and encodes and caches those that are missing.
+
+    The cache is read once, for all the `texts` that may be asked for later.
+    """
+
+    def __init__(self, spec: EncoderSpec, texts: Sequence[str]) -> None:
+        self._spec = spec
+        self._exact = self._read([*tables.parts(self._folder(rough=False)), shipped_lexicon(spec)], texts)
+
+    def embeddings(self, texts: Sequence[str], encode: Callable[..., Array], *, rough: bool = False) -> Array:
+        """Return (texts, d) embeddings of unit length.
+
+        `rough` allows int8 approximations. They are cached separately, so that they never replace exact ones.
+        """
+        folder = self._folder(rough=rough)
+        known = self._read(tables.parts(folder), texts) | self._exact if rough else self._exact
+        if missing := [text for text in dict.fromkeys(texts) if text not in known]:
+            vectors = encode(missing, rough=True) if rough else encode(missing)
+            table = pa.table({"text": missing, "embedding": embedding_array(vectors)})
+            tables.write_table(tables.part_url(folder, missing), table)
+            known.update(zip(missing, vectors, strict=True))
+        return unit(np.reshape([known[text] for text in texts], (len(texts), self._spec.dimensions)))
+
+    def _folder(self, *, rough: bool) -> str:
+        return str(cache_folder() / ("rough-texts" if rough else "texts") / self._spec.fingerprint)
+
+    def _read(self, urls: Sequence[str], texts: Sequence[str]) -> dict[str, Array]:
+        found: dict[str, Array] = {}
+        for url in urls:
+            try:
+                table = tables.read_table(url)
+            except tables.DAMAGE:
+                continue
+            table = table.filter(pc.is_in(table["text"], pa.array(texts, pa.string())))
+            vectors, _ = vectors_of(table["embedding"].combine_chunks(), self._spec.dimensions)
+            found |= zip(table["text"].to_pylist(), vectors, strict=True)
+        return found
+
+
 def text_embeddings(
     spec: EncoderSpec, texts: Sequence[str], encode: Callable[..., Array], *, rough: bool = False
 ) -> Array:
-    """(texts, d), of unit length. Only what no cache holds goes to `encode`. What is `rough` is cached apart."""
-    folders = [str(cache_folder() / kind / spec.fingerprint) for kind in ["rough-texts"] * rough + ["texts"]]
-    known: dict[str, Array] = {}
-    for url in (*(part for folder in folders for part in tables.parts(folder)), shipped_lexicon(spec)):
-        try:
-            table = tables.read_table(url)
-        except tables.DAMAGE:
-            continue
-        table = table.filter(pc.is_in(table["text"], pa.array(texts, pa.string())))
-        vectors, _ = vectors_of(table["embedding"].combine_chunks(), spec.dimensions)
-        known |= zip(table["text"].to_pylist(), vectors, strict=True)
-    if missing := [text for text in dict.fromkeys(texts) if text not in known]:
-        vectors = encode(missing, rough=True) if rough else encode(missing)
-        table = pa.table({"text": missing, "embedding": embedding_array(vectors)})
-        tables.write_table(tables.part_url(folders[0], missing), table)
-        known |= zip(missing, vectors, strict=True)
-    return unit(np.reshape([known[text] for text in texts], (len(texts), spec.dimensions)))
+    """Return (texts, d) embeddings of unit length, calling `encode` only for texts that are not cached."""
+    return TextCache(spec, texts).embeddings(texts, encode, rough=rough)

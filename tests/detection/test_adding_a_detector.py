@@ -49,7 +49,7 @@ def use_the_added_detector(folder):
         return setup.fit(blobs(60), settings).detector
 
     assert fit("a_distance", []).methods["a_distance"].words == 0
-    detector, new = fit("a_distance", ["sky", "wall"]), blobs(5, 1, world=1).features
+    detector, new = fit("a_distance", ["sky", "wall"]), -blobs(5, 1).features
     assert detector.methods["a_distance"].words == 2
     detector.save(folder)
     assert Detector.load(folder).score(new) == detector.score(new)
@@ -81,7 +81,7 @@ def test_the_lexicon_is_prepared_only_for_detectors_that_use_it():
     assert all(is_used_by(Need.LEXICON, asked) for asked in ([], ["all"], ["knn", "zoc+gm"]))
 
 
-@pytest.mark.parametrize("name", filter(needs_pixels, METHODS))
+@pytest.mark.parametrize("name", list(filter(needs_pixels, METHODS)))
 def test_a_pixel_method_names_a_runtime_that_exists(name):
     assert callable(pkgutil.resolve_name(pixel_method_of(name).runtime))
 

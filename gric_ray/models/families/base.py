@@ -1,11 +1,9 @@
 """What the rest of the program needs from a kind of checkpoint."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -51,7 +49,3 @@ class Family(ABC):
 
     def text_tower(self, device: torch.device) -> TextTower:
         raise NotImplementedError(f"{type(self).__name__} has no text tower")
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -9,8 +9,9 @@ from transformers import AutoModelForImageClassification
 
 from gric_ray.detection.fitting.priors import Head
 from gric_ray.errors import InputError
+from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, Traits, read_config
+from gric_ray.models.families.base import Family, Traits
 
 
 class Classifier(Family):

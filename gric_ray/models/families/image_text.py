@@ -8,8 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from gric_ray.data.decoding.preprocessing import SHAPE_BASE, Preprocessing
+from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, TextTower, Traits, read_config
+from gric_ray.models.families.base import Family, TextTower, Traits
 
 
 class ImageText(Family):

@@ -8,7 +8,8 @@ from PIL import Image
 
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.errors import InputError, first_line
-from gric_ray.models.families.base import Family, TextTower, Traits, read_config
+from gric_ray.models.checkpoints import read_config
+from gric_ray.models.families.base import Family, TextTower, Traits
 
 
 class OpenClip(Family):

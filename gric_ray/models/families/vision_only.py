@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModel
 
 from gric_ray.errors import InputError
+from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, Traits, read_config
+from gric_ray.models.families.base import Family, Traits
 
 # transformers gives some encoders a dense layer on the class token that their checkpoints never trained.
 _UNTRAINED = "pooler.dense"

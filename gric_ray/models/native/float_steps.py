@@ -1,15 +1,19 @@
 """A block's steps in floating point: on oneDNN's kernels, or any precision's rounding on fp32 arithmetic."""
 
+import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gric_ray.errors import first_line
 from gric_ray.models.native.layers import Affine, Block, Shape
 from gric_ray.models.native.torch_blocks import ACTIVATIONS, NOTHING, arranged
+
+log = logging.getLogger(__name__)
 
 Linear = Callable[[Tensor], Tensor]
 MakeLinear = Callable[[Affine, tuple[str, str]], Linear]
@@ -38,7 +42,34 @@ def side_by_side(block: Block) -> Affine:
 
 
 def packed_linear(dtype: torch.dtype, rows: int, layer: Affine, then: tuple[str, str]) -> Linear:
-    """The weights are laid out once, for so many `rows`, and not at every call."""
+    """Build a linear layer on oneDNN's kernels, with the activation fused in.
+
+    The weights are repacked once, for inputs of `rows` rows, instead of at every call. That takes private torch
+    operators; where they do not work, public ones give the same result at the speed of fp32.
+    """
+    if _private_ops_work(dtype):
+        return _onednn_linear(dtype, rows, layer, then)
+    emulated = rounded_linear(dtype, layer, then)
+    return lambda x: emulated(x).to(dtype)
+
+
+@cache
+def _private_ops_work(dtype: torch.dtype) -> bool:
+    """Check torch's private oneDNN operators against public ones, since any torch release may change them."""
+    values = np.random.default_rng(0).standard_normal((3, 16, 16), np.float32)
+    layer, x = Affine(values[0], values[1, 0]), torch.from_numpy(values[2])
+    try:
+        for then in (NOTHING, *ACTIVATIONS.values()):
+            found, expected = _onednn_linear(dtype, len(x), layer, then)(x), rounded_linear(dtype, layer, then)(x)
+            if not torch.allclose(found.float(), expected, rtol=0.02, atol=0.02):
+                raise ValueError("they give wrong results")
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        log.warning("This torch's oneDNN operators cannot be used (%s), so slower ones run instead.", first_line(error))
+        return False
+    return True
+
+
+def _onednn_linear(dtype: torch.dtype, rows: int, layer: Affine, then: tuple[str, str]) -> Linear:
     weight = torch.ops.mkldnn._reorder_linear_weight(torch.from_numpy(layer.weight).to(dtype), rows)
     bias, product = torch.from_numpy(layer.bias).to(dtype), torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x.to(dtype), weight, bias, then[0], [], then[1])

@@ -1,6 +1,5 @@
 """Reads a tower from a transformers checkpoint. Whatever is not exactly CLIP's or SigLIP's is left to transformers."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gric_ray.data.rows import Array
+from gric_ray.models.checkpoints import read_config
 from gric_ray.models.native.layers import (
     GELU,
     QUICK_GELU,
@@ -34,23 +34,21 @@ _ACTIVATIONS = {"clip": (QUICK_GELU, GELU, TANH_GELU), "siglip": (TANH_GELU,)}
 _BLOCK = "layer_norm1 self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj layer_norm2 mlp.fc1 mlp.fc2"
 
 
-def is_native(folder: Path, tower: str = VISION) -> bool:
-    config = _config(folder, tower)
-    if not config or config["hidden_act"] not in _ACTIVATIONS[config["kind"]]:
-        return False
-    if tower == TEXT and config["kind"] == "clip":  # it reads only a prompt's own few tokens, and is quick as it is
-        return False
-    last = "text_model.head" if tower == TEXT else "visual_projection"
-    last = "vision_model.head.mlp.fc2" if (tower, config["kind"]) == (VISION, "siglip") else last
-    return f"{last}.weight" in mapped(folder)
+def is_native(folder: Path) -> bool:
+    """Tell whether this package can run a checkpoint's vision tower."""
+    return _open(folder, VISION) is not None
 
 
-def read_vision(folder: Path) -> Transformer:
-    """Its stem takes a row for each patch, as (height, width, colour), after a row of zeros for CLIP's class token."""
-    config = _config(folder, VISION)
+def read_vision(folder: Path) -> Transformer | None:
+    """Load the vision tower, or return None if it is not a native one.
+
+    Its stem takes one row per patch, flattened as (height, width, colour), after a row of zeros for CLIP's class token.
+    """
+    if (opened := _open(folder, VISION)) is None:
+        return None
+    config, weights = opened
     is_clip = config["kind"] == "clip"
     shape = _shape(config, 0 if is_clip else None)
-    weights = _Weights(mapped(folder), "vision_model.")
     kernel, last_norm = weights("embeddings.patch_embedding.weight"), weights.affine("post_layernorm")
     projection = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1)
     positions, blocks = weights("embeddings.position_embedding.weight").copy(), _blocks(weights, config)
@@ -63,19 +61,32 @@ def read_vision(folder: Path) -> Transformer:
     return Transformer(shape, stem, blocks, TokenPool(Affine(last, np.zeros_like(last[:, 0])).after(last_norm)))
 
 
-def read_text(folder: Path) -> tuple[Transformer, Array]:
-    """SigLIP's, and the row of each token."""
-    config = _config(folder, TEXT)
-    weights = _Weights(mapped(folder), "text_model.")
+def read_text(folder: Path) -> tuple[Transformer, Array] | None:
+    """Load SigLIP's text tower and its table of token embeddings, or return None for any other model."""
+    if (opened := _open(folder, TEXT)) is None:
+        return None
+    config, weights = opened
     stem = Stem(None, weights("embeddings.position_embedding.weight"))
     pool = TokenPool(weights.affine("head").after(weights.affine("final_layer_norm")))
     tower = Transformer(_shape(config, -1), stem, _blocks(weights, config), pool)
     return tower, weights("embeddings.token_embedding.weight")
 
 
+def _open(folder: Path, tower: str) -> "tuple[dict[str, Any], _Weights] | None":
+    """Read a tower's configuration and map its weights, or return None if it is not a native one."""
+    config = _config(folder, tower)
+    if not config or config["hidden_act"] not in _ACTIVATIONS[config["kind"]]:
+        return None
+    if tower == TEXT and config["kind"] == "clip":  # CLIP does not pad prompts to full length, so it is fast already
+        return None
+    last = "text_model.head" if tower == TEXT else "visual_projection"
+    last = "vision_model.head.mlp.fc2" if (tower, config["kind"]) == (VISION, "siglip") else last
+    tensors = mapped(folder)
+    return (config, _Weights(tensors, f"{tower}_model.")) if f"{last}.weight" in tensors else None
+
+
 def _config(folder: Path, tower: str) -> dict[str, Any]:
-    path = folder / "config.json"
-    config = json.loads(path.read_bytes()) if path.exists() else {}
+    config = read_config(folder / "config.json")
     if (kind := config.get("model_type")) not in _DEFAULTS or config.get(f"{tower}_config_dict"):
         return {}
     return _DEFAULTS[kind] | (config.get(f"{tower}_config") or {}) | {"kind": kind}

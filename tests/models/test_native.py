@@ -63,7 +63,7 @@ def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(sp
 
 
 @pytest.mark.parametrize(
-    ("options", "is_plain"),
+    ("options", "is_native"),
     [
         ({"dtype": torch.bfloat16}, True),
         ({"dtype": torch.float16, "max_shard_size": "40KB"}, True),
@@ -138,7 +138,7 @@ def test_auto_takes_bf16_where_it_is_quicker_and_close(
     clip, tmp_path, monkeypatch, has_bf16, quickest, least, expected
 ):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
-    monkeypatch.setattr(precision, "processor", type("Fake", (), {"has_bf16": lambda: has_bf16, "key": lambda: 0}))
+    monkeypatch.setattr(precision, "cpu", type("Fake", (), {"has_bf16": lambda: has_bf16, "key": lambda: 0}))
     monkeypatch.setattr(kernels, "quickest_float", lambda: quickest)
     monkeypatch.setattr(precision, "LEAST_COSINE", least)
     name, note = precision.best_on_cpu(spec := describe(clip).spec)
