@@ -5,7 +5,7 @@ import numpy as np
 from gric_ray.auditing.alignment import agreement
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.rows import Array, Batch, hash_vectors, lengths
-from gric_ray.detection.fitting.near_duplicates import NEIGHBOURS, are_copies, radii_of
+from gric_ray.detection.fitting.near_duplicates import NEIGHBOURS, are_copies, neighbourhood_radii
 from gric_ray.detection.fitting.neighbours import nearest_others
 
 LINK = np.dtype([("a", np.int64), ("b", np.int64), ("score", np.float32)])  # the keys of two rows; 1 if they are equal
@@ -41,7 +41,7 @@ def links_among(rows: Batch, *, by_vectors_too: bool) -> Array:
         pairs, scores = _confirmed(image_stats, pairs[_alike_in_colour(image_stats["tint"][pairs])], others)
         found.append(_links(rows, pairs, np.minimum(scores, _BELOW_ONE)))
     if by_vectors_too:
-        radii = radii_of(distances, others, rows.labels)
+        radii = neighbourhood_radii(distances, others, rows.labels)
         # A copy under another label has no radius, nor has one of many copies.
         reach = np.maximum(np.minimum(radii[:, None], radii[others]), np.median(radii) / 2)
         likely = ~both & are_copies(distances, reach, rows.features.shape[1], _LIKELY)

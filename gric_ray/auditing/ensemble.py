@@ -32,7 +32,7 @@ _WEIGHTS = np.array([1, 0.35, 0.5, 1, 1, 1])
 # The first round also asks for this share of the sample as neighbours, which a small tight cluster cannot supply.
 _WIDE, _WIDE_ROWS = 0.06, 1000
 _MOST_MISFIT = 3  # a wrong label alone must not make a stray
-_STEP_ROWS, _MOST_CLUES = 512, 2_000_000
+_BATCH_ROWS, _MOST_CLUES = 512, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class FoldEnsemble:
         usual = kept
         for number in range(ROUNDS):
             split = replace(whole.split, pool=pool[kept], folds=folds[kept])
-            fit_inputs = replace(whole, split=split, of_all=split.statistics_of(whole.transform))
+            fit_inputs = replace(whole, split=split, full_statistics=split.statistics_of(whole.transform))
             words = NegativeWords.fit(fit_inputs) if NegativeWords.needs <= fit_inputs.met_needs else None
             views = [fit_inputs.without(fold) if (split.folds != fold).any() else fit_inputs for fold in range(FOLDS)]
             ensemble = replace(
@@ -162,9 +162,9 @@ class FoldEnsemble:
         folds = np.array([self.folds.get(id_, 0) for id_ in rows.ids.tolist()])
         places = (np.flatnonzero(folds == fold) for fold in range(FOLDS))
         return [
-            (fold, some[at : at + _STEP_ROWS])
+            (fold, some[at : at + _BATCH_ROWS])
             for fold, some in enumerate(places)
-            for at in range(0, len(some), _STEP_ROWS)
+            for at in range(0, len(some), _BATCH_ROWS)
         ]
 
     def _clues(self, fold_model: _FoldModel, h: Array, labels: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""A fitted detector: everything needed to score new embeddings, and nothing that needs Ray or a model."""
+"""The fitted detector, which scores new embeddings and can be saved and loaded. It needs neither Ray nor a model."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -28,15 +28,16 @@ from gric_ray.errors import InputError, first_line
 from gric_ray.io import files, serialisation
 from gric_ray.settings import Settings
 
-FORMAT = 2  # of detector.json. Format 1 lacks some methods, and the fields that are marked as added.
+# The version of detector.json. Format 1 lacks some methods, and the fields that are marked as added.
+FORMAT = 2
 
-# Keeps the (rows, words) matrices of one step near the processor's cache.
-_STEP_ROWS = 512
+# Small enough that the (rows, words) matrices of one batch stay near the processor's cache.
+_BATCH_ROWS = 512
 
 
 @dataclass(frozen=True)
 class Labeller:
-    """Predicts the label with the largest logit."""
+    """Predicts each image's class, as the label with the largest logit."""
 
     labels: tuple[str, ...]
     head: Head
@@ -46,16 +47,21 @@ class Labeller:
         return Operand.of(self.head.weight)
 
     def predict(self, h: Array) -> Array:
+        """Predict the labels of (n, d) features."""
         return self.predict_shared(Features(h))
 
     def predict_shared(self, features: Features) -> Array:
+        """Predict labels, reusing any matrix product that a method has computed from this batch."""
         logits = features.dots(self._weight) + self.head.bias
         return np.array(self.labels, dtype=object)[logits.argmax(axis=1)]
 
 
 @dataclass(frozen=True)
 class Lexicon:
-    """The class names and then the lexicon's words, with their text embeddings. They name groups in the report."""
+    """The vocabulary that names groups of images in the report.
+
+    It holds the class names and then the lexicon's words, with their text embeddings.
+    """
 
     words: tuple[str, ...]
     embeddings: Array  # (words, d) float16
@@ -63,7 +69,11 @@ class Lexicon:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Detector:
-    """The first of `methods` gives the verdict. `calibration` holds each method's sorted calibration scores."""
+    """Scores embeddings for being out of distribution, and flags them at a calibrated false-alarm rate.
+
+    It holds one or more fitted `methods`. The first one decides what is flagged (see `verdict`). `calibration` holds
+    each method's sorted scores on held-out trusted images.
+    """
 
     methods: dict[str, Method]
     calibration: dict[str, Array]
@@ -85,21 +95,23 @@ class Detector:
 
     @property
     def dimensions(self) -> int:
+        """The length of the embeddings that this detector takes."""
         return len(self.mask.spectrum)
 
     def __repr__(self) -> str:
         return f"Detector({', '.join(self.methods)}; {self.dimensions} dimensions; fitted on {self.fit_count} images)"
 
     def score(self, embeddings: ArrayLike, *, pixel_scores: Mapping[str, Array] | None = None) -> pa.Table:
-        """Score (n, d) embeddings: predicted_label, ood_score, p_value, is_ood and a score_NAME for each method.
+        """Score (n, d) embeddings, each one independently.
 
-        Methods that go back to the pixels (odin, patch_knn) take their scores from `pixel_scores`, or are left out.
+        The table has predicted_label, ood_score, p_value, is_ood and a score_NAME column for each method. Methods that
+        need the pixels (such as odin and patch_knn) take their scores from `pixel_scores`, or are left out.
         """
         vectors = np.asarray(embeddings)
         if vectors.ndim != 2 or vectors.shape[1] != self.dimensions:
             raise InputError(f"the detector takes embeddings of shape (n, {self.dimensions}), not {vectors.shape}")
         if not np.isfinite(vectors).all():
-            raise InputError("the embeddings hold NaN or infinity")
+            raise InputError("the embeddings contain NaN or infinity")
         labelling = {"predicted_label": self.labeller.predict_shared} if self.labeller else {}
         scores = self._apply(self._scorers | labelling, vectors) | dict(pixel_scores or {})
         if self.verdict not in scores:
@@ -116,24 +128,30 @@ class Detector:
     def judge(
         self, embeddings: ArrayLike, *, adapt: bool = False, false_discovery_rate: float | None = None
     ) -> tuple[pa.Table, Verdict]:
-        """Score embeddings as one set: the columns of `score` with `q_value`, and the verdict on the whole."""
+        """Score embeddings as one set, and test whether the set as a whole is abnormal.
+
+        Returns the columns of `score` plus `q_value`, and the verdict on the set.
+        """
         vectors, table = np.asarray(embeddings), self.score(embeddings)
         if not len(table):
             raise InputError("a verdict needs at least one image")
-        whole = PValueCounts.of(table["p_value"].to_numpy())
+        unadapted_counts = PValueCounts.of(table["p_value"].to_numpy())
         if adapt and (adaptation := self.adaptation(Batch.of(vectors))):
             table = self.adapted(table, vectors, adaptation)
         rule = Rule(self.false_alarm_rate, Settings(false_discovery_rate=false_discovery_rate).false_discovery_rate)
-        tally = PValueCounts.of(table["p_value"].to_numpy())
-        table, cut = rule.applied(table, tally), rule.cut(tally)
-        return table, Verdict.of(whole, len(self.calibration[self.verdict]), flagged=tally.up_to(cut), cut=cut)
+        counts = PValueCounts.of(table["p_value"].to_numpy())
+        table, cutoff = rule.applied(table, counts), rule.cut(counts)
+        return table, Verdict.of(
+            unadapted_counts, len(self.calibration[self.verdict]), flagged=counts.up_to(cutoff), cut=cutoff
+        )
 
     def false_alarms_by_class(self) -> dict[str, tuple[int, int]]:
-        """By label, the number of calibration images, and how many of them would be flagged."""
+        """Count, for each label, the calibration images and how many of them would be flagged."""
         scores = self.class_scores
         return scores.flagged(self.calibration[self.verdict], self.false_alarm_rate) if scores else {}
 
     def require_adaptable(self) -> Reference:
+        """Return the calibration images that `--adapt` needs, or raise an error if this detector cannot adapt."""
         if needs_pixels(self.verdict):
             raise InputError(f"--adapt works from embeddings, and {self.verdict} gives this detector's verdict")
         if self.reference is None:
@@ -141,23 +159,26 @@ class Detector:
         return self.reference
 
     def adaptation(self, rows: Rows) -> Adaptation | None:
-        """None for a set that looks normal as a whole: there, adapting could only add noise."""
+        """Fit the `--adapt` score adjustment to one set.
+
+        Returns None if the set looks normal as a whole, since adapting could then only add noise.
+        """
         reference, calibration = self.require_adaptable(), self.calibration[self.verdict]
-        sample = Sampler.hold(rows, lambda _: Reference.MOST_ROWS, 0).divide(rows, None)[0].features
+        sample = Sampler.fit(rows, lambda _: Reference.MOST_ROWS, 0).split(rows, None)[0].features
         scores = self._apply({self.verdict: self.methods[self.verdict].score_shared}, sample)[self.verdict]
-        stands_out = len(scores) and is_abnormal(PValueCounts.of(p_values(scores, calibration)), len(calibration))
-        return Adaptation.to(reference, sample, scores) if stands_out else None
+        looks_abnormal = len(scores) and is_abnormal(PValueCounts.of(p_values(scores, calibration)), len(calibration))
+        return Adaptation.to(reference, sample, scores) if looks_abnormal else None
 
     def adapted(self, scores: pa.Table, embeddings: Array, adaptation: Adaptation) -> pa.Table:
-        """A table of `score` with another `ood_score`, `p_value` and `is_ood`."""
-        raised = adaptation(embeddings, scores["ood_score"].to_numpy())
-        p = p_values(raised, adaptation.calibration)
-        for name, column in {"ood_score": raised, "p_value": p, "is_ood": p <= self.false_alarm_rate}.items():
+        """Apply an adaptation to a table from `score`, replacing `ood_score`, `p_value` and `is_ood`."""
+        adapted = adaptation(embeddings, scores["ood_score"].to_numpy())
+        p = p_values(adapted, adaptation.calibration)
+        for name, column in {"ood_score": adapted, "p_value": p, "is_ood": p <= self.false_alarm_rate}.items():
             scores = scores.set_column(scores.column_names.index(name), name, pa.array(column))
         return scores
 
     def method_scores(self, embeddings: Array) -> dict[str, Array]:
-        """The raw scores of every method that works from embeddings."""
+        """Compute the raw scores of every method that works from embeddings."""
         return self._apply(self._scorers, embeddings)
 
     @property
@@ -165,14 +186,15 @@ class Detector:
         return {name: method.score_shared for name, method in self.methods.items() if not needs_pixels(name)}
 
     def _apply(self, functions: Mapping[str, Callable[[Features], Array]], embeddings: Array) -> dict[str, Array]:
-        steps = []
-        for start in range(0, max(len(embeddings), 1), _STEP_ROWS):
-            features = Features(prepare(embeddings[start : start + _STEP_ROWS], unit_length=self.unit_length))
-            steps.append({name: function(features) for name, function in functions.items()})
-        return {name: np.concatenate([step[name] for step in steps]) for name in functions}
+        """Run several functions on the embeddings batch by batch, so that they share matrix products."""
+        batches = []
+        for start in range(0, max(len(embeddings), 1), _BATCH_ROWS):
+            features = Features(prepare(embeddings[start : start + _BATCH_ROWS], unit_length=self.unit_length))
+            batches.append({name: function(features) for name, function in functions.items()})
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in functions}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write JSON and safetensors to a local folder or an fsspec URL."""
+        """Save the detector as JSON and safetensors, to a local folder or an fsspec URL."""
         mask = {"k": self.mask.k, "mask": self.mask.coordinates.tolist()}
         serialisation.save(f"{files.locate(folder)}/detector.json", "detector", self, mask, FORMAT)
 

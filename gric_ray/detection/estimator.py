@@ -1,4 +1,4 @@
-"""The detectors as a scikit-learn outlier estimator over embedding arrays. Starts no Ray and loads no model."""
+"""Wraps the detectors as a scikit-learn outlier estimator for arrays. It starts no Ray and loads no model."""
 
 import warnings
 from typing import Any, Self
@@ -19,7 +19,9 @@ _FLOATS = [np.float64, np.float32]
 
 
 class OutlierDetector(OutlierMixin, BaseEstimator):
-    """Follows scikit-learn's signs: `score_samples` is lower for outliers, and `predict` gives them −1.
+    """Detects outliers among embeddings, as a scikit-learn estimator.
+
+    It follows scikit-learn's sign convention: `score_samples` is lower for outliers, and `predict` gives them −1.
 
     Parameters
     ----------
@@ -30,12 +32,12 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         detectors that use text. `informative_prompts` defaults to `prompts`.
     logit_scale : what cosines to `prompts` are multiplied by to give logits.
     k : how many coordinates GRIC masks; by default chosen from the spectrum.
-    random_state : the integer that draws the folds.
+    random_state : the seed that assigns rows to folds.
 
     Attributes
     ----------
     detector_ : the fitted `gric_ray.Detector`, which can be saved.
-    offset_ : `decision_function` is `score_samples` less this.
+    offset_ : `decision_function` is `score_samples` minus this.
     """
 
     def __init__(
@@ -71,7 +73,8 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
     ) -> Self:
         """Fit on inliers, with their class labels `y` if known.
 
-        Without `calibration`, each row is scored by a fit on other rows. Rows of one of the `groups` count once.
+        Without a `calibration` set, the threshold comes from cross-validation: each row is scored by a fit on other
+        rows. Rows that share a value of `groups` stay in one fold, and count as one observation.
         """
         features = validate_data(self, X, dtype=_FLOATS)
         labels = None if y is None else np.asarray(y).ravel()
@@ -90,22 +93,24 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         return self
 
     def score_samples(self, X: ArrayLike) -> Array:
+        """Return the negated outlier scores, so that lower is more outlying."""
         return -self._column(X, "ood_score")
 
     def decision_function(self, X: ArrayLike) -> Array:
-        """Negative for outliers."""
+        """Return the scores shifted by the threshold, so that outliers are negative."""
         return self.score_samples(X) - self.offset_
 
     def predict(self, X: ArrayLike) -> Array:
-        """+1 for inliers and −1 for outliers."""
+        """Return +1 for inliers and −1 for outliers."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def fit_predict(self, X: ArrayLike, y: ArrayLike | None = None, **fit_params: Any) -> Array:
+        """Fit on `X`, then predict the same rows."""
         # OutlierMixin's version drops y, which here holds the class labels.
         return self.fit(X, y, **fit_params).predict(X)
 
     def p_values(self, X: ArrayLike) -> Array:
-        """Conformal p-values: small for outliers, uniform for inliers."""
+        """Return conformal p-values, which are small for outliers and uniform for inliers."""
         return self._column(X, "p_value")
 
     def _column(self, X: ArrayLike, name: str) -> Array:

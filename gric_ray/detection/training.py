@@ -1,4 +1,4 @@
-"""From trusted embeddings to a calibrated detector, wherever the embeddings are kept."""
+"""Fits and calibrates a detector on trusted embeddings, whether they are in memory or distributed."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -7,14 +7,14 @@ import numpy as np
 
 from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, hash_vectors, unit
 from gric_ray.detection.detector import Detector, Labeller
-from gric_ray.detection.fitting.calibration import one_a_unit
+from gric_ray.detection.fitting.calibration import one_score_per_unit
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.folds import SAMPLE_ROWS
 from gric_ray.detection.fitting.held_out import ClassScores, HeldOut
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Head, Priors
 from gric_ray.detection.methods import choose, fit_method, needs_pixels
-from gric_ray.detection.methods.class_cosine import MOST_AXES, SHRINKAGE
+from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE
 from gric_ray.detection.methods.with_feedback import WithFeedback
 from gric_ray.detection.verdicts.adaptation import Reference
 from gric_ray.errors import InputError
@@ -22,12 +22,16 @@ from gric_ray.settings import Settings
 
 DEFAULT_FALSE_ALARM_RATE = 0.05
 
-_Scores = dict[str, Array]  # by method; some may be of the first rows only
+_Scores = dict[str, Array]  # by method name; an array may cover only the first rows
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Methods that work from pixels are not yet calibrated. `trusted` are the rows of the pool."""
+    """The result of fitting: the detector, the images it was calibrated on, and notes for the user.
+
+    `trusted` describes the pool, the in-memory sample of the trusted set. Methods that work from pixels are not yet
+    calibrated: the job scores `held_out` with them, and calls `calibrated`.
+    """
 
     detector: Detector
     held_out: HeldOut
@@ -44,9 +48,10 @@ def fit_detector(
     feedback: Feedback | None = None,
     reviewed: frozenset[str] = frozenset(),
 ) -> Fit:
-    """Without `calibration`, each trusted image is scored by a fit on the other folds.
+    """Fit the detectors named in `settings` on the trusted `rows`, and calibrate them.
 
-    `reviewed` are ids among `rows`. They were not drawn at random, so they take no part in calibration.
+    Without a `calibration` set, each trusted image is scored by a fit on the other folds. `reviewed` holds the ids of
+    rows that a user has reviewed. They are not a random sample, so they take no part in calibration.
     """
     fit_inputs = FitInputs.gather(rows, priors, settings, calibrates=calibration is None, grouping=grouping)
     names, notes = choose(settings.detectors, fit_inputs.met_needs)
@@ -60,30 +65,35 @@ def fit_detector(
         mask=fit_inputs.mask,
         unit_length=priors.unit_length,
         fit_count=fit_inputs.statistics.count,
-        labeller=_labeller(fit_inputs),
+        labeller=_fit_labeller(fit_inputs),
     )
     split = fit_inputs.split
     trusted = HeldOut(split.pool.ids, split.pool.labels, split.folds, split.units)
     if split.copies:
-        notes.append(f"{split.copies:,} trusted images are copies of others, and count once.")
+        notes.append(
+            "1 trusted image is a copy of another, and the two count once."
+            if split.copies == 1
+            else f"{split.copies:,} trusted images are copies of others, and count once."
+        )
     if calibration is None:
-        held_out, scores, vectors = trusted, _out_of_fold(detector, fit_inputs), split.pool.features
+        held_out, scores, vectors = trusted, _out_of_fold_scores(detector, fit_inputs), split.pool.features
         if reviewed:
-            fair = np.array([id_ not in reviewed for id_ in trusted.ids])
-            if not fair.any():
+            unreviewed = np.array([id_ not in reviewed for id_ in trusted.ids])
+            if not unreviewed.any():
                 raise InputError(
                     "every trusted image was reviewed, which leaves none to calibrate on; give --calibration"
                 )
-            held_out, vectors = HeldOut(*(column[fair] for column in vars(trusted).values())), vectors[fair]
-            scores = {name: some[fair[: len(some)]] for name, some in scores.items()}
+            held_out, vectors = HeldOut(*(column[unreviewed] for column in vars(trusted).values())), vectors[unreviewed]
+            scores = {name: values[unreviewed[: len(values)]] for name, values in scores.items()}
     else:
-        held_out, scores, vectors, repeats = _separate(detector, calibration, split.pool)
-        notes += [f"{repeats:,} calibration images are copies of others or of trusted ones, and are left out."] * bool(
-            repeats
-        )
+        held_out, scores, vectors, repeats = _score_calibration_set(detector, calibration, split.pool)
+        if repeats == 1:
+            notes.append("1 calibration image is a copy of another or of a trusted one, and is left out.")
+        elif repeats:
+            notes.append(f"{repeats:,} calibration images are copies of others or of trusted ones, and are left out.")
     if (verdict := scores.get(detector.verdict)) is not None:
-        sphere, first = fit_inputs.normalised.statistics, slice(Reference.MOST_ROWS)
-        space = sphere.mean, sphere.within_class_axes.whitening(SHRINKAGE, MOST_AXES)
+        normalised, first = fit_inputs.normalised.statistics, slice(Reference.MOST_ROWS)
+        space = normalised.mean, normalised.within_class_axes.whitening(SHRINKAGE, MAX_AXES)
         embeddings = unit(vectors[first]).astype(np.float16)
         reference = Reference(*space, embeddings, verdict[first], held_out.folds[first], held_out.units[first])
         detector = replace(detector, reference=reference)
@@ -91,41 +101,47 @@ def fit_detector(
 
 
 def calibrated(detector: Detector, held_out: HeldOut, scores: _Scores) -> Detector:
-    calibration = {name: one_a_unit(some, held_out.units[: len(some)]) for name, some in scores.items()}
+    """Return the detector with the held-out images' `scores` added as calibration for those methods."""
+    calibration = {name: one_score_per_unit(values, held_out.units[: len(values)]) for name, values in scores.items()}
     if detector.verdict in scores:
         detector = replace(detector, class_scores=ClassScores.of(held_out.labels, scores[detector.verdict]))
     return replace(detector, calibration=detector.calibration | calibration)
 
 
-def _out_of_fold(detector: Detector, fit_inputs: FitInputs) -> _Scores:
-    """The verdict's method scores the whole pool, and the others its first rows."""
+def _out_of_fold_scores(detector: Detector, fit_inputs: FitInputs) -> _Scores:
+    """Score the trusted images by cross-validation.
+
+    The method that gives the verdict scores the whole pool. The others score only its first rows.
+    """
     pool = fit_inputs.split.pool.features
     sizes = {name: len(pool) if name == detector.verdict else min(len(pool), SAMPLE_ROWS) for name in detector.methods}
     scores = {name: np.zeros(size) for name, size in sizes.items() if not needs_pixels(name)}
-    for rest, held in fit_inputs.folds():
-        for name, some in scores.items():
-            refitted, rows = (
-                replace(detector, methods={name: detector.methods[name].refit(rest)}),
-                held[held < len(some)],
-            )
-            some[rows] = refitted.method_scores(pool[rows])[name]
+    for fold_inputs, fold_rows in fit_inputs.folds():
+        for name, values in scores.items():
+            refitted = replace(detector, methods={name: detector.methods[name].refit(fold_inputs)})
+            rows = fold_rows[fold_rows < len(values)]
+            values[rows] = refitted.method_scores(pool[rows])[name]
     return scores
 
 
-def _separate(detector: Detector, calibration: Rows, pool: Batch) -> tuple[HeldOut, _Scores, Array, int]:
-    """Also returns the first rows' vectors, and how many rows were left out as exact copies."""
+def _score_calibration_set(detector: Detector, calibration: Rows, pool: Batch) -> tuple[HeldOut, _Scores, Array, int]:
+    """Score a separate calibration set, leaving out exact copies.
+
+    Returns the images that were used, their scores, the embeddings of the first ones (for `--adapt`), and the number of
+    copies left out.
+    """
 
     def of_batch(batch: Batch) -> list[tuple[Array, Array, Array, _Scores]]:
         return [(hash_vectors(batch.features), batch.ids, batch.labels, detector.method_scores(batch.features))]
 
     *columns, scored = zip(*calibration.reduce(of_batch, operator.add), strict=True)
-    numbers, ids, labels = map(np.concatenate, columns)
+    hashes, ids, labels = map(np.concatenate, columns)
     if not len(ids):
         raise InputError("no usable image is left to calibrate on")
-    distinct, rows = np.unique(numbers, return_index=True)
+    distinct, rows = np.unique(hashes, return_index=True)
     if (is_new := ~np.isin(distinct, hash_vectors(pool.features))).any():
         rows = rows[is_new]
-    first = numbers[rows[: Reference.MOST_ROWS]]
+    first = hashes[rows[: Reference.MOST_ROWS]]
     vectors = Batch.concatenate(
         calibration.reduce(lambda batch: [batch[np.isin(hash_vectors(batch.features), first)]], operator.add)
     ).features
@@ -137,8 +153,12 @@ def _separate(detector: Detector, calibration: Rows, pool: Batch) -> tuple[HeldO
     )
 
 
-def _labeller(fit_inputs: FitInputs) -> Labeller | None:
-    """Informative prompts (the paper's GRIC-IP), else a head that knows the labels, else the nearest class mean."""
+def _fit_labeller(fit_inputs: FitInputs) -> Labeller | None:
+    """Choose the classifier behind `predicted_label`.
+
+    In order of preference: the informative prompts (the paper's GRIC-IP), a head that knows all the trusted labels, and
+    the nearest class mean.
+    """
     priors, statistics = fit_inputs.priors, fit_inputs.statistics
     labelled = statistics.labels != UNLABELLED
     if priors.informative is not None:

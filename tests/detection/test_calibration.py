@@ -6,7 +6,7 @@ from gric_ray.data.rows import Batch, by_folder
 from gric_ray.detection.evaluation.metrics import drift, separation
 from gric_ray.detection.evaluation.published import beside_published
 from gric_ray.detection.fitting import folds, neighbours
-from gric_ray.detection.fitting.calibration import achieved_rate, one_a_unit, p_values, shortfall, threshold
+from gric_ray.detection.fitting.calibration import achieved_rate, one_score_per_unit, p_values, shortfall, threshold
 from gric_ray.detection.fitting.priors import Priors
 from gric_ray.detection.training import fit_detector
 from tests.support.data import blob_priors, blobs
@@ -76,8 +76,8 @@ def test_groups_stay_in_one_fold_and_count_once():
 
 
 def test_each_unit_weighs_one():
-    assert one_a_unit(np.array([3.0, 1, 2]), np.array([7, 5, 6])).tolist() == [1, 2, 3]
-    assert one_a_unit(np.array([9.0, 8, 7, 6, 1]), np.array([0, 0, 0, 0, 1])).tolist() == [1, 9]
+    assert one_score_per_unit(np.array([3.0, 1, 2]), np.array([7, 5, 6])).tolist() == [1, 2, 3]
+    assert one_score_per_unit(np.array([9.0, 8, 7, 6, 1]), np.array([0, 0, 0, 0, 1])).tolist() == [1, 9]
 
 
 def test_small_tight_classes_are_no_copies():

@@ -1,1 +1,1 @@
-"""Metrics, and the papers' experiments."""
+"""Measures how well detectors perform, and compares them with published results."""

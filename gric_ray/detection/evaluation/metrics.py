@@ -1,4 +1,7 @@
-"""How well scores tell OOD from ID. Larger scores are more outlying, and every metric is a fraction."""
+"""Metrics of how well scores separate out-of-distribution (OOD) from in-distribution (ID) images.
+
+Larger scores are more outlying, and every metric is a fraction.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,18 +18,20 @@ _EXACT_KS_UP_TO = 10_000  # SciPy's own limit
 
 
 def separation(id_scores: Array, ood_scores: Array) -> dict[str, float]:
+    """Compute AUROC, FPR95 and AUPR from two arrays of scores."""
     return streamed_separation([id_scores], len(id_scores), [ood_scores], len(ood_scores))
 
 
 def streamed_separation(id_scores: Iterable[Array], n: int, ood_scores: Iterable[Array], m: int) -> dict[str, float]:
-    """Exact for any number of scores, n of ID and m of OOD: one pass over them in order, a tie at a time.
+    """Compute AUROC, FPR95 and AUPR exactly, from `n` ID and `m` OOD scores that need not fit in memory.
 
-    FPR95 is the share of OOD at or below the ceil(0.95·n)-th smallest ID score; with OOD as the positive class, the
-    share of ID at or above the ceil(0.95·m)-th largest OOD score. AUPR is average precision.
+    It makes one pass over the sorted scores, taking equal ones together. FPR95 is the share of OOD at or below the
+    ceil(0.95·n)-th smallest ID score; with OOD as the positive class, it is the share of ID at or above the
+    ceil(0.95·m)-th largest OOD score. AUPR is average precision.
     """
     sums, below = dict.fromkeys(METRICS, 0.0), np.zeros((2, 1))
     id_rank, ood_rank = math.ceil(n * 95 / 100), math.ceil(m * 95 / 100)
-    for counts in _ties(id_scores, ood_scores):
+    for counts in _counts_per_score(id_scores, ood_scores):
         up_to = below + counts.cumsum(axis=1)
         below = up_to[:, -1:]
         (ids, oods), (ids_up_to, oods_up_to) = counts, up_to
@@ -36,33 +41,38 @@ def streamed_separation(id_scores: Iterable[Array], n: int, ood_scores: Iterable
         sums["fpr95_ood_positive"] += ids[oods_from - oods < ood_rank].sum()
         sums["aupr_in"] += ids @ (ids_up_to / (ids_up_to + oods_up_to))
         sums["aupr_out"] += oods @ (oods_from / (oods_from + ids_from))
-    return {name: float(sums[name] / whole) for name, whole in zip(METRICS, (n * m, m, n, n, m), strict=True)}
+    return {
+        name: float(sums[name] / denominator) for name, denominator in zip(METRICS, (n * m, m, n, n, m), strict=True)
+    }
 
 
-def _ties(id_scores: Iterable[Array], ood_scores: Iterable[Array]) -> Iterator[Array]:
-    """(2, distinct scores) counts of ID and OOD, by ascending score."""
+def _counts_per_score(id_scores: Iterable[Array], ood_scores: Iterable[Array]) -> Iterator[Array]:
+    """Yield (2, distinct scores) arrays that count the ID and OOD images with each score, in ascending order."""
     marked = (
         pa.table({"score": np.asarray(scores, np.float64), "is_ood": np.full(len(scores), is_ood)})
         for is_ood, pieces in ((False, id_scores), (True, ood_scores))
         for scores in pieces
     )
-    last, held = math.nan, np.zeros((2, 0))
+    last, pending = math.nan, np.zeros((2, 0))
     for table in external_sort(marked, [("score", "ascending")]):
         values, tie = np.unique(table["score"], return_inverse=True)
         oods = np.bincount(tie, np.asarray(table["is_ood"]))
         counts = np.array([np.bincount(tie) - oods, oods])
         if values[0] == last:
-            counts[:, :1] += held
+            counts[:, :1] += pending
         else:
-            counts = np.hstack([held, counts])
-        last, held = values[-1], counts[:, -1:]
+            counts = np.hstack([pending, counts])
+        last, pending = values[-1], counts[:, -1:]
         if counts.shape[1] > 1:
             yield counts[:, :-1]
-    yield held
+    yield pending
 
 
 def drift(calibration: Array, scores: Iterable[Array], count: int) -> dict[str, float]:
-    """The two-sample Kolmogorov-Smirnov test of a set's `count` scores against the sorted calibration scores."""
+    """Test whether a set's `count` scores are distributed like the sorted calibration scores.
+
+    This is the two-sample Kolmogorov-Smirnov test.
+    """
     from scipy.stats import ks_2samp, kstwo  # slow to import
 
     n = len(calibration)
@@ -71,7 +81,7 @@ def drift(calibration: Array, scores: Iterable[Array], count: int) -> dict[str, 
         return {"distance": float(test.statistic), "p_value": float(test.pvalue)}
 
     def ranks(ordered: Array) -> Array:
-        """The two distributions are furthest apart at a calibration score, or just below one."""
+        """Count the values below, and up to, each calibration score: the distributions differ most at one of these."""
         return np.array([np.searchsorted(ordered, calibration, "left"), np.searchsorted(ordered, calibration, "right")])
 
     distance = float(np.abs(sum(ranks(np.sort(some)) for some in scores) / count - ranks(calibration) / n).max())

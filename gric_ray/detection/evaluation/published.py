@@ -1,4 +1,4 @@
-"""The published ImageNet-1k figures, to print beside ours."""
+"""Compares our ImageNet-1k results with those in the GRIC paper."""
 
 from collections.abc import Sequence
 from statistics import mean
@@ -24,7 +24,10 @@ PUBLISHED = {
 
 
 def beside_published(metrics: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rows of metrics.parquet for the four OOD sets, with their mean, and the paper's figures where it has them."""
+    """Tabulate our metrics on the paper's four OOD sets, with their mean, next to any published figures.
+
+    `metrics` are rows of metrics.parquet.
+    """
     rows = []
     for detector in dict.fromkeys(row["detector"] for row in metrics):
         ours = {r["set"]: (r["auroc"], r["fpr95"]) for r in metrics if r["detector"] == detector}

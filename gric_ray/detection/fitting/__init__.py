@@ -1,1 +1,1 @@
-"""The mathematics of fitting: mergeable statistics, the GRIC mask and calibration. NumPy only."""
+"""The building blocks of fitting: statistics, folds, the GRIC mask and calibration. They work on arrays only."""

@@ -1,4 +1,4 @@
-"""One batch of features, with the matrix products that several detectors need from it."""
+"""Lets detectors that score the same batch share their matrix products."""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gric_ray.data.rows import Array, on_sphere
 
 @dataclass(frozen=True)
 class Operand:
-    """A detector's array, with a key that equal arrays share."""
+    """A detector's array with a hash of its contents, so that products with equal arrays can be reused."""
 
     array: Array
     key: bytes
@@ -22,25 +22,27 @@ class Operand:
 
 
 class Features:
-    """`h` is (n, d), and must not change. Each product is computed once."""
+    """A batch of (n, d) features `h`, which caches the products computed from it. `h` must not be modified."""
 
     def __init__(self, h: Array) -> None:
         self.h = h
         self._dots: dict[bytes, Array] = {}
-        self._views: dict[bytes, Features | None] = {}  # None for itself, which would be a cycle to collect
+        self._views: dict[bytes, Features | None] = {}  # None means self, avoiding a reference cycle
 
     def dots(self, vectors: Operand) -> Array:
-        """With (m, d) vectors, as (n, m)."""
+        """Return the (n, m) dot products with (m, d) vectors."""
         if vectors.key not in self._dots:
             self._dots[vectors.key] = self.h @ vectors.array.T
         return self._dots[vectors.key]
 
     def whitened(self, mean: Operand, whitening: Operand) -> "Features":
+        """Return the features centred on `mean` and multiplied by `whitening`."""
         if (key := mean.key + whitening.key) not in self._views:
             self._views[key] = Features((self.h - mean.array) @ whitening.array)
         return self._views[key] or self
 
     def on_sphere(self) -> "Features":
+        """Return the features scaled to unit length."""
         if b"sphere" not in self._views:
             scaled = on_sphere(self.h)
             self._views[b"sphere"] = None if scaled is self.h else Features(scaled)

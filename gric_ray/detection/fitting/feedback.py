@@ -1,4 +1,4 @@
-"""What reviewed images teach: kernel ridge regression from them and from some trusted images."""
+"""Learns a score correction from a user's review decisions, by kernel ridge regression."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,13 +9,13 @@ from gric_ray.data.rows import Array, hash_vectors, unit
 from gric_ray.detection.fitting.axes import Whitening
 
 MOST_EXAMPLES, TRUSTED_ROWS = 500, 1000
-_SHARPNESS, _RIDGE = 3.0, 0.3
-_STRENGTH, _LEAST_TRUST, _FULL_TRUST_AT = 0.7, 0.25, 6
+_KERNEL_SHARPNESS, _RIDGE = 3.0, 0.3
+_STRENGTH, _MIN_CONFIDENCE, _FULL_CONFIDENCE_AT = 0.7, 0.25, 6
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """Embeddings, as stored."""
+    """The stored embeddings of the images that a user removed or kept in review."""
 
     STORED_AS = "Lessons"
 
@@ -24,27 +24,33 @@ class Feedback:
 
     @classmethod
     def of(cls, removed: Array, kept: Array) -> Self:
-        """Copies count once, and of many a draw is taken."""
+        """Drop exact copies, and keep a pseudo-random sample of at most MOST_EXAMPLES of each kind."""
         return cls(*(v[np.unique(hash_vectors(v), return_index=True)[1][:MOST_EXAMPLES]] for v in (removed, kept)))
 
 
 @dataclass(frozen=True)
 class FeedbackShift:
-    """How far to move a score, in standard deviations of the trusted scores."""
+    """Predicts how far to move each score: up near removed images, and down near kept ones.
+
+    The shift is in standard deviations of the trusted images' scores.
+    """
 
     STORED_AS = "Pull"
 
     mean: Array
     whitening: Whitening
     points: Array
-    weights: Array  # (points, 2): towards the removed, and the relief of the kept
+    weights: Array  # (points, 2): for similarity to removed images, and for the score reduction near kept ones
     centre: float
     spread: float
     strength: float
 
     @classmethod
     def fit(cls, feedback: Feedback, kept_excess: Array, trusted: Array, mean: Array, whitening: Whitening) -> Self:
-        """`kept_excess` is by how many deviations each kept image had scored above the trusted mean."""
+        """Fit the regression on the reviewed images and a sample of the trusted ones.
+
+        `kept_excess` says how many standard deviations each kept image scored above the trusted mean.
+        """
         trusted, removed = trusted[:TRUSTED_ROWS], len(feedback.removed)
         points = unit(whitening(unit(np.concatenate([trusted, feedback.kept, feedback.removed])) - mean))
         targets = np.zeros((len(points), 2))
@@ -52,18 +58,18 @@ class FeedbackShift:
         targets[len(points) - removed :, 0] = 1
         inverse = np.linalg.inv(_kernel(points, points) + _RIDGE * np.eye(len(points)))
         weights = inverse @ targets
-        left_out = targets[:, 0] - weights[:, 0] / np.diag(inverse)  # each image's value without itself
-        centre, spread = left_out[: len(trusted)].mean(), max(left_out[: len(trusted)].std(), 1e-3)
-        # Removed images that do not foretell one another will not foretell new strays either.
-        foretold = (np.median(left_out[-removed:]) - centre) / spread if removed else 0
-        strength = _STRENGTH * float(np.clip(foretold / _FULL_TRUST_AT, _LEAST_TRUST, 1))
+        leave_one_out = targets[:, 0] - weights[:, 0] / np.diag(inverse)
+        centre, spread = leave_one_out[: len(trusted)].mean(), max(leave_one_out[: len(trusted)].std(), 1e-3)
+        # If the removed images do not predict one another, they will not predict new outliers either.
+        separation = (np.median(leave_one_out[-removed:]) - centre) / spread if removed else 0
+        strength = _STRENGTH * float(np.clip(separation / _FULL_CONFIDENCE_AT, _MIN_CONFIDENCE, 1))
         return cls(mean, whitening, points, weights, centre, spread, strength)
 
     def __call__(self, h: Array) -> Array:
-        towards, relief = (_kernel(unit(self.whitening(unit(h) - self.mean)), self.points) @ self.weights).T
-        rise = np.logaddexp(0, (towards - self.centre) / self.spread) - np.log(2)
-        return np.asarray(np.minimum(self.strength * rise, 20) - np.maximum(relief, 0))
+        like_removed, reduction = (_kernel(unit(self.whitening(unit(h) - self.mean)), self.points) @ self.weights).T
+        rise = np.logaddexp(0, (like_removed - self.centre) / self.spread) - np.log(2)
+        return np.asarray(np.minimum(self.strength * rise, 20) - np.maximum(reduction, 0))
 
 
 def _kernel(a: Array, b: Array) -> Array:
-    return np.asarray(np.exp(_SHARPNESS * (a @ b.T - 1)))
+    return np.asarray(np.exp(_KERNEL_SHARPNESS * (a @ b.T - 1)))

@@ -1,4 +1,4 @@
-"""Divides the trusted set into folds, with copies and groups kept together, for scores of images a fit never saw."""
+"""Splits the trusted set into cross-validation folds, keeping duplicates and groups in one fold."""
 
 import functools
 from dataclasses import dataclass
@@ -13,79 +13,91 @@ from gric_ray.detection.fitting.statistics import Statistics
 from gric_ray.errors import InputError
 
 FOLDS = 10
-POOL_ROWS, _POOL_NUMBERS = 100_000, 10**8
+POOL_ROWS, _POOL_VALUES = 100_000, 10**8
 SAMPLE_ROWS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The `pool` is as stored, in drawn order and without copies. Rows of one of the `units` count once together.
+    """A sample of the trusted set (the pool), held in memory and divided into folds.
 
-    Past the pool's size, other rows add only to the statistics, where no one image or its copy has any weight to
-    speak of. A group has, so then they are left out.
+    The `pool` holds untransformed embeddings, in random order and without copies. Rows that share a number in `units`
+    form one group, and count as one observation.
+
+    Rows that do not fit in the pool contribute only to the statistics, where a single image or its copy has a
+    negligible weight. A whole group's weight is not negligible, so with a grouping those rows are left out.
     """
 
     pool: Batch
     folds: Array
     units: Array
-    copies: int  # found in the pool
+    copies: int  # how many duplicates were dropped from the pool
     rows: Rows
     sampler: Sampler
-    uses_others: bool
+    uses_unpooled: bool
 
     @classmethod
     def plan(
         cls, rows: Rows, transform: Transform, *, seed: int, grouping: Grouping | None, calibrates: bool
     ) -> tuple[Self, Statistics]:
-        """Also returns the statistics of the transformed rows."""
-        sampler = Sampler.hold(rows, lambda d: min(POOL_ROWS, max(SAMPLE_ROWS, _POOL_NUMBERS // max(d, 1))), seed)
+        """Sample the pool and assign its folds. Also returns the statistics of the transformed rows."""
+        sampler = Sampler.fit(rows, lambda d: min(POOL_ROWS, max(SAMPLE_ROWS, _POOL_VALUES // max(d, 1))), seed)
         if sampler.seen < 1 + calibrates:
             raise InputError(
-                f"fitting needs at least {1 + calibrates} usable trusted images, and n_samples={sampler.seen}"
+                f"fitting needs at least {1 + calibrates} usable trusted image{'s' * calibrates}, "
+                f"but got n_samples={sampler.seen}"  # scikit-learn's estimator checks look for this wording
             )
-        uses_others = not (sampler.takes_all or grouping)
-        pool, others = sampler.divide(rows, transform if uses_others else None)
-        drawn = sampler.seen - others.count if sampler.takes_all or uses_others else len(pool)
+        uses_unpooled = not (sampler.keeps_all or grouping)
+        pool, others = sampler.split(rows, transform if uses_unpooled else None)
+        pooled = sampler.seen - others.count if sampler.keeps_all or uses_unpooled else len(pool)
 
-        # Unlike the lottery, a place along one direction is the same for embeddings that differ by rounding.
+        # Rows are ordered by a random projection, which unlike a hash is stable under rounding differences.
         direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1:], np.float32)
-        places = pool.features @ direction
+        positions = pool.features @ direction
         near_duplicates = NearDuplicates.among(pool.features, pool.labels)
-        units = _units(grouping(pool)) if grouping else np.arange(len(pool))
-        folds = _folds(_families(near_duplicates, units), classes_of(pool.labels)[1], places)
-        if calibrates and not (stays := near_duplicates.firsts(places)).all():
-            pool, folds, units = pool[stays], folds[stays], units[stays]
-        split = cls(pool, folds, units, drawn - len(pool), rows, sampler, uses_others)
+        units = _unit_numbers(grouping(pool)) if grouping else np.arange(len(pool))
+        folds = _assign_folds(_linked_sets(near_duplicates, units), classes_of(pool.labels)[1], positions)
+        if calibrates and not (keep := near_duplicates.rows_to_keep(positions)).all():
+            pool, folds, units = pool[keep], folds[keep], units[keep]
+        split = cls(pool, folds, units, pooled - len(pool), rows, sampler, uses_unpooled)
         return split, others.merge(split.statistics_of(transform))
 
     def statistics(self, transform: Transform) -> Statistics:
-        """Of all rows. For a set larger than the pool, that takes another pass."""
+        """Compute the statistics of all rows. For a set larger than the pool, this takes another pass over it."""
         pooled = self.statistics_of(transform)
-        return self.sampler.divide(self.rows, transform, gathers=False)[1].merge(pooled) if self.uses_others else pooled
+        return (
+            self.sampler.split(self.rows, transform, collect_pool=False)[1].merge(pooled)
+            if self.uses_unpooled
+            else pooled
+        )
 
     def statistics_of(self, transform: Transform, chosen: Array | None = None) -> Statistics:
-        """Of some rows of the pool."""
+        """Compute the statistics of the pool's `chosen` rows, or of the whole pool."""
         rows = np.arange(len(self.pool)) if chosen is None else np.flatnonzero(chosen)
         step = max(BATCH_ROWS, self.pool.features.shape[1])
         pieces = (self.pool[rows[at : at + step]] for at in range(0, max(len(rows), 1), step))
         return functools.reduce(Statistics.merge, (Statistics.of(transform(p.features), p.labels) for p in pieces))
 
 
-def _units(groups: Array) -> Array:
-    names, places = classes_of(groups)
-    return np.where(groups == UNLABELLED, len(names) + np.arange(len(groups)), places)
+def _unit_numbers(groups: Array) -> Array:
+    """Number the groups. Each row without a group gets a number of its own."""
+    names, positions = classes_of(groups)
+    return np.where(groups == UNLABELLED, len(names) + np.arange(len(groups)), positions)
 
 
-def _families(near_duplicates: NearDuplicates, units: Array) -> Array:
-    """Rows that must share a fold. Links that join over a fold's worth are a continuum, and are not followed."""
-    pairs = units[np.concatenate([near_duplicates.copies, near_duplicates.kin])]
+def _linked_sets(near_duplicates: NearDuplicates, units: Array) -> Array:
+    """Number the sets of rows that must share a fold, because they are near-duplicates or in one group.
+
+    A chain of links that joins more than a fold's worth of rows is a continuum rather than copies, and is ignored.
+    """
+    pairs = units[np.concatenate([near_duplicates.copies, near_duplicates.possible_copies])]
     joined = components(pairs, units.max() + 1)[units]
-    is_continuum = np.bincount(joined)[joined] > max(len(units) / FOLDS, 4)
-    return np.unique(np.where(is_continuum, -1 - units, joined), return_inverse=True)[1]
+    is_too_large = np.bincount(joined)[joined] > max(len(units) / FOLDS, 4)
+    return np.unique(np.where(is_too_large, -1 - units, joined), return_inverse=True)[1]
 
 
-def _folds(families: Array, classes: Array, places: Array) -> Array:
-    """Dealt out class by class, so that a rare class loses few images to any one fold."""
-    external_sort = families[np.lexsort((places, classes))]
-    firsts = np.unique(external_sort, return_index=True)[1]
-    return np.asarray(firsts.argsort().argsort() % FOLDS)[families]
+def _assign_folds(linked_sets: Array, classes: Array, positions: Array) -> Array:
+    """Assign folds round-robin, stratified by class, so that a rare class loses few images to any one fold."""
+    ordered = linked_sets[np.lexsort((positions, classes))]
+    firsts = np.unique(ordered, return_index=True)[1]
+    return np.asarray(firsts.argsort().argsort() % FOLDS)[linked_sets]

@@ -1,4 +1,4 @@
-"""Trains a linear head on the labelled images of the sample, for the baselines whose method is a loss."""
+"""Trains a linear head on labelled embeddings, for the baselines that are defined by a training loss."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,11 @@ _STEPS, _MOMENTUM, _DECAY = 200, 0.9, 1e-3
 
 
 def train_head(features: Array, start: Array, gradient: Callable[[Array], Array], rate: float) -> Head:
-    """From the weights `start`, by a fixed number of steps, so that rounding cannot change where it stops.
+    """Train a linear head by gradient descent with momentum, from the weights `start`.
 
-    `gradient` takes (n, outputs) logits to the derivative of each row's loss. The head works on centred features
-    of mean length one; a constant feature gives it a bias.
+    `gradient` maps (n, outputs) logits to the derivative of each row's loss. The number of steps is fixed, so that
+    rounding cannot change where training stops. Features are centred and scaled to a mean squared length of one, and a
+    constant feature provides the bias.
     """
     mean = features.mean(axis=0)
     scale = 1 / max(np.sqrt(((features - mean) ** 2).sum(axis=1).mean()), 1e-12)

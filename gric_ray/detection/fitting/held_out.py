@@ -1,4 +1,4 @@
-"""The trusted images as a fit that never saw them scores them."""
+"""Records which images a detector was calibrated on, and their scores by class."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,11 @@ from gric_ray.detection.fitting.calibration import p_values
 
 @dataclass(frozen=True)
 class HeldOut:
-    """In drawn order. `folds` are −1 for a separate calibration set. Rows of one of the `units` count once."""
+    """Describes the calibration images, each of which is scored by a fit that never saw it.
+
+    Rows are in random order. `folds` is −1 for a separate calibration set. Rows that share a number in `units` count as
+    one observation.
+    """
 
     ids: Array
     labels: Array
@@ -21,7 +25,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class ClassScores:
-    """The verdict's calibration scores by class, from which each class's false-alarm rate follows at any rate."""
+    """The main method's calibration scores by class, which give each class's false-alarm rate at any threshold."""
 
     labels: tuple[str, ...]
     classes: Array
@@ -29,11 +33,12 @@ class ClassScores:
 
     @classmethod
     def of(cls, labels: Array, scores: Array) -> Self | None:
+        """Group scores by label. Returns None if there is only one label."""
         names, classes = classes_of(labels)
         return cls(tuple(names.tolist()), classes.astype(np.int32), scores) if len(names) > 1 else None
 
     def flagged(self, calibration: Array, rate: float) -> dict[str, tuple[int, int]]:
-        """By label, how many images there are, and how many of them would be flagged."""
+        """Count, for each label, the images and how many of them would be flagged."""
         images = np.bincount(self.classes).tolist()
         flagged = np.bincount(self.classes, p_values(self.scores, calibration) <= rate).astype(int).tolist()
         return {label: (n, k) for label, n, k in zip(self.labels, images, flagged, strict=True) if label != UNLABELLED}

@@ -1,4 +1,4 @@
-"""Everything a detector may fit from."""
+"""The inputs that a detector is fitted from."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,23 +14,24 @@ from gric_ray.detection.fitting.sampling import Transform
 from gric_ray.detection.fitting.statistics import Statistics
 from gric_ray.settings import Settings
 
-WORDED_ROWS = 2000
+WORD_COSINE_ROWS = 2000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FitInputs:
-    """`statistics` and `sample` describe the rows after `transform`, which turns embeddings into features.
+    """Everything that `Method.fit` can use: statistics and a sample of the trusted set, priors and settings.
 
-    The evidence of a fold leaves that fold's rows out of both, and keeps the mask of the `whole`.
+    `statistics` and `sample` describe the rows after `transform`, which turns embeddings into features. For
+    cross-validation, `without` gives inputs that leave one fold out of both, and keep the mask of their `parent`.
     """
 
-    of_all: Statistics
+    full_statistics: Statistics
     mask: Mask
     priors: Priors
     settings: Settings
     split: Split
     transform: Transform
-    whole: "FitInputs | None" = None
+    parent: "FitInputs | None" = None
     fold: int = -1
 
     @classmethod
@@ -43,92 +44,107 @@ class FitInputs:
         calibrates: bool,
         grouping: Grouping | None = None,
     ) -> "FitInputs":
-        # Not the bound method, which would send every prompt and word along to each task.
+        """Read the trusted rows, split them into folds, and compute their statistics and GRIC's mask."""
+        # `priors.prepare` itself would carry every prompt and word embedding along to each task.
         transform = Priors(unit_length=priors.unit_length).prepare
         split, statistics = Split.plan(rows, transform, seed=settings.seed, grouping=grouping, calibrates=calibrates)
         mask = Mask.fit(statistics, k=settings.k, threshold=settings.k_threshold)
-        return cls(of_all=statistics, mask=mask, priors=priors, settings=settings, split=split, transform=transform)
+        return cls(
+            full_statistics=statistics, mask=mask, priors=priors, settings=settings, split=split, transform=transform
+        )
 
     @cached_property
     def statistics(self) -> Statistics:
+        """The mean, covariance and class means of the features."""
         held = self.split.folds == self.fold
-        if self.whole is None:
-            return self.of_all
-        if self.of_all.deviations:
+        if self.parent is None:
+            return self.full_statistics
+        if self.full_statistics.deviations:
             return self.split.statistics_of(self.transform, ~held)
-        return self.of_all.without(self.split.statistics_of(self.transform, held))
+        return self.full_statistics.without(self.split.statistics_of(self.transform, held))
 
     @cached_property
     def sample(self) -> Batch:
-        """In drawn order, so that its first rows are a fair sample too."""
+        """Up to SAMPLE_ROWS rows of features. They are in random order, so the first rows are a fair sample too."""
         rows = self.split.pool[np.flatnonzero(self.split.folds != self.fold)[:SAMPLE_ROWS]]
         return rows.with_features(self.transform(rows.features))
 
     @property
     def met_needs(self) -> set[Need]:
+        """The inputs that are available to detectors."""
         return self.priors.met_needs(int(np.sum(self.statistics.labels != UNLABELLED)))
 
     @property
     def head(self) -> Head:
-        return _given(self.priors.head)
+        """The linear map from features to logits. Requires `Need.HEAD`."""
+        return _required(self.priors.head)
 
     @property
     def plain(self) -> Array:
-        return _given(self.priors.plain)
+        """The (classes, d) embeddings of the plain prompts. Requires `Need.NAMES`."""
+        return _required(self.priors.plain)
 
     @property
     def informative(self) -> Array:
-        return _given(self.priors.informative)
+        """The (classes, d) embeddings of the prompts that also name the superclass. Requires `Need.NAMES`."""
+        return _required(self.priors.informative)
 
     @property
     def lexicon(self) -> Array:
-        return _given(self.priors.lexicon)
+        """The (words, d) embeddings of the lexicon. Requires `Need.LEXICON`."""
+        return _required(self.priors.lexicon)
 
     @property
     def word_cosines(self) -> Array:
-        """(images, words) for the sample's first WORDED_ROWS. The folds share one product."""
-        cosines = (self.whole or self)._word_cosines
-        return cosines[self.split.folds[: len(cosines)] != self.fold][:WORDED_ROWS]
+        """The (images, words) cosines of the sample's first WORD_COSINE_ROWS rows. All folds share one product."""
+        cosines = (self.parent or self)._word_cosines
+        return cosines[self.split.folds[: len(cosines)] != self.fold][:WORD_COSINE_ROWS]
 
     @cached_property
     def _word_cosines(self) -> Array:
-        return self.sample.features[: WORDED_ROWS * 5 // 4] @ self.lexicon.T
+        return self.sample.features[: WORD_COSINE_ROWS * 5 // 4] @ self.lexicon.T
 
     @cached_property
     def masked(self) -> "FitInputs":
-        if self.whole:
-            return self.whole.masked.without(self.fold)
+        """The same inputs, with GRIC's mask applied to the features."""
+        if self.parent:
+            return self.parent.masked.without(self.fold)
         mask, renormalise = self.mask, self.priors.unit_length
-        return self._after(lambda h: mask.apply(h, renormalise=renormalise))
+        return self._followed_by(lambda h: mask.apply(h, renormalise=renormalise))
 
     @property
     def normalised(self) -> "FitInputs":
+        """The same inputs, with the features scaled to unit length."""
         return self if self.priors.unit_length else self._normalised
 
     @cached_property
     def _normalised(self) -> "FitInputs":
-        return self.whole.normalised.without(self.fold) if self.whole else self._after(unit)
+        return self.parent.normalised.without(self.fold) if self.parent else self._followed_by(unit)
 
-    def _after(self, step: Transform) -> "FitInputs":
-        """Normalising is not linear, so the statistics are taken anew."""
+    def _followed_by(self, step: Transform) -> "FitInputs":
+        """Add a step to the transform. The statistics are computed again, because normalising is not linear."""
         before = self.transform
 
         def transform(embeddings: Array) -> Array:
             return step(before(embeddings))
 
-        return replace(self, of_all=self.split.statistics(transform), transform=transform)
+        return replace(self, full_statistics=self.split.statistics(transform), transform=transform)
 
     def without(self, fold: int) -> "FitInputs":
-        return replace(self, whole=self, fold=fold)
+        """Return the same inputs with one fold left out."""
+        return replace(self, parent=self, fold=fold)
 
     def folds(self) -> Iterator[tuple["FitInputs", Array]]:
-        """The evidence without each fold, and that fold's rows of the pool. A lone fold has only itself to go by."""
+        """Yield, for each fold, the inputs without it and the indices of its rows in the pool.
+
+        If there is only one fold, nothing can be left out, and it is paired with the full inputs.
+        """
         present = np.unique(self.split.folds).tolist()
         for fold in present:
             yield self.without(fold) if len(present) > 1 else self, np.flatnonzero(self.split.folds == fold)
 
 
-def _given(value: T | None) -> T:
+def _required(value: T | None) -> T:
     if value is None:
         raise RuntimeError("a detector used something that it does not list in `needs`")
     return value

@@ -1,4 +1,4 @@
-"""What a fit knows apart from the trusted images: the model's head and the embeddings of its prompts."""
+"""What a fit knows apart from the trusted images: the model's head, and the text embeddings of prompts and words."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -20,11 +20,12 @@ class Head:
         return h @ self.weight.T + self.bias
 
     def log_partition(self, h: Array) -> Array:
+        """Return the logsumexp of each row's logits, which is the negative energy."""
         return logsumexp(self.logits(h), axis=1)
 
 
 class Need(Enum):
-    """What a detector cannot do without. The value finishes the sentence "X needs ..."."""
+    """An input that a detector can declare that it needs. The value completes the message "X needs ..."."""
 
     NAMES = "class names and an image-text model"
     TWO_NAMES = "two or more class names and an image-text model"
@@ -38,7 +39,11 @@ class Need(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Priors:
-    """Text embeddings have unit length. `labels` names the rows of the prompts, or of a classifier's head."""
+    """The inputs to a fit that come from the model rather than from the trusted images.
+
+    `plain` and `informative` embed the class prompts, and `lexicon` a list of general words; all have unit length.
+    `labels` names the rows of the prompts, or of a classifier's head.
+    """
 
     unit_length: bool = True
     labels: tuple[str, ...] = ()
@@ -51,10 +56,11 @@ class Priors:
     has_patches: bool = False
 
     def prepare(self, embeddings: Array) -> Array:
-        """Stored embeddings as the features `h` of the formulas."""
+        """Convert stored embeddings to the features `h` of the detectors' formulas."""
         return prepare(embeddings, unit_length=self.unit_length)
 
     def met_needs(self, label_count: int) -> set[Need]:
+        """Return the needs that are met, given how many distinct labels the trusted set has."""
         names = 0 if self.plain is None else len(self.plain)
         logits = 0 if self.head is None else len(self.head.bias)
         met = {
@@ -71,8 +77,10 @@ class Priors:
 
 
 def prepare(embeddings: Array, *, unit_length: bool) -> Array:
+    """Convert stored embeddings to float64 features, optionally of unit length."""
     return unit(embeddings) if unit_length else np.asarray(embeddings, dtype=np.float64)
 
 
 def text_head(prompts: Array, logit_scale: float) -> Head:
+    """Build the zero-shot classifier whose logits are the scaled cosines to the prompts."""
     return Head(logit_scale * prompts, np.zeros(len(prompts)))

@@ -1,4 +1,4 @@
-"""BATS (Zhu et al., NeurIPS 2022): the energy of h clipped, coordinate by coordinate, to μ ± λσ."""
+"""The BATS detector (Zhu et al., NeurIPS 2022)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,6 +15,8 @@ WIDTH = 1.05
 
 @dataclass(frozen=True)
 class Bats(Method):
+    """Scores by the energy of h after clipping each coordinate to its typical range, μ ± λσ."""
+
     name = "bats"
     needs = frozenset({Need.HEAD})
 
@@ -24,8 +26,8 @@ class Bats(Method):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        mean, reach = fit_inputs.statistics.mean, WIDTH * np.sqrt(fit_inputs.statistics.variances)
-        return cls(fit_inputs.head, mean - reach, mean + reach)
+        mean, half_width = fit_inputs.statistics.mean, WIDTH * np.sqrt(fit_inputs.statistics.variances)
+        return cls(fit_inputs.head, mean - half_width, mean + half_width)
 
     def score(self, h: Array) -> Array:
         return -self.head.log_partition(np.clip(h, self.low, self.high))

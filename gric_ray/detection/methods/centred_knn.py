@@ -1,4 +1,4 @@
-"""One minus the mean cosine of h − μ to its five nearest sampled ID images, centred the same way."""
+"""A nearest-neighbour detector on mean-centred features."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,7 +13,10 @@ from gric_ray.detection.methods.knn import nearest_cosines
 
 @dataclass(frozen=True)
 class CentredKnn(Method):
-    """What `whitened_cosine` asks of class means, asked of single images where there are no labels."""
+    """Scores by one minus the mean cosine of h − μ to its five nearest sampled trusted images, centred the same way.
+
+    It compares angles as `whitened_cosine` does, but to single images instead of class means, so it needs no labels.
+    """
 
     name = "centred_knn"
 

@@ -1,4 +1,4 @@
-"""−max_c cos(A(h − μ), A(μ_c − μ)), where A only damps the directions in which classes vary most."""
+"""A detector that measures the angle to the nearest class mean, after partial whitening."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,12 +12,16 @@ from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.base import Method
 
 SHRINKAGE = 0.8
-MOST_AXES = 256
+MAX_AXES = 256
 
 
 @dataclass(frozen=True)
 class ClassCosine(Method):
-    """Full whitening would also magnify the quietest directions, which hold compression noise and little else."""
+    """Scores by the cosine to the nearest class mean: −max_c cos(A(h − μ), A(μ_c − μ)).
+
+    A only damps the directions of largest within-class variance. Full whitening would also magnify those of smallest
+    variance, which hold compression noise and little else.
+    """
 
     name = "class_cosine"
     needs = frozenset({Need.LABELS})
@@ -30,9 +34,10 @@ class ClassCosine(Method):
     def fit(cls, fit_inputs: FitInputs) -> Self:
         statistics = fit_inputs.statistics
         axes, counts = statistics.within_class_axes, statistics.class_counts
-        whitening = axes.whitening(SHRINKAGE, MOST_AXES)
+        whitening = axes.whitening(SHRINKAGE, MAX_AXES)
         centres = whitening(statistics.class_offsets)
-        # The mean of a rare class is longer by its own error, which would make all its images look off course.
+        # Sampling error lengthens the mean of a rare class, which would lower the cosines of all its images. Subtract
+        # it.
         gains = np.pad(1 - whitening.damping, (0, len(axes.values) - len(whitening.damping)), constant_values=1)
         scatter = (
             whitening.scale**2 * axes.values @ gains**2 * statistics.count / max(statistics.count - len(counts), 1)
@@ -45,4 +50,5 @@ class ClassCosine(Method):
         return -self.cosines(h).max(axis=1)
 
     def cosines(self, h: Array) -> Array:
+        """Return the (n, centres) cosines of each row to each centre."""
         return unit(self.whitening(h - self.mean)) @ self.directions.T

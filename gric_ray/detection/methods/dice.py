@@ -1,4 +1,4 @@
-"""DICE (Sun and Li, ECCV 2022): energy with only the weights whose W_ci·μ_i is above the 90th percentile."""
+"""The DICE detector (Sun and Li, ECCV 2022), alone and combined with ReAct."""
 
 from typing import Self
 
@@ -11,11 +11,14 @@ from gric_ray.detection.methods.react import React, ceiling
 
 
 def sparse_head(fit_inputs: FitInputs) -> Head:
+    """Keep only the head's weights whose contribution W_ci·μ_i is above the 90th percentile."""
     contribution = fit_inputs.head.weight * fit_inputs.statistics.mean
     return Head(fit_inputs.head.weight * (contribution > np.percentile(contribution, 90)), fit_inputs.head.bias)
 
 
 class Dice(Energy):
+    """Scores by the energy of a sparsified head."""
+
     name = "dice"
 
     @classmethod
@@ -24,7 +27,7 @@ class Dice(Energy):
 
 
 class DiceReact(React):
-    """On ReAct-clipped features."""
+    """Scores by the energy of a sparsified head, on features clipped as in ReAct."""
 
     name = "dice_react"
 

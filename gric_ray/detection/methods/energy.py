@@ -1,4 +1,4 @@
-"""Energy (Liu et al., NeurIPS 2020): −logsumexp(ℓ)."""
+"""The energy detector (Liu et al., NeurIPS 2020)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,6 +11,8 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Energy(Method):
+    """Scores by the free energy of the logits ℓ: −logsumexp(ℓ)."""
+
     name = "energy"
     needs = frozenset({Need.HEAD})
 

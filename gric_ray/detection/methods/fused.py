@@ -1,4 +1,4 @@
-"""The default verdict: Σ_j w_j · softplus(z_j) over a few standardised scores. One recipe for all data."""
+"""The default detector, which combines several others by one recipe for all data."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -19,14 +19,15 @@ from gric_ray.detection.methods.negative_words import NegativeWords
 from gric_ray.detection.methods.word_knn import WordKnn
 
 PROBE_ROWS = 2000
-FEWEST_A_CLASS = 3
+MIN_CLASS_SIZE = 3
 
 
 @dataclass(frozen=True)
 class Fused(SharingMethod):
-    """Softplus lets one part raise the alarm without the others talking it down.
+    """Scores by a weighted sum over the standardised scores z_j of several methods: Σ_j w_j · softplus(z_j).
 
-    Each part is standardised on trusted images that it was fitted without.
+    Softplus lets one part flag an image without low scores from the others cancelling it. Each part is standardised on
+    trusted images that it was fitted without.
     """
 
     name = "fused"
@@ -40,16 +41,16 @@ class Fused(SharingMethod):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        recipe = _recipe(fit_inputs)
-        sphere = fit_inputs.normalised
-        parts = tuple(method.fit(sphere) for method in recipe)
+        part_weights = _part_weights(fit_inputs)
+        normalised_inputs = fit_inputs.normalised
+        parts = tuple(method.fit(normalised_inputs) for method in part_weights)
         scores = np.zeros((0, len(parts)))
-        for rest, held in sphere.folds():
-            probe = sphere.transform(sphere.split.pool.features[held[:PROBE_ROWS]])
-            scores = np.vstack([scores, np.column_stack([part.refit(rest).score(probe) for part in parts])])
+        for fold_inputs, fold_rows in normalised_inputs.folds():
+            probe = normalised_inputs.transform(normalised_inputs.split.pool.features[fold_rows[:PROBE_ROWS]])
+            scores = np.vstack([scores, np.column_stack([part.refit(fold_inputs).score(probe) for part in parts])])
             if len(scores) >= PROBE_ROWS:
                 break
-        weights = list(recipe.values())
+        weights = list(part_weights.values())
         spherical = [True] * len(parts)
         centres, spreads = scores.mean(axis=0), scores.std(axis=0)
 
@@ -75,22 +76,23 @@ class Fused(SharingMethod):
 
 
 def has_classes(fit_inputs: FitInputs) -> bool:
-    """Whether most images are of a class large enough to have a centre."""
+    """Tell whether most trusted images belong to a class that is large enough to estimate its mean."""
     counts = fit_inputs.statistics.class_counts
     return ClassCosine.needs <= fit_inputs.met_needs and bool(
-        2 * counts[counts >= FEWEST_A_CLASS].sum() >= counts.sum()
+        2 * counts[counts >= MIN_CLASS_SIZE].sum() >= counts.sum()
     )
 
 
-def _recipe(fit_inputs: FitInputs) -> dict[type[Method], float]:
+def _part_weights(fit_inputs: FitInputs) -> dict[type[Method], float]:
+    """Choose the methods to combine, and their weights, from the inputs that are available."""
     weights: dict[type[Method], float] = {LocalCosine: 2.0, MahalanobisLog: 0.25}
     weights = {ClassCosine: 2.0} if has_classes(fit_inputs) else weights
-    has_names = NegativeWords.needs <= fit_inputs.met_needs  # then the lexicon has a say already
+    has_names = NegativeWords.needs <= fit_inputs.met_needs  # negative_words uses the lexicon too
     weights |= {WordKnn: 0.25 if has_names else 0.5, NegativeWords: 1.0, McmInformative: 1.0}
     return {method: weight for method, weight in weights.items() if method.needs <= fit_inputs.met_needs}
 
 
 def _head_knows_the_classes(fit_inputs: FitInputs) -> bool:
-    """A classifier's confidence says something only about images of the classes it was trained on."""
+    """Tell whether the model is a classifier trained on the trusted classes. Only then is its confidence useful."""
     is_classifier = fit_inputs.priors.plain is None and Msp.needs <= fit_inputs.met_needs
     return is_classifier and set(fit_inputs.statistics.labels) <= set(fit_inputs.priors.labels)

@@ -1,4 +1,4 @@
-"""GradNorm (Huang et al., NeurIPS 2021) in closed form: −‖h‖₁ · Σ_c |C·p_c − 1|."""
+"""The GradNorm detector (Huang et al., NeurIPS 2021)."""
 
 import numpy as np
 from scipy.special import softmax
@@ -9,7 +9,10 @@ from gric_ray.detection.methods.energy import Energy
 
 
 class GradNorm(Energy):
-    """The L1 norm of the gradient of −Σ_c log p_c with respect to the head's weights, with no backward pass."""
+    """Scores by the negated L1 norm of the gradient of −Σ_c log p_c with respect to the head's weights.
+
+    It uses the closed form −‖h‖₁ · Σ_c |C·p_c − 1|, so it needs no backward pass.
+    """
 
     name = "gradnorm"
     needs = frozenset({Need.TWO_LOGITS})

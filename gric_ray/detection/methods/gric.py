@@ -1,4 +1,4 @@
-"""GRIC: −max softmax(cos(h_masked, T_informative) / τ). The text embeddings stay whole."""
+"""The GRIC detector: maximum concept matching with masked image features and informative prompts."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +12,8 @@ from gric_ray.detection.methods.mcm import McmInformative
 
 @dataclass(frozen=True)
 class Gric(Method):
+    """Scores by −max softmax(cos(h_masked, T_informative) / τ). The text embeddings T are not masked."""
+
     name = "gric"
     needs = McmInformative.needs
 

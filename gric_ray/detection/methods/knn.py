@@ -1,4 +1,4 @@
-"""Deep nearest neighbours (Sun et al., ICML 2022): cosine distance to the k-th nearest sampled ID image."""
+"""The deep nearest-neighbour detector (Sun et al., ICML 2022)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,13 +11,15 @@ from gric_ray.detection.methods.base import Method
 
 
 def nearest_cosines(h: Array, bank: Array, count: int) -> Array:
-    """(n, count) largest cosines of each row to the unit-length `bank`, the smallest of them first."""
+    """Return each row's `count` largest cosines to the unit-length `bank`, as (n, count) with the smallest first."""
     count = min(count, len(bank))
     return np.partition(unit(h) @ bank.T, -count, axis=1)[:, -count:]
 
 
 @dataclass(frozen=True)
 class Knn(Method):
+    """Scores by the cosine distance to the k-th nearest image in a sample of the trusted set."""
+
     name = "knn"
 
     bank: Array  # (sample, d) float32

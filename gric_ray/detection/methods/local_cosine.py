@@ -1,4 +1,4 @@
-"""`class_cosine` without labels: each sampled image with its ten nearest stands in for a class."""
+"""A variant of `class_cosine` for trusted sets without labels."""
 
 from typing import Self
 
@@ -7,13 +7,15 @@ import numpy as np
 from gric_ray.data.rows import unit
 from gric_ray.detection.fitting.axes import Axes
 from gric_ray.detection.fitting.inputs import FitInputs
-from gric_ray.detection.methods.class_cosine import MOST_AXES, SHRINKAGE, ClassCosine
+from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE, ClassCosine
 
 NEIGHBOURS = 10
-MOST_CENTRES = 2000
+MAX_CENTRES = 2000
 
 
 class LocalCosine(ClassCosine):
+    """Scores like `class_cosine`, treating each sampled image and its ten nearest neighbours as a class."""
+
     name = "local_cosine"
     needs = frozenset()
 
@@ -26,10 +28,10 @@ class LocalCosine(ClassCosine):
         nearest = np.concatenate(
             [
                 np.argpartition(some @ directions.T, -size, axis=1)[:, -size:].copy()
-                for some in np.array_split(directions[:MOST_CENTRES], 8)
+                for some in np.array_split(directions[:MAX_CENTRES], 8)
             ]
         )
         centres = np.array([centred[rows].mean(axis=0) for rows in np.sort(nearest, axis=1)])
-        axes = Axes.of_rows((centred[:MOST_CENTRES] - centres) / np.sqrt(len(centres)))
-        whitening = (axes if axes.values.any() else Axes.isotropic(len(mean))).whitening(SHRINKAGE, MOST_AXES)
+        axes = Axes.of_rows((centred[:MAX_CENTRES] - centres) / np.sqrt(len(centres)))
+        whitening = (axes if axes.values.any() else Axes.isotropic(len(mean))).whitening(SHRINKAGE, MAX_AXES)
         return cls(mean, whitening, unit(whitening(centres)))

@@ -1,4 +1,4 @@
-"""LogitNorm (Wei et al., ICML 2022): `msp` of a head trained with cross-entropy on ℓ / (τ‖ℓ‖)."""
+"""The LogitNorm detector (Wei et al., ICML 2022)."""
 
 from typing import Self
 
@@ -16,7 +16,10 @@ TEMPERATURE = 0.04
 
 
 class LogitNorm(Msp):
-    """The paper trains the whole network. Here the embeddings stay fixed, and the head starts from the class means."""
+    """Scores by the maximum softmax probability of a head trained with cross-entropy on ℓ / (τ‖ℓ‖).
+
+    The paper trains the whole network. Here the embeddings stay fixed, and the head starts from the class means.
+    """
 
     name = "logitnorm"
     needs = frozenset({Need.LABELS})

@@ -1,4 +1,4 @@
-"""Mahalanobis (Lee et al., NeurIPS 2018): min_c (h − μ_c)ᵀ Σ⁻¹ (h − μ_c), Σ pooled within classes and shrunk."""
+"""The Mahalanobis detector (Lee et al., NeurIPS 2018), and two variants."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,11 @@ from gric_ray.detection.methods.base import SharingMethod
 
 @dataclass(frozen=True)
 class Mahalanobis(SharingMethod):
+    """Scores by the squared Mahalanobis distance to the nearest class mean: min_c (h − μ_c)ᵀ Σ⁻¹ (h − μ_c).
+
+    Σ is the pooled within-class covariance, with shrinkage.
+    """
+
     name = "mahalanobis"
 
     mean: Array  # (d,)
@@ -34,7 +39,7 @@ class Mahalanobis(SharingMethod):
         return tuple(map(Operand.of, (self.mean, self.whitening, self.centres)))
 
     def whiten(self, features: Features) -> tuple[Array, Array]:
-        """The whitened features, and their products with the centres."""
+        """Return the whitened features, and their dot products with the class centres."""
         mean, whitening, centres = self._operands
         whitened = features.whitened(mean, whitening)
         return whitened.h, whitened.dots(centres)
@@ -46,7 +51,7 @@ class Mahalanobis(SharingMethod):
 
 
 class MahalanobisUnit(Mahalanobis):
-    """On features scaled to unit length, which differs from `mahalanobis` only for classifiers."""
+    """Scores like `mahalanobis` on features scaled to unit length, which makes a difference only for classifiers."""
 
     name = "mahalanobis_unit"
 
@@ -59,7 +64,7 @@ class MahalanobisUnit(Mahalanobis):
 
 
 class MahalanobisLog(Mahalanobis):
-    """log(1 + distance), whose tail is light enough to be summed with other scores."""
+    """Scores by log(1 + Mahalanobis score), whose tail is light enough to be summed with other scores."""
 
     def score_shared(self, features: Features) -> Array:
         return np.log1p(super().score_shared(features))

@@ -1,4 +1,4 @@
-"""GRIC masking in front of another detector, the "+GM" of the appendix B.4."""
+"""Puts GRIC's mask in front of another detector: the "+GM" of the paper's appendix B.4."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,7 +11,7 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Masked(Method):
-    """The inner detector is fitted on masked features. Unit-length features are normalised again."""
+    """Fits and runs an inner detector on masked features. Unit-length features are normalised again after masking."""
 
     mask: Mask
     renormalise: bool
@@ -19,6 +19,7 @@ class Masked(Method):
 
     @classmethod
     def around(cls, inner: type[Method], fit_inputs: FitInputs) -> Self:
+        """Fit the `inner` detector on masked features, and wrap it."""
         return cls(fit_inputs.mask, fit_inputs.priors.unit_length, inner.fit(fit_inputs.masked))
 
     @classmethod

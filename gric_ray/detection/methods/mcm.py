@@ -1,4 +1,4 @@
-"""Maximum concept matching (Ming et al., NeurIPS 2022): −max softmax(cos(h, T) / τ)."""
+"""The maximum concept matching (MCM) detector (Ming et al., NeurIPS 2022)."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from gric_ray.detection.methods.base import SharingMethod
 
 @dataclass(frozen=True)
 class Mcm(SharingMethod):
-    """With the plain prompts."""
+    """Scores by the best match to a class prompt: −max softmax(cos(h, T) / τ), with T the plain prompts."""
 
     name = "mcm"
     needs = frozenset({Need.TWO_NAMES})
@@ -36,7 +36,7 @@ class Mcm(SharingMethod):
 
 
 class McmInformative(Mcm):
-    """With the informative prompts: GRIC without its mask."""
+    """Scores like `mcm` with the informative prompts, which is GRIC without its mask."""
 
     name = "mcm_informative"
 

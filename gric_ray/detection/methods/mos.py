@@ -1,4 +1,4 @@
-"""MOS (Huang and Li, CVPR 2021): the least probability of "others", over groups of classes with a softmax each."""
+"""The MOS detector (Huang and Li, CVPR 2021)."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,10 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Mos(Method):
-    """Each group's "others" has the logit 0. Groups are the superclasses, or else clusters of the class means."""
+    """Scores by the lowest probability of "others", over groups of classes that each have their own softmax.
+
+    Each group's "others" has the logit 0. The groups are the superclasses, or else clusters of the class means.
+    """
 
     name = "mos"
     needs = frozenset({Need.LABELS})
@@ -44,7 +47,7 @@ class Mos(Method):
         return type(self)(head, self.labels, self.groups)
 
     def _softmax(self, logits: Array) -> tuple[Array, Array]:
-        """The probabilities of the classes, and those of each group's "others"."""
+        """Return the probabilities of the classes, and those of each group's "others"."""
         weights = np.exp(np.minimum(logits, 500))
         others = 1 / (1 + weights @ np.eye(self.groups.max() + 1)[self.groups])
         return weights * others[:, self.groups], others

@@ -1,4 +1,4 @@
-"""Maximum softmax probability (Hendrycks and Gimpel, ICLR 2017): −max softmax(ℓ)."""
+"""The maximum softmax probability detector (Hendrycks and Gimpel, ICLR 2017)."""
 
 from scipy.special import softmax
 
@@ -8,6 +8,8 @@ from gric_ray.detection.methods.energy import Energy
 
 
 class Msp(Energy):
+    """Scores by the negated probability of the likeliest class: −max softmax(ℓ)."""
+
     name = "msp"
     needs = frozenset({Need.TWO_LOGITS})
 

@@ -1,4 +1,4 @@
-"""NegLabel (Jiang et al., ICLR 2024): the share of softmax mass on words unlike the ID names."""
+"""The NegLabel detector (Jiang et al., ICLR 2024)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,7 +16,10 @@ TEMPERATURE = 0.01
 
 @dataclass(frozen=True)
 class NegLabel(Method):
-    """The negative words are the half of the lexicon whose 0.95 quantile of cosine to the ID prompts is lowest."""
+    """Scores by the share of softmax mass that falls on negative words, which are unlike the class names.
+
+    The negative words are the half of the lexicon whose 0.95 quantile of cosine to the class prompts is lowest.
+    """
 
     name = "neglabel"
     needs = frozenset({Need.NAMES, Need.LEXICON})
@@ -26,13 +29,14 @@ class NegLabel(Method):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        likeness = np.quantile(fit_inputs.lexicon @ fit_inputs.plain.T, 0.95, axis=1)
-        return cls(fit_inputs.plain, fit_inputs.lexicon[likeness <= np.median(likeness)])
+        similarity = np.quantile(fit_inputs.lexicon @ fit_inputs.plain.T, 0.95, axis=1)
+        return cls(fit_inputs.plain, fit_inputs.lexicon[similarity <= np.median(similarity)])
 
     def log_odds(self, h: Array) -> Array:
-        sharp = h / TEMPERATURE
-        # A cosine over 0.01 is at most 100, so the sums cannot overflow.
-        negative, positive = (np.exp(sharp @ words.T).sum(axis=1) for words in (self.negatives, self.prompts))
+        """Return the log ratio of the softmax mass on the negative words to that on the prompts."""
+        scaled = h / TEMPERATURE
+        # A cosine divided by 0.01 is at most 100, so the sums cannot overflow.
+        negative, positive = (np.exp(scaled @ words.T).sum(axis=1) for words in (self.negatives, self.prompts))
         return np.log(negative / positive)
 
     def score(self, h: Array) -> Array:

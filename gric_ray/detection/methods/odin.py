@@ -1,4 +1,4 @@
-"""ODIN (Liang et al., ICLR 2018): msp at temperature 1000, after a signed-gradient step on the pixels."""
+"""The ODIN detector (Liang et al., ICLR 2018)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,7 +10,10 @@ from gric_ray.detection.methods.base import PixelMethod
 
 @dataclass(frozen=True)
 class Odin(PixelMethod):
-    """Only its settings live here: the gradient needs the model, so `encoders/odin.py` computes the score."""
+    """Scores by the maximum softmax probability at temperature 1000, after a signed-gradient step on the pixels.
+
+    This class holds only the settings. The gradient needs the model, so `models/odin_runtime.py` computes the score.
+    """
 
     name = "odin"
     needs = frozenset({Need.TWO_LOGITS, Need.PIXELS})

@@ -1,6 +1,6 @@
-"""For small defects: the mean, over an image's worst 1% of patches, of the cosine distance to a trusted patch.
+"""A patch-level nearest-neighbour detector, for small defects.
 
-After PatchCore (Roth et al., CVPR 2022) and AnomalyDINO (Damm et al., WACV 2025).
+It follows PatchCore (Roth et al., CVPR 2022) and AnomalyDINO (Damm et al., WACV 2025).
 """
 
 import itertools
@@ -17,19 +17,19 @@ from gric_ray.detection.fitting.folds import FOLDS
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.methods.base import PatchMethod
 
-MOST_PATCHES = 16_000
+MAX_PATCHES = 16_000
 WORST_SHARE = 0.01
 MAP_SIDE = 16
 
 
 @dataclass(frozen=True)
 class PatchKnn(PatchMethod):
-    """Patches need the model, so a job fills the bank with `of`, and `encoders/patches.py` calls `measure`."""
+    """Scores by the mean cosine distance of an image's worst 1% of patches to their nearest trusted patches."""
 
     name = "patch_knn"
     width, worst = 1 + FOLDS + MAP_SIDE**2, 2.0
 
-    bank: Array  # (patches, d) float16, of unit length, by fold
+    bank: Array  # (patches, d) float16, of unit length, sorted by fold
     folds: Array  # (patches,)
 
     @classmethod
@@ -38,18 +38,21 @@ class PatchKnn(PatchMethod):
 
     @classmethod
     def of(cls, patches: Array, folds: Array) -> Self:
-        """From (images, patches, d) features of unit length, and each image's fold."""
-        every = patches.reshape(-1, patches.shape[2])
-        chosen = coreset(every, MOST_PATCHES)
+        """Build the memory bank as a coreset of (images, patches, d) unit-length features, given each image's fold."""
+        all_patches = patches.reshape(-1, patches.shape[2])
+        chosen = coreset(all_patches, MAX_PATCHES)
         chosen = chosen[np.argsort(folds[chosen // patches.shape[1]], kind="stable")]
-        return cls(every[chosen].astype(np.float16), folds[chosen // patches.shape[1]])
+        return cls(all_patches[chosen].astype(np.float16), folds[chosen // patches.shape[1]])
 
     @cached_property
     def _bank(self) -> Array:
         return self.bank.astype(np.float32)
 
     def measure(self, patches: Array) -> Array:
-        """From (rows, columns, d): the image's score, its score without each fold's patches, and its heat map."""
+        """Compute an image's score, its score without each fold's patches, and its heat map, as one vector.
+
+        `patches` is (rows, columns, d).
+        """
         grid, patches = patches.shape[:2], patches.reshape(-1, patches.shape[2])
         cosines, ends = patches @ self._bank.T, np.searchsorted(self.folds, np.arange(FOLDS + 1))
         best = np.array([cosines[:, a:b].max(axis=1, initial=-1) for a, b in itertools.pairwise(ends)])
@@ -57,13 +60,14 @@ class PatchKnn(PatchMethod):
         worst = np.sort(distances, axis=1)[:, -math.ceil(WORST_SHARE * len(patches)) :]
         cells = [np.arange(MAP_SIDE) * side // MAP_SIDE for side in grid]
         heat = np.maximum.reduceat(np.maximum.reduceat(distances[0].reshape(grid), cells[0]), cells[1], axis=1)
-        # Never all zeros, which would pass for a failure.
+        # An all-zero output would be taken for a failed image.
         return np.maximum(np.concatenate([worst.mean(axis=1), heat.ravel()]), 1e-9)
 
     @staticmethod
-    def out_of_fold(numbers: Array, folds: Array) -> Array:
-        return numbers[np.arange(len(folds)), 1 + folds]
+    def out_of_fold(outputs: Array, folds: Array) -> Array:
+        return outputs[np.arange(len(folds)), 1 + folds]
 
     @staticmethod
-    def heat_map(numbers: Array) -> Array:
-        return numbers[1 + FOLDS :].reshape(MAP_SIDE, MAP_SIDE)
+    def heat_map(outputs: Array) -> Array:
+        """Extract the (MAP_SIDE, MAP_SIDE) map of patch distances from the output of `measure`."""
+        return outputs[1 + FOLDS :].reshape(MAP_SIDE, MAP_SIDE)

@@ -1,4 +1,4 @@
-"""PCA reconstruction error (Guan et al., ICCV 2023): r = ‖(I − UUᵀ)(h − μ)‖ / ‖h‖."""
+"""The PCA reconstruction error detector (Guan et al., ICCV 2023)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +12,8 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Pca(Method):
+    """Scores by the relative reconstruction error r = ‖(I − UUᵀ)(h − μ)‖ / ‖h‖, with U the leading principal axes."""
+
     name = "pca"
 
     mean: Array  # (d,)

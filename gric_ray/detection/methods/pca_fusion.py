@@ -1,4 +1,4 @@
-"""The fusion of Guan et al. (ICCV 2023): −(1 − r)·logsumexp(ℓ), r the score of `pca`."""
+"""Detectors that fuse the PCA reconstruction error with the energy score (Guan et al., ICCV 2023)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,6 +15,8 @@ from gric_ray.detection.methods.react import ceiling
 
 @dataclass(frozen=True)
 class PcaEnergy(Method):
+    """Scores by −(1 − r)·logsumexp(ℓ), where r is the score of `pca`."""
+
     name = "pca_energy"
     needs = frozenset({Need.HEAD})
 
@@ -31,7 +33,10 @@ class PcaEnergy(Method):
 
 @dataclass(frozen=True)
 class PcaReact(Method):
-    """On ReAct-clipped features, for every image alike. U and μ come from unclipped features."""
+    """Scores like `pca_energy`, after clipping every image's features as in ReAct.
+
+    The PCA's U and μ come from unclipped features.
+    """
 
     name = "pca_react"
     needs = PcaEnergy.needs

@@ -1,4 +1,4 @@
-"""ReAct (Sun et al., NeurIPS 2021): the energy of min(h, c), c the 90th percentile of ID activations."""
+"""The ReAct detector (Sun et al., NeurIPS 2021)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,11 +12,14 @@ from gric_ray.detection.methods.base import Method
 
 
 def ceiling(fit_inputs: FitInputs) -> float:
+    """Return ReAct's clipping threshold c, the 90th percentile of the trusted images' activations."""
     return float(np.percentile(fit_inputs.sample.features, 90))
 
 
 @dataclass(frozen=True)
 class React(Method):
+    """Scores by the energy of the clipped features min(h, c)."""
+
     name = "react"
     needs = frozenset({Need.HEAD})
 

@@ -1,4 +1,4 @@
-"""ViM (Wang et al., CVPR 2022): α·‖residual of (h − o)‖ − logsumexp(ℓ), with o = −W⁺b."""
+"""The virtual-logit matching (ViM) detector (Wang et al., CVPR 2022)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +13,11 @@ from gric_ray.detection.methods.base import Method
 
 @dataclass(frozen=True)
 class Vim(Method):
+    """Scores by α·‖residual of (h − o)‖ − logsumexp(ℓ), with the origin o = −W⁺b.
+
+    The residual is the part that lies outside the trusted features' principal subspace.
+    """
+
     name = "vim"
     needs = frozenset({Need.HEAD})
 
@@ -25,7 +30,7 @@ class Vim(Method):
     def fit(cls, fit_inputs: FitInputs) -> Self:
         head, statistics, sample = fit_inputs.head, fit_inputs.statistics, fit_inputs.sample.features
         origin = -np.linalg.pinv(head.weight) @ head.bias
-        # Half of what the images can span, so that a small set leaves a residual to measure α on.
+        # The subspace takes half of what the images can span, so that a small set leaves a residual to measure α on.
         residual_axes = statistics.axes_about(origin).after(min(len(origin), statistics.count) // 2)
         residual = np.linalg.norm((sample - origin) @ residual_axes, axis=1).mean()
         return cls(head, origin, residual_axes, float(head.logits(sample).max(axis=1).mean() / max(residual, 1e-9)))

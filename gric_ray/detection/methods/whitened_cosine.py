@@ -1,4 +1,4 @@
-"""−max_c cos(A(h − μ), A(μ_c − μ)), with A the whitening of `mahalanobis`."""
+"""A detector that measures the angle to the nearest class mean, after full whitening."""
 
 from gric_ray.data.rows import Array, lengths
 from gric_ray.detection.fitting.features import Features
@@ -7,7 +7,10 @@ from gric_ray.detection.methods.mahalanobis import Mahalanobis
 
 
 class WhitenedCosine(Mahalanobis):
-    """Asks whether an image points at a class. Unlike a distance, the angle ignores how noisy the image is."""
+    """Scores by −max_c cos(A(h − μ), A(μ_c − μ)), where A is the whitening of `mahalanobis`.
+
+    Unlike a distance, the angle ignores how noisy the image is.
+    """
 
     name = "whitened_cosine"
     needs = frozenset({Need.LABELS})

@@ -1,4 +1,4 @@
-"""--decisions: another detector's score, raised near removed images and lowered near kept ones."""
+"""Implements `--decisions`, which corrects a detector's scores with a user's review decisions."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -10,13 +10,16 @@ from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.methods.base import Method, SharingMethod
-from gric_ray.detection.methods.class_cosine import MOST_AXES, SHRINKAGE
+from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE
 from gric_ray.detection.methods.fused import PROBE_ROWS
 
 
 @dataclass(frozen=True)
 class WithFeedback(SharingMethod):
-    """Scores that are positive by nature have a long tail, and are moved by a factor."""
+    """Raises an inner detector's scores near removed images, and lowers them near kept ones.
+
+    If the trusted scores are all positive they have a long tail, so the shift multiplies them instead of adding.
+    """
 
     STORED_AS = "Taught"
 
@@ -29,11 +32,12 @@ class WithFeedback(SharingMethod):
 
     @classmethod
     def around(cls, inner: Method, fit_inputs: FitInputs, feedback: Feedback) -> Self:
+        """Wrap a fitted detector, measuring the scale of its scores on held-out trusted images."""
         scores = np.zeros(0)
-        for rest, held in fit_inputs.folds():
+        for fold_inputs, fold_rows in fit_inputs.folds():
             if len(scores) < PROBE_ROWS:
-                probe = fit_inputs.transform(fit_inputs.split.pool.features[held[:PROBE_ROWS]])
-                scores = np.append(scores, inner.refit(rest).score(probe))
+                probe = fit_inputs.transform(fit_inputs.split.pool.features[fold_rows[:PROBE_ROWS]])
+                scores = np.append(scores, inner.refit(fold_inputs).score(probe))
         is_positive, kept = bool(scores.min() > 0), inner.score(fit_inputs.transform(feedback.kept))
         levels = [np.log(np.maximum(s, 1e-300)) if is_positive else s for s in (scores, kept)]
         deviation = max(float(levels[0].std()), 1e-12)
@@ -42,7 +46,7 @@ class WithFeedback(SharingMethod):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        raise TypeError("lessons need a detector to teach: use Taught.around")
+        raise TypeError("feedback needs a detector to adjust: use WithFeedback.around")
 
     def refit(self, fit_inputs: FitInputs) -> Self:
         return replace(
@@ -57,6 +61,9 @@ class WithFeedback(SharingMethod):
 
 
 def fit_feedback_shift(fit_inputs: FitInputs, feedback: Feedback, kept_excess: Array) -> FeedbackShift:
-    sphere = fit_inputs.normalised
-    whitening = sphere.statistics.within_class_axes.whitening(SHRINKAGE, MOST_AXES)
-    return FeedbackShift.fit(feedback, kept_excess, sphere.sample.features, sphere.statistics.mean, whitening)
+    """Fit the score correction, in the partly whitened space that `class_cosine` uses."""
+    normalised_inputs = fit_inputs.normalised
+    whitening = normalised_inputs.statistics.within_class_axes.whitening(SHRINKAGE, MAX_AXES)
+    return FeedbackShift.fit(
+        feedback, kept_excess, normalised_inputs.sample.features, normalised_inputs.statistics.mean, whitening
+    )

@@ -1,7 +1,4 @@
-"""Images name themselves: −log of the mean Bhattacharyya coefficient to the three nearest trusted images.
-
-Each image is its softmax over the lexicon, so only differences that words can describe count.
-"""
+"""A nearest-neighbour detector that compares images by the words that describe them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from gric_ray.data.rows import Array, lengths
-from gric_ray.detection.fitting.inputs import WORDED_ROWS, FitInputs
+from gric_ray.detection.fitting.inputs import WORD_COSINE_ROWS, FitInputs
 from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.base import Method
 from gric_ray.detection.methods.neglabel import TEMPERATURE
@@ -20,6 +17,11 @@ NEIGHBOURS = 3
 
 @dataclass(frozen=True)
 class WordKnn(Method):
+    """Scores by −log of the mean Bhattacharyya coefficient to the three nearest trusted images.
+
+    Each image is represented by its softmax over the lexicon, so only differences that words can describe count.
+    """
+
     name = "word_knn"
     needs = frozenset({Need.LEXICON})
 
@@ -28,24 +30,26 @@ class WordKnn(Method):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        return cls(fit_inputs.lexicon.astype(np.float32), fit_inputs.sample.features[:WORDED_ROWS].astype(np.float32))
+        return cls(
+            fit_inputs.lexicon.astype(np.float32), fit_inputs.sample.features[:WORD_COSINE_ROWS].astype(np.float32)
+        )
 
     def refit(self, fit_inputs: FitInputs) -> Self:
-        refitted = replace(self, bank=fit_inputs.sample.features[:WORDED_ROWS])
-        object.__setattr__(refitted, "_bank_roots", _roots(fit_inputs.word_cosines))
+        refitted = replace(self, bank=fit_inputs.sample.features[:WORD_COSINE_ROWS])
+        object.__setattr__(refitted, "_bank_roots", _sqrt_softmax(fit_inputs.word_cosines))
         return refitted
 
     @cached_property
     def _bank_roots(self) -> Array:
-        return _roots(self.bank.astype(np.float64) @ self.words.T)
+        return _sqrt_softmax(self.bank.astype(np.float64) @ self.words.T)
 
     def score(self, h: Array) -> Array:
-        overlaps = _roots(h @ self.words.T) @ self._bank_roots.T
+        overlaps = _sqrt_softmax(h @ self.words.T) @ self._bank_roots.T
         count = min(NEIGHBOURS, overlaps.shape[1])
         return -np.log(np.partition(overlaps, -count, axis=1)[:, -count:].mean(axis=1))
 
 
-def _roots(cosines: Array) -> Array:
-    """The square roots of each row's softmax."""
+def _sqrt_softmax(cosines: Array) -> Array:
+    """Return the square roots of each row's softmax."""
     roots = np.exp(cosines / (2 * TEMPERATURE))
     return roots / lengths(roots)[:, None]

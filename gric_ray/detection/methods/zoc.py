@@ -1,7 +1,4 @@
-"""ZOC (Esmaeilpour et al., AAAI 2022): the softmax mass on candidate names for the image, against the ID names.
-
-The paper's candidates come from a trained caption decoder. Here they are the image's likeliest lexicon words.
-"""
+"""The ZOC detector (Esmaeilpour et al., AAAI 2022)."""
 
 from typing import Self
 
@@ -16,6 +13,11 @@ _SAME_TEXT = 0.999
 
 
 class Zoc(NegLabel):
+    """Scores by the softmax mass on candidate names for the image, against the trusted class names.
+
+    The paper's candidates come from a trained caption decoder. Here they are the image's likeliest lexicon words.
+    """
+
     name = "zoc"
 
     @classmethod

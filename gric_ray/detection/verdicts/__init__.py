@@ -1,1 +1,1 @@
-"""What p-values say of a whole set, and scores that adapt to it. Arrays only."""
+"""Draws conclusions about a whole set from its p-values, and adapts scores to the set. Works on arrays only."""
