@@ -1,1 +1,1 @@
-"""What is wrong in a collection of which nothing is trusted. Arrays only."""
+"""Finds outliers, wrong labels, duplicates and bad pictures in a collection with no trusted set. Works on arrays only."""

@@ -1,6 +1,7 @@
-"""Strays and wrong labels. Each image is judged by a fit that left out its fold.
+"""Scores images for being outliers (strays) or mislabelled, with a cross-validated ensemble.
 
-Strays of one kind vouch for each other, so the fit is repeated without the worst tenth of the last one.
+Each image is scored by a model that was fitted without its fold. Outliers of one kind make each other look normal, so
+the fit is repeated without the highest-scoring tenth of the previous round.
 """
 
 import math
@@ -24,20 +25,24 @@ from gric_ray.detection.methods.negative_words import NegativeWords
 from gric_ray.detection.methods.with_feedback import fit_feedback_shift
 from gric_ray.settings import Settings
 
-FOLDS, ROUNDS, TRIMMED = 5, 3, 0.1
-STRAY_FROM = 1.75
+FOLDS, ROUNDS, TRIMMED_SHARE = 5, 3, 0.1
+STRAY_THRESHOLD = 1.75
 FEWEST_ROWS = 10
-# local_cosine, log mahalanobis, a wide knn, negative_words, class_cosine, and the misfit to the image's own label
+# The weights of the stray score's parts: local_cosine, log mahalanobis, a knn with many neighbours, negative_words,
+# class_cosine, and how badly the image fits its own label.
 _WEIGHTS = np.array([1, 0.35, 0.5, 1, 1, 1])
-# The first round also asks for this share of the sample as neighbours, which a small tight cluster cannot supply.
-_WIDE, _WIDE_ROWS = 0.06, 1000
-_MOST_MISFIT = 3  # a wrong label alone must not make a stray
-_BATCH_ROWS, _MOST_CLUES = 512, 2_000_000
+# The first round adds a knn whose k is this share of the sample, more than a small tight cluster can supply.
+_WIDE_KNN_SHARE, _WIDE_KNN_ROWS = 0.06, 1000
+_MAX_LABEL_MISFIT = 3  # a wrong label alone must not make an image a stray
+_BATCH_ROWS, _MAX_LABEL_FEATURES = 512, 2_000_000
 
 
 @dataclass(frozen=True)
 class AuditScores:
-    """`suggested` is None, and `label_scores` NaN, where there is nothing to go by."""
+    """The outlier score and the wrong-label score of each image.
+
+    Where a label cannot be checked, `label_scores` is NaN and `suggested` is None.
+    """
 
     stray_scores: Array
     label_scores: Array
@@ -47,7 +52,7 @@ class AuditScores:
 
 @dataclass(frozen=True)
 class _FoldModel:
-    """One fold's fit. `known` gives each label its row in `classes`, or −1."""
+    """The detectors fitted without one fold. `known` maps each label to its row in `classes`, or to −1."""
 
     methods: tuple[Method | None, ...]
     classes: ClassCosine | None
@@ -57,13 +62,13 @@ class _FoldModel:
     def fit(
         cls, fit_inputs: FitInputs, words: Method | None, labels: tuple[str, ...], by_class: bool, is_first: bool
     ) -> Self:
-        statistics, bank = fit_inputs.statistics, fit_inputs.sample.features[:_WIDE_ROWS]
+        statistics, bank = fit_inputs.statistics, fit_inputs.sample.features[:_WIDE_KNN_ROWS]
         rows = {label: row for row, label in enumerate(statistics.labels) if statistics.class_counts[row] > 1}
         return cls(
             (
                 LocalCosine.fit(fit_inputs),
                 MahalanobisLog.fit(fit_inputs),
-                Knn(bank, math.ceil(_WIDE * len(bank))) if is_first else None,
+                Knn(bank, math.ceil(_WIDE_KNN_SHARE * len(bank))) if is_first else None,
                 words,
             ),
             ClassCosine.fit(fit_inputs) if by_class else None,
@@ -71,7 +76,7 @@ class _FoldModel:
         )
 
     def cosines(self, h: Array) -> Array:
-        """To each label's centre, and 0 for a label with none."""
+        """Return the cosines to each label's class centre, with 0 for a label that has none."""
         return (
             self.classes.cosines(h)[:, self.known] * (self.known >= 0)
             if self.classes
@@ -81,16 +86,19 @@ class _FoldModel:
 
 @dataclass(frozen=True)
 class FoldEnsemble:
-    """`folds` are those of the sample's rows, by id. No panel saw any other row, so the first will do for those."""
+    """One model per fold, fitted on a sample of the collection, that scores images for an audit.
+
+    `folds` maps the sample's ids to their folds. No model saw any other row, so the first one scores those.
+    """
 
     fold_models: tuple[_FoldModel, ...]
     folds: dict[int, int]
     labels: tuple[str, ...]
     prompts: Array | None
     label_model: LabelModel
-    parts: tuple[Array, Array] = (np.array(0), np.array(1))  # the median and spread of each part
-    total: tuple[Array, Array] = (np.array(0), np.array(1))
-    shifts: tuple[FeedbackShift, ...] = ()  # one for each panel
+    part_scales: tuple[Array, Array] = (np.array(0), np.array(1))  # the median and spread of each part
+    total_scale: tuple[Array, Array] = (np.array(0), np.array(1))  # and of their combination
+    shifts: tuple[FeedbackShift, ...] = ()  # one for each fold model
 
     @classmethod
     def fit(
@@ -101,39 +109,39 @@ class FoldEnsemble:
         grouping: Grouping | None = None,
         feedback: Feedback | None = None,
     ) -> Self | None:
-        """None for a sample too small to have a usual image."""
+        """Fit on a sample of the collection. Returns None if it is too small to tell what a typical image is."""
         if len(sample) < FEWEST_ROWS:
             return None
         priors = replace(priors, unit_length=True)
-        whole = FitInputs.gather(sample, priors, replace(settings, k=0), calibrates=False, grouping=grouping)
-        pool, folds = whole.split.pool, whole.split.folds % FOLDS
+        full_inputs = FitInputs.gather(sample, priors, replace(settings, k=0), calibrates=False, grouping=grouping)
+        pool, folds = full_inputs.split.pool, full_inputs.split.folds % FOLDS
         if len(pool) < FEWEST_ROWS:
             return None
         folds = folds if len(np.unique(folds)) > 1 else np.arange(len(pool)) % FOLDS
-        labels, by_class = tuple(sorted(set(pool.labels) - {UNLABELLED})), has_classes(whole)
+        labels, by_class = tuple(sorted(set(pool.labels) - {UNLABELLED})), has_classes(full_inputs)
         prompts = None
         if priors.informative is not None and labels and set(labels) <= set(priors.labels):
             rows = {label: row for row, label in enumerate(priors.labels)}
             prompts = priors.informative[[rows[label] for label in labels]]
         fold_of = dict(zip(pool.ids.tolist(), folds.tolist(), strict=True))
         ensemble, kept = cls((), fold_of, labels, prompts, LabelModel(np.zeros(2), 0.05)), np.ones(len(pool), bool)
-        usual = kept
+        typical = kept
         for number in range(ROUNDS):
-            split = replace(whole.split, pool=pool[kept], folds=folds[kept])
-            fit_inputs = replace(whole, split=split, full_statistics=split.statistics_of(whole.transform))
+            split = replace(full_inputs.split, pool=pool[kept], folds=folds[kept])
+            fit_inputs = replace(full_inputs, split=split, full_statistics=split.statistics_of(full_inputs.transform))
             words = NegativeWords.fit(fit_inputs) if NegativeWords.needs <= fit_inputs.met_needs else None
             views = [fit_inputs.without(fold) if (split.folds != fold).any() else fit_inputs for fold in range(FOLDS)]
             ensemble = replace(
                 ensemble,
                 fold_models=tuple(_FoldModel.fit(view, words, labels, by_class, number == 0) for view in views),
             )
-            ensemble = replace(ensemble, label_model=ensemble._fit_labels(pool[usual]))
-            parts, label_scores, _ = ensemble._hear(pool)
-            ensemble = replace(ensemble, parts=_norms(parts))
-            ensemble = replace(ensemble, total=_norms(ensemble._total(parts)[~(label_scores > 0)]))
-            scores = ensemble._total(parts)
-            usual = scores <= np.quantile(scores, 1 - TRIMMED)
-            kept = (usual & ~(label_scores > 0)) | _better_half(scores, pool.labels)
+            ensemble = replace(ensemble, label_model=ensemble._fit_label_model(pool[typical]))
+            parts, label_scores, _ = ensemble._raw_scores(pool)
+            ensemble = replace(ensemble, part_scales=_median_and_spread(parts))
+            ensemble = replace(ensemble, total_scale=_median_and_spread(ensemble._combine(parts)[~(label_scores > 0)]))
+            scores = ensemble._combine(parts)
+            typical = scores <= np.quantile(scores, 1 - TRIMMED_SHARE)
+            kept = (typical & ~(label_scores > 0)) | _better_half(scores, pool.labels)
         if feedback:
             known = dict(zip(hash_vectors(pool.features).tolist(), pool.ids.tolist(), strict=True))
             ids = np.array([known.get(number, -1) for number in hash_vectors(feedback.kept).tolist()])
@@ -142,23 +150,25 @@ class FoldEnsemble:
         return ensemble
 
     def judge(self, rows: Batch) -> AuditScores:
-        """A copy comes with the id of its group, so that the same panel judges it."""
-        parts, label_scores, best = self._hear(rows)
+        """Score rows. A duplicate must carry its group's id, so that it is scored by the model that left it out."""
+        parts, label_scores, best = self._raw_scores(rows)
         suggested = np.array([*self.labels, None], dtype=object)[best]
-        scores = (self._total(parts) - self.total[0]) / self.total[1]
-        for fold, some in self._steps(rows) if self.shifts else ():
+        scores = (self._combine(parts) - self.total_scale[0]) / self.total_scale[1]
+        for fold, some in self._batches_by_fold(rows) if self.shifts else ():
             scores[some] += self.shifts[fold](rows.features[some])
         unlabelled = np.column_stack([parts[:, :-1], np.full(len(parts), np.nan)])
         return AuditScores(
-            scores, label_scores, suggested, (self._total(parts) - self._total(unlabelled)) / self.total[1]
+            scores, label_scores, suggested, (self._combine(parts) - self._combine(unlabelled)) / self.total_scale[1]
         )
 
-    def _total(self, parts: Array) -> Array:
-        z = np.nan_to_num((parts - self.parts[0]) / self.parts[1])
-        z[:, -1] = np.minimum(z[:, -1], _MOST_MISFIT)
-        return np.asarray(np.log(np.logaddexp(0, z) @ (_WEIGHTS * np.isfinite(self.parts[0]))))
+    def _combine(self, parts: Array) -> Array:
+        """Standardise the parts of the stray score, and return the log of their weighted softplus sum."""
+        z = np.nan_to_num((parts - self.part_scales[0]) / self.part_scales[1])
+        z[:, -1] = np.minimum(z[:, -1], _MAX_LABEL_MISFIT)
+        return np.asarray(np.log(np.logaddexp(0, z) @ (_WEIGHTS * np.isfinite(self.part_scales[0]))))
 
-    def _steps(self, rows: Batch) -> list[tuple[int, Array]]:
+    def _batches_by_fold(self, rows: Batch) -> list[tuple[int, Array]]:
+        """Split the rows into batches that each belong to one fold, as (fold, row indices)."""
         folds = np.array([self.folds.get(id_, 0) for id_ in rows.ids.tolist()])
         places = (np.flatnonzero(folds == fold) for fold in range(FOLDS))
         return [
@@ -167,8 +177,11 @@ class FoldEnsemble:
             for at in range(0, len(some), _BATCH_ROWS)
         ]
 
-    def _clues(self, fold_model: _FoldModel, h: Array, labels: Array) -> tuple[Array, Array]:
-        """(images, labels, 2), and the place of each image's label, or −1 where the panel cannot speak of it."""
+    def _label_features(self, fold_model: _FoldModel, h: Array, labels: Array) -> tuple[Array, Array]:
+        """Compute the label model's inputs: the cosines to each label's class centre and to its prompt.
+
+        Returns them as (images, labels, 2), and the index of each image's label, or −1 if this model does not know it.
+        """
         cosines = fold_model.cosines(h)
         places = {
             label: at for at, label in enumerate(self.labels) if fold_model.known[at] >= 0 or not fold_model.classes
@@ -176,36 +189,39 @@ class FoldEnsemble:
         names = np.zeros_like(cosines) if self.prompts is None else h @ self.prompts.T
         return np.stack([cosines, names], axis=2), np.array([places.get(label, -1) for label in labels], np.int64)
 
-    def _fit_labels(self, rows: Batch) -> LabelModel:
-        rows = rows[: min(4000, _MOST_CLUES // max(len(self.labels), 1))]
-        heard = [
-            self._clues(self.fold_models[f], unit(rows.features[some]), rows.labels[some])
-            for f, some in self._steps(rows)
+    def _fit_label_model(self, rows: Batch) -> LabelModel:
+        rows = rows[: min(4000, _MAX_LABEL_FEATURES // max(len(self.labels), 1))]
+        batches = [
+            self._label_features(self.fold_models[f], unit(rows.features[some]), rows.labels[some])
+            for f, some in self._batches_by_fold(rows)
         ]
-        clues, given = map(np.concatenate, zip(*heard, strict=True))
-        return LabelModel.fit(clues[given >= 0], given[given >= 0])
+        label_features, given = map(np.concatenate, zip(*batches, strict=True))
+        return LabelModel.fit(label_features[given >= 0], given[given >= 0])
 
-    def _hear(self, rows: Batch) -> tuple[Array, Array, Array]:
-        """The parts of the stray score, NaN for one that does not apply; the label scores; and the best labels."""
+    def _raw_scores(self, rows: Batch) -> tuple[Array, Array, Array]:
+        """Return the parts of the stray score (NaN where one does not apply), the label scores, and the best labels."""
         parts, scores = np.full((len(rows), len(_WEIGHTS)), np.nan), np.full(len(rows), np.nan)
         best = np.full(len(rows), -1)
-        for fold, some in self._steps(rows):
+        for fold, some in self._batches_by_fold(rows):
             fold_model, h = self.fold_models[fold], unit(rows.features[some])
             for column, method in enumerate(fold_model.methods):
                 parts[some, column] = method.score(h) if method else np.nan
             if len(self.labels) < 2 or (fold_model.classes is None and self.prompts is None):
                 continue
-            clues, given = self._clues(fold_model, h, rows.labels[some])
-            logits = clues @ self.label_model.weights
+            label_features, given = self._label_features(fold_model, h, rows.labels[some])
+            logits = label_features @ self.label_model.weights
             if fold_model.classes:
-                parts[some, -2] = -clues[:, :, 0].max(axis=1)
+                parts[some, -2] = -label_features[:, :, 0].max(axis=1)
             parts[some, -1] = np.where(given < 0, np.nan, -logits[np.arange(len(h)), given])
             scores[some], best[some] = self.label_model.log_odds(logits, given), logits.argmax(axis=1)
         return parts, np.where(rows.labels == UNLABELLED, np.nan, scores), best
 
 
-def _norms(values: Array) -> tuple[Array, Array]:
-    """The median of each column and a robust standard deviation of its upper half; NaN for a column of NaN."""
+def _median_and_spread(values: Array) -> tuple[Array, Array]:
+    """Return each column's median, and a robust standard deviation of its upper half.
+
+    The median of a column of NaN is NaN.
+    """
     known = np.ma.masked_invalid(values)
     median = np.ma.median(known, axis=0)
     spread = 1.4826 * np.ma.median(np.ma.masked_less(known - median, 0), axis=0)
@@ -213,7 +229,7 @@ def _norms(values: Array) -> tuple[Array, Array]:
 
 
 def _better_half(scores: Array, labels: Array) -> Array:
-    """Of each class, so that no class is trimmed away for being unusual."""
+    """Select the lower-scoring half of each class, so that no class is trimmed away for being unusual."""
     classes = classes_of(labels)[1]
     order, sizes = np.lexsort((scores, classes)), np.bincount(classes)
     ranks = np.argsort(order) - (np.cumsum(sizes) - sizes)[classes]

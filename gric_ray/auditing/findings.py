@@ -1,4 +1,4 @@
-"""One row for each image: every finding's score and flag, and the reasons in words."""
+"""Builds an audit's findings table: a row for each image, with every score and flag and the reasons in words."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.auditing import quality
-from gric_ray.auditing.ensemble import STRAY_FROM, AuditScores, FoldEnsemble
+from gric_ray.auditing.ensemble import STRAY_THRESHOLD, AuditScores, FoldEnsemble
 from gric_ray.data.rows import UNLABELLED, Array, Batch
 
 _TEXT, _NUMBER, _FLAG = pa.string(), pa.float64(), pa.bool_()
@@ -40,11 +40,14 @@ FINDINGS = pa.schema(
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of finding, and the columns that hold its flag and its score."""
+
     title: str
     flag: str  # a column, or an entry of `quality`
     score: str
 
     def among(self, table: pa.Table) -> Array:
+        """Return a mask of the table's rows that have this finding."""
         if self.flag not in (*quality.FLAGS, "quality"):
             return np.asarray(table[self.flag])
         entries = table["quality"].combine_chunks()
@@ -62,7 +65,7 @@ KINDS = {
     "quality": Kind("Bad pictures", "quality", "quality_score"),
 } | {flag: Kind(flag.replace("_", " ").capitalize(), flag, "quality_score") for flag in quality.FLAGS}
 
-_SPOILS = {
+_QUALITY_REASONS = {
     "blank": "blank",
     "dark": "far darker than the rest",
     "overexposed": "overexposed",
@@ -73,18 +76,19 @@ _SPOILS = {
 
 
 def own_findings(
-    rows: Batch, audit_scores: AuditScores, image_stats: Array, norms: quality.QualityBaseline
+    rows: Batch, audit_scores: AuditScores, image_stats: Array, baseline: quality.QualityBaseline
 ) -> pa.Table:
-    """What can be said of each image without its copies, and what ranks it among them."""
-    badness = norms.badness(image_stats)
-    spoils, is_unreadable = badness > 1, norms.are_unreadable(image_stats)
+    """Compute the findings that do not depend on duplicates, and the columns that rank an image among its copies."""
+    badness = baseline.badness(image_stats)
+    quality_flags, is_unreadable = badness > 1, baseline.are_unreadable(image_stats)
     is_wrong = (audit_scores.label_scores > 0) & (audit_scores.suggested != rows.labels) & ~is_unreadable
-    is_stray = (audit_scores.stray_scores > STRAY_FROM) & ~is_unreadable
-    # Most strays have a wrong label too. Such an image is a stray if it stands out under any label, and both in doubt.
-    whatever_label = audit_scores.stray_scores - audit_scores.label_share
-    is_stray = np.where(is_wrong, whatever_label > STRAY_FROM / 2, is_stray)
-    is_wrong &= whatever_label <= STRAY_FROM
-    entries = np.array(quality.FLAGS)[np.nonzero(spoils)[1]]
+    is_stray = (audit_scores.stray_scores > STRAY_THRESHOLD) & ~is_unreadable
+    # Most strays also have a wrong label. Such an image is a stray if it would stand out under any label, and gets both
+    # flags if that is borderline.
+    score_without_label = audit_scores.stray_scores - audit_scores.label_share
+    is_stray = np.where(is_wrong, score_without_label > STRAY_THRESHOLD / 2, is_stray)
+    is_wrong &= score_without_label <= STRAY_THRESHOLD
+    entries = np.array(quality.FLAGS)[np.nonzero(quality_flags)[1]]
     columns = {
         "id": pa.array(rows.ids, _TEXT),
         "label": pa.array(rows.labels, _TEXT, mask=rows.labels == UNLABELLED),
@@ -93,22 +97,26 @@ def own_findings(
         "label_score": pa.array(audit_scores.label_scores, from_pandas=True),
         "is_wrong_label": is_wrong,
         "suggested_label": pa.array(audit_scores.suggested, _TEXT),
-        "quality": pa.ListArray.from_arrays(np.append(0, spoils.sum(axis=1).cumsum()), pa.array(entries, _TEXT)),
+        "quality": pa.ListArray.from_arrays(np.append(0, quality_flags.sum(axis=1).cumsum()), pa.array(entries, _TEXT)),
         "quality_score": pa.array(badness.max(axis=1), mask=image_stats["width"] == 0),
-        "faults": spoils.any(axis=1) * 2 + is_wrong,
+        "faults": quality_flags.any(axis=1) * 2 + is_wrong,
     }
     return pa.table(columns | {name: image_stats[name].astype(np.int64) for name in ("width", "height", "bytes")})
 
 
 def score_images(ensemble: FoldEnsemble | None, rows: Batch) -> AuditScores:
-    nothing = AuditScores(
+    """Score rows with the ensemble, or give neutral scores if the collection was too small to fit one."""
+    unscored = AuditScores(
         np.zeros(len(rows)), np.full(len(rows), np.nan), np.full(len(rows), None), np.zeros(len(rows))
     )
-    return ensemble.judge(rows) if ensemble else nothing
+    return ensemble.judge(rows) if ensemble else unscored
 
 
 def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:
-    """The table of `FINDINGS`. `copies` has a row for each image, of nulls where it has no copy."""
+    """Combine `own_findings` with the duplicate findings into a `FINDINGS` table.
+
+    `copies` has a row for each image, which is all nulls if the image has no copy.
+    """
     columns = {name: table[name] for table in (own, copies) for name in table.column_names}
     columns |= {name: copies[name].fill_null(False) for name in ("is_duplicate", "is_leak", "is_label_conflict")}
     table = pa.table(columns)
@@ -121,21 +129,22 @@ def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:
 
 
 def _reason(row: dict[str, Any], set_name: str) -> str:
-    said = [_SPOILS[flag].format(**row) for flag in row["quality"]]
+    phrases = [_QUALITY_REASONS[flag].format(**row) for flag in row["quality"]]
     if row["is_stray"]:
-        said.append("unlike the rest of the collection")
+        phrases.append("unlike the rest of the collection")
     if row["is_wrong_label"]:
-        said.append(f"looks like {row['suggested_label']}, not {row['label']}")
+        phrases.append(f"looks like {row['suggested_label']}, not {row['label']}")
     if row["is_duplicate"]:
         kind = "an exact copy" if row["is_exact"] else "a copy" if row["width"] else "a likely copy"
-        said.append(f"{kind} of {row['best_id']}" + f" in {row['best_set']}" * (row["best_set"] != set_name))
+        phrases.append(f"{kind} of {row['best_id']}" + f" in {row['best_set']}" * (row["best_set"] != set_name))
     if row["is_leak"] and row["best_set"] == set_name:
-        said.append("has a copy in another set")
+        phrases.append("has a copy in another set")
     if row["is_label_conflict"]:
-        said.append("a copy has another label")
-    return "; ".join(said)
+        phrases.append("a copy has another label")
+    return "; ".join(phrases)
 
 
 def count_findings(table: pa.Table) -> Counter[str]:
+    """Count the images with each kind of finding, and those that were audited and are clean."""
     counts = Counter({name: int(kind.among(table).sum()) for name, kind in KINDS.items()})
     return counts + Counter(audited=len(table), clean=int(np.asarray(table["is_clean"]).sum()))

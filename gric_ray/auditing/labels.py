@@ -1,4 +1,4 @@
-"""How likely a label is to be wrong, given each class's fit to the image and to its name."""
+"""Estimates how likely each label is to be wrong, from how well every class matches the image."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,35 +8,36 @@ from scipy.special import logsumexp
 
 from gric_ray.data.rows import Array
 
-# Without a floor, a few errors pass as well for classes that overlap, and none is flagged.
+# Bounds on the error rate. Without a floor, overlapping classes explain a few errors as well, and none is flagged.
 _ERROR_RATES = (0.04, 0.4)
 
 
 @dataclass(frozen=True)
 class LabelModel:
-    """The true class follows softmax(Σ weight · clue), and at `error_rate` the label is another class instead.
+    """A classifier with label noise, used to find wrong labels.
 
-    The weights are those that explain the given labels best, so names that describe the images badly get none.
+    The true class follows softmax(Σ weight · feature), and with probability `error_rate` the given label is another
+    class. The weights are fitted to the given labels, so class names that describe the images badly get no weight.
     """
 
     weights: Array
     error_rate: float
 
     @classmethod
-    def fit(cls, clues: Array, given: Array) -> Self:
-        """`clues` are (images, classes, kinds), from fits that did not see the image."""
+    def fit(cls, features: Array, given: Array) -> Self:
+        """Fit by maximum likelihood. `features` are (images, classes, kinds), from models that did not see the image."""
         from scipy.optimize import minimize  # slow to import
 
-        if not len(given) or clues.shape[1] < 2:
-            return cls(np.zeros(clues.shape[2]), _ERROR_RATES[0])
-        centred = clues - clues.mean(axis=1, keepdims=True)
+        if not len(given) or features.shape[1] < 2:
+            return cls(np.zeros(features.shape[2]), _ERROR_RATES[0])
+        centred = features - features.mean(axis=1, keepdims=True)
         scales = np.maximum(centred.std(axis=(0, 1)), 1e-9)
         own = (np.arange(len(given)), given)
 
         def loss(parameters: Array) -> float:
             logits, rate = centred @ (parameters[:-1] / scales), parameters[-1]
             right = np.exp(logits[own] - logsumexp(logits, axis=1))
-            likelihood = (1 - rate) * right + rate * (1 - right) / (clues.shape[1] - 1)
+            likelihood = (1 - rate) * right + rate * (1 - right) / (features.shape[1] - 1)
             # Where classes lie far apart, any large weights fit; the first term then prefers the largest.
             return float(-2 * np.log1p(parameters[:-1].sum()) - np.log(likelihood).sum())
 
@@ -45,8 +46,8 @@ class LabelModel:
         return cls(best[:-1] / scales, float(best[-1]))
 
     def log_odds(self, logits: Array, given: Array) -> Array:
-        """That the given label is wrong. With `given` −1 nothing is known of its class, and they are the prior's."""
+        """Return the log-odds that each given label is wrong. An unknown class (−1) gets the prior odds."""
         own, others = np.take_along_axis(logits, given[:, None], 1)[:, 0], logits.copy()
         np.put_along_axis(others, given[:, None], -np.inf, 1)
-        fit_inputs = logsumexp(others, axis=1) - np.log(logits.shape[1] - 1) - own
-        return np.asarray(np.log(self.error_rate / (1 - self.error_rate)) + np.where(given < 0, 0, fit_inputs))
+        log_ratio = logsumexp(others, axis=1) - np.log(logits.shape[1] - 1) - own
+        return np.asarray(np.log(self.error_rate / (1 - self.error_rate)) + np.where(given < 0, 0, log_ratio))

@@ -1,4 +1,4 @@
-"""Bad pictures, judged against the usual picture of their collection."""
+"""Flags blank, dark, overexposed, blurred, tiny and oddly shaped images, relative to the rest of their collection."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,10 @@ FLAGS = ("blank", "dark", "overexposed", "blurred", "tiny", "odd_shape")
 
 
 def _measures(image_stats: Array) -> Array:
-    """(n, flags) positive numbers, each smaller for a worse picture; and last the share of white."""
+    """Compute a positive measure for each of FLAGS, smaller for a worse picture.
+
+    An extra last column holds the share of pixels that are not white, a second test for overexposure.
+    """
     width, height = (np.maximum(image_stats[side], 1).astype(np.float64) for side in ("width", "height"))
     return np.column_stack(
         [
@@ -27,35 +30,39 @@ def _measures(image_stats: Array) -> Array:
 
 
 # For each measure: the share of the collection's median under which it is bad, and the value above which it never is.
-_SHARES = np.array([0.1, 0.3, 0.3, 0.27, 0.3, 0.5, 0.25])
-_ENOUGH = np.array([4, 64, 64, 4, 128, 0.45, 0.25])
-_QUARTILE_SHARE = 0.7  # of the lower quartile, so that a large minority, such as the night shots, is no fault
+_MEDIAN_SHARES = np.array([0.1, 0.3, 0.3, 0.27, 0.3, 0.5, 0.25])
+_ALWAYS_FINE = np.array([4, 64, 64, 4, 128, 0.45, 0.25])
+# A limit is also capped at this share of the lower quartile, so that a large minority, such as night shots, passes.
+_QUARTILE_SHARE = 0.7
 
 
 @dataclass(frozen=True)
 class QualityBaseline:
+    """The limit for each quality measure, below which a picture of this collection is flagged."""
+
     limits: Array
 
     @classmethod
     def of(cls, image_stats: Array) -> Self:
+        """Derive the limits from the image statistics of a sample of the collection."""
         measures = _measures(image_stats[image_stats["width"] > 0])
         if not len(measures):
-            return cls(np.zeros(len(_SHARES)))
+            return cls(np.zeros(len(_MEDIAN_SHARES)))
         quartile, median = np.quantile(measures, [0.25, 0.5], axis=0)
         if len(measures) < 10:  # too few to have a large minority
             quartile = median
-        limits = np.minimum(np.minimum(_SHARES * median, _QUARTILE_SHARE * quartile), _ENOUGH)
-        limits[0] = max(limits[0], 2)  # a flat frame is blank in any company
+        limits = np.minimum(np.minimum(_MEDIAN_SHARES * median, _QUARTILE_SHARE * quartile), _ALWAYS_FINE)
+        limits[0] = max(limits[0], 2)  # a flat frame is blank whatever the rest of the collection is like
         return cls(limits)
 
     def are_unreadable(self, image_stats: Array) -> Array:
-        """The embedding of a blank, dark, overexposed or blurred picture says nothing of its subject."""
+        """Tell which pictures are blank, dark, overexposed or blurred: their embeddings say nothing of the subject."""
         return np.asarray((self.badness(image_stats)[:, :4] > 1).any(axis=1))
 
     def badness(self, image_stats: Array) -> Array:
-        """(n, flags): how many times past its limit each measure is. Over 1 is flagged."""
+        """Return, as (n, flags), the factor by which each measure misses its limit. A value over 1 is flagged."""
         ratios = self.limits / _measures(image_stats) * (image_stats["width"] > 0)[:, None]
         ratios[:, 2] = np.maximum(ratios[:, 2], ratios[:, -1])
-        # Without light or pixels, an edge cannot be sharp.
+        # A blank, dark, overexposed or tiny picture cannot have sharp edges, so it is not also called blurred.
         ratios[(ratios[:, [0, 1, 2, 4]] > 1).any(axis=1), 3] = 0
         return np.asarray(ratios[:, : len(FLAGS)])

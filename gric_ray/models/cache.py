@@ -1,4 +1,4 @@
-"""The per-machine cache of what is slow to derive from a model. All of it can be deleted at any time."""
+"""A per-machine cache for whatever is slow to derive from a model. All of it can be deleted at any time."""
 
 import hashlib
 import os
@@ -25,7 +25,10 @@ def is_cached(kind: str, key: object) -> bool:
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills. Of the processes that ask at once, one builds and the others wait."""
+    """Return the cache folder for a key, calling `build` to fill it the first time.
+
+    If several processes ask at once, one builds it and the others wait.
+    """
     folder = _folder(kind, key)
     try:
         if not folder.exists():
@@ -44,7 +47,7 @@ def _build_once(folder: Path, build: Callable[[Path], object]) -> None:
         if folder.exists():
             return
         unfinished = folder.with_suffix(".unfinished")
-        shutil.rmtree(unfinished, ignore_errors=True)  # of a process that was killed
+        shutil.rmtree(unfinished, ignore_errors=True)  # left by a process that was killed
         try:
             unfinished.mkdir()
             build(unfinished)

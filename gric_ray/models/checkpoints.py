@@ -1,4 +1,4 @@
-"""From a hub name, folder or URL to a local folder of safetensors weights. Pickled weights are never loaded."""
+"""Resolves a hub name, folder or URL to a local folder of safetensors weights. Pickled weights are never loaded."""
 
 import hashlib
 import json
@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 
 ALIASES = {"rn50x4": "timm/resnet50x4_clip.openai"}
 
-_WANTED = (".json", ".safetensors", ".model", ".txt")
+_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".model", ".txt")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files on this machine."""
+
     model: str
     folder: Path
     revision: str | None = None
@@ -33,12 +35,14 @@ class Checkpoint:
 
     @property
     def version(self) -> list[tuple[str, int, int]]:
-        """Changes when any file of the checkpoint does."""
-        found = (path for path in sorted(self.folder.iterdir()) if path.suffix in _WANTED)
+        """The files' paths, sizes and modification times: a cheap cache key that changes when any of them does."""
+        found = (path for path in sorted(self.folder.iterdir()) if path.suffix in _CHECKPOINT_SUFFIXES)
         return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in found]
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the weights, which identifies the model under any name or in any folder."""
+
         def build(folder: Path) -> None:
             digest = hashlib.sha256()
             for path in self.weights:
@@ -55,38 +59,41 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def is_folder(model: str) -> bool:
+    """Tell whether a model name refers to a local folder, rather than to a hub repository or a remote URL."""
     return model.startswith(("/", ".", "~", "file://")) or os.path.exists(model)
 
 
 def fetch(model: str, revision: str | None = None) -> Checkpoint:
+    """Find a model's checkpoint, downloading or copying it to this machine if necessary."""
     if is_folder(model):
         checkpoint = Checkpoint(files.locate(model), Path(files.locate(model)))
         if not checkpoint.folder.is_dir():
             raise InputError(f"no such model folder: {checkpoint.folder}")
     elif "://" in model:
-        checkpoint = Checkpoint(model, _copy(files.locate(model)))
+        checkpoint = Checkpoint(model, _copy_to_cache(files.locate(model)))
     else:
         name = ALIASES.get(model.lower(), model)
-        folder = _downloaded(name, revision) or _download(name, revision)
+        folder = _find_downloaded(name, revision) or _download(name, revision)
         checkpoint = Checkpoint(name, folder, folder.name)
     if not checkpoint.weights:
         raise InputError(f"{model} has no .safetensors weights, and pickled ones are not loaded: use save_pretrained")
     return checkpoint
 
 
-def _copy(url: str) -> Path:
-    wanted = [file for file in every_file(url) if "/" not in file.name and file.name.endswith(_WANTED)]
+def _copy_to_cache(url: str) -> Path:
+    wanted = [file for file in every_file(url) if "/" not in file.name and file.name.endswith(_CHECKPOINT_SUFFIXES)]
     return cached("models", wanted, lambda to: [(to / file.name).write_bytes(files.read(file.url)) for file in wanted])
 
 
-def _downloaded(name: str, revision: str | None) -> Path | None:
-    """The snapshot that an earlier download finished, found without asking the hub."""
-    note = _note(name, revision)
-    folder = Path(note.read_text()) if note.exists() else None
+def _find_downloaded(name: str, revision: str | None) -> Path | None:
+    """Return the snapshot that an earlier download completed, without contacting the hub."""
+    record = _snapshot_record(name, revision)
+    folder = Path(record.read_text()) if record.exists() else None
     return folder if folder and any(folder.glob("*.safetensors")) else None
 
 
-def _note(name: str, revision: str | None) -> Path:
+def _snapshot_record(name: str, revision: str | None) -> Path:
+    """Return the cache file that records where a hub snapshot was downloaded to."""
     return cached("snapshots", (name, revision), lambda _: None) / "folder"
 
 
@@ -94,14 +101,14 @@ def _download(name: str, revision: str | None) -> Path:
     import huggingface_hub as hub
 
     def snapshot(revision: str | None) -> Path:
-        patterns = [f"*{suffix}" for suffix in _WANTED]
+        patterns = [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES]
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
     log.info("Fetching %s", name)
     try:
         folder = snapshot(revision)
         if not any(folder.glob("*.safetensors")):
-            # For older repositories, such as openai/clip-vit-base-patch16, the hub keeps them in a pull request.
+            # Older repositories, such as openai/clip-vit-base-patch16, have safetensors only in a pull request.
             requests = hub.get_repo_discussions(name, author="SFconvertbot", discussion_type="pull_request")
             if conversion := next(iter(requests), None):
                 folder = snapshot(conversion.git_reference)
@@ -112,12 +119,12 @@ def _download(name: str, revision: str | None) -> Path:
             raise InputError(f"the model {name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
         raise InputError(f"unknown model {name}: not a folder, and the hub says: {first_line(error)}") from error
     for key in {revision, folder.name}:
-        files.write(str(_note(name, key)), str(folder).encode())
+        files.write(str(_snapshot_record(name, key)), str(folder).encode())
     return folder
 
 
 def checkpoint_of(spec: EncoderSpec) -> Checkpoint:
-    """On a worker: its own copy of the model, which must be the driver's."""
+    """Fetch the checkpoint for a spec, and check that its weights are the ones that the driver used."""
     checkpoint = fetch(spec.model, spec.revision)
     if checkpoint.fingerprint != spec.fingerprint:
         raise InputError(f"the weights in {spec.model} are no longer those of {spec}")

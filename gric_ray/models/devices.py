@@ -1,4 +1,4 @@
-"""Whether torch can use the GPU that Ray counted."""
+"""Checks whether torch can use the GPU that Ray has detected."""
 
 from gric_ray.errors import first_line
 
@@ -6,7 +6,10 @@ CPU, CUDA, APPLE = "cpu", "cuda", "mps"
 
 
 def usable_gpu() -> tuple[str, str | None]:
-    """The kind of GPU; or the CPU, and why. A kernel is run, since torch also lists a GPU that it has none for."""
+    """Return the GPU's device type and None, or else "cpu" and the reason why the GPU cannot be used.
+
+    It runs a small computation, because torch also lists GPUs that it has no kernels for.
+    """
     import torch
 
     if torch.backends.mps.is_available():

@@ -1,4 +1,4 @@
-"""How a worker is to run a model: small enough to send to it, and free of torch until it is started."""
+"""Chooses and starts the runtime that embeds images on a worker."""
 
 import functools
 import logging
@@ -16,7 +16,7 @@ from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.devices import CPU, usable_gpu
 from gric_ray.models.native.layers import Transformer
 from gric_ray.models.native.loading import read_vision
-from gric_ray.models.native.runtime import NativeRuntime, Patches
+from gric_ray.models.native.runtime import NativeRuntime, Patchifier
 
 if TYPE_CHECKING:
     import torch
@@ -25,15 +25,20 @@ log = logging.getLogger(__name__)
 
 
 class Runtime(Protocol):
+    """A started model that embeds images."""
+
     batch_size: int  # how many images are worth gathering for one call
 
     def __call__(self, images: Sequence[Array]) -> Array:
-        """uint8 (height, width, 3) images to (n, d) float32."""
+        """Map uint8 (height, width, 3) images to (n, d) float32 embeddings."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    """A runtime is imported only when it is chosen: each takes a second or more."""
+    """The settings for running a model, small enough to send to a worker and free of torch until started.
+
+    Each runtime is imported only when it is chosen, because the import takes a second or more.
+    """
 
     spec: EncoderSpec
     threads: int = 1
@@ -42,12 +47,14 @@ class Encoder:
     compile: bool = False
 
     def start(self) -> Runtime:
+        """Load the model into the fastest runtime for this device and precision."""
         runtime = self.start_torch() if self.on_gpu else self._start_on_cpu()
         if self.spec.precision != "fp16":
             return runtime
-        return _Rescued(runtime, replace(self, spec=replace(self.spec, precision="fp32"), compile=False).start)
+        return _Fp32Fallback(runtime, replace(self, spec=replace(self.spec, precision="fp32"), compile=False).start)
 
     def start_torch(self) -> Runtime:
+        """Load the model into PyTorch, which can run any model on any device."""
         from gric_ray.models.backends.torch_runtime import TorchRuntime
         from gric_ray.models.backends.tower import load_tower
 
@@ -56,6 +63,7 @@ class Encoder:
         return TorchRuntime(load_tower(self.spec), device, self.spec.precision, batch_size, compile=self.compile)
 
     def claim_device(self) -> "torch.device":
+        """Set torch's thread count and return the device, falling back to the CPU if the GPU is unusable."""
         import torch
 
         torch.set_num_threads(self.threads)
@@ -80,35 +88,35 @@ class Encoder:
 
     def _start_native(self, tower: Transformer) -> Runtime:
         spec = self.spec
-        patches = Patches(tower, spec.preprocessing)
+        patchify = Patchifier(tower, spec.preprocessing)
         if spec.precision in ("fp16", "bf16"):
             from gric_ray.models.native import kernels
 
             self.claim_device()
-            return NativeRuntime(kernels.in_half(tower, spec.precision), patches)
+            return NativeRuntime(kernels.half_precision_runner(tower, spec.precision), patchify)
         from gric_ray.models.native import onnx_session
 
         if spec.precision == "fp32":
-            return NativeRuntime(onnx_session.in_fp32(tower, self.threads), patches)
+            return NativeRuntime(onnx_session.fp32_runner(tower, self.threads), patchify)
 
         def probes() -> Array:
             from gric_ray.models.probe_images import probe_images
 
-            return np.concatenate([patches(image) for image in probe_images(spec.preprocessing, few=False)])
+            return np.concatenate([patchify(image) for image in probe_images(spec.preprocessing, few=False)])
 
-        rounded = onnx_session.rounded_once(tower, (spec.fingerprint, spec.preprocessing), probes)
-        return NativeRuntime(onnx_session.in_int8(tower, rounded, self.threads), patches)
+        weights = onnx_session.cached_quantised_weights(tower, (spec.fingerprint, spec.preprocessing), probes)
+        return NativeRuntime(onnx_session.int8_runner(tower, weights, self.threads), patchify)
 
 
-class _Rescued:
-    """fp16 ends at 65,504. An image that drives the model past that is embedded again in fp32."""
+class _Fp32Fallback:
+    """Wraps an fp16 runtime, and embeds an image again in fp32 if it overflows fp16's maximum of 65,504."""
 
     def __init__(self, half: Runtime, start_exact: Callable[[], Runtime]) -> None:
         self._half, self._exact, self.batch_size = half, functools.cache(start_exact), half.batch_size
 
     def __call__(self, images: Sequence[Array]) -> Array:
         vectors = self._half(images)
-        if spoiled := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
+        if overflowed := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
             log.warning("fp16 overflows on some images, which are embedded again in fp32; --precision bf16 avoids it.")
-            vectors[spoiled] = self._exact()([images[row] for row in spoiled])
+            vectors[overflowed] = self._exact()([images[row] for row in overflowed])
         return vectors

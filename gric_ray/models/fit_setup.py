@@ -1,4 +1,4 @@
-"""What a model tells a fit: a classifier's head, or the embeddings of the prompts and of the lexicon."""
+"""Prepares the priors that a model contributes to a fit: a classifier's head, or prompt and lexicon embeddings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,15 +15,15 @@ from gric_ray.detection.fitting.priors import Need, Priors, text_head
 from gric_ray.detection.methods import is_used_by
 from gric_ray.detection.training import Fit, fit_detector
 from gric_ray.models.model import Model
-from gric_ray.models.text import IMAGE_DIRECTION, TextCache, shipped_defaults
+from gric_ray.models.text import IMAGE_DIRECTION, TextCache, read_shipped_lexicon
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS, Settings
 
-_LEAST_LIKENESS = 0.4  # another model's embeddings give about 0, and the default's 0.6 or more
+_MIN_DEFAULT_MODEL_COSINE = 0.4  # another model's embeddings give about 0, and the default's 0.6 or more
 
 
 @dataclass(frozen=True)
 class FitSetup:
-    """All that a fit is told apart from the images. The empty one is for embeddings of an unknown model."""
+    """Everything that a fit needs apart from the images. The default is for embeddings from an unknown model."""
 
     spec: EncoderSpec | None = None
     priors: Priors = field(default_factory=Priors)
@@ -31,7 +31,7 @@ class FitSetup:
     lexicon: Lexicon | None = None
 
     def fit(self, rows: Rows, settings: Settings, **options: Any) -> Fit:
-        """The `options` are those of `fit_detector`."""
+        """Fit a detector, and record the model, prompts and lexicon in it. `options` go to `fit_detector`."""
         fit = fit_detector(rows, self.priors, settings, **options)
         detector = replace(fit.detector, encoder=self.spec, prompts=self.prompts, lexicon=self.lexicon)
         return replace(fit, detector=detector)
@@ -45,7 +45,10 @@ def build_fit_setup(
     settings: Settings,
     encode: Callable[..., Array],
 ) -> FitSetup:
-    """`labels` are those of the trusted set. `encode` runs the text tower on whatever is not cached."""
+    """Collect a model's priors, embedding the lexicon's `words` only if a requested detector uses them.
+
+    `labels` are those of the trusted set. `encode` runs the text tower on any texts that are not cached.
+    """
     spec = model.spec
     if model.logit_scale is None:
         names = _head_labels(model.labels, labels)
@@ -70,21 +73,24 @@ def build_fit_setup(
 
 
 def fit_setup_for_unknown_model(embeddings: Array, words: Sequence[str], settings: Settings) -> FitSetup:
-    """For embeddings that name no model. Those that look like the default model's get its lexicon, with no download."""
+    """Prepare a fit for embeddings that do not record their model.
+
+    If they look like the default model's, they get its shipped lexicon, which needs no download.
+    """
     if embeddings.shape[1] != DEFAULT_MODEL_DIMENSIONS or not len(embeddings):
         return FitSetup()
-    known = shipped_defaults()
+    known = read_shipped_lexicon()
     texts = [settings.template.format(name=word) for word in words]
-    likeness = unit(unit(embeddings).mean(axis=0, keepdims=True))[0] @ known[IMAGE_DIRECTION]
-    if likeness < _LEAST_LIKENESS or not texts or not all(map(known.__contains__, texts)):
+    cosine = unit(unit(embeddings).mean(axis=0, keepdims=True))[0] @ known[IMAGE_DIRECTION]
+    if cosine < _MIN_DEFAULT_MODEL_COSINE or not texts or not all(map(known.__contains__, texts)):
         return FitSetup()
     lexicon = unit(np.array([known[text] for text in texts]))
     return FitSetup(priors=Priors(lexicon=lexicon), lexicon=Lexicon(tuple(words), lexicon.astype(np.float16)))
 
 
 def _head_labels(names: tuple[str, ...], labels: set[str]) -> tuple[str, ...]:
-    """The rows of a classifier's head as the trusted set spells them: by name, by ImageNet synset, or by number."""
-    spellings = [names, tuple(map(str, range(len(names))))]
+    """Label a classifier's outputs the way the trusted set does: by name, by number, or by ImageNet synset."""
+    namings = [names, tuple(map(str, range(len(names))))]
     if len(names) == 1000 and names[0].startswith("tench"):
-        spellings.append(tuple(preset("imagenet-1k")))
-    return next((spelling for spelling in spellings if labels <= set(spelling)), names)
+        namings.append(tuple(preset("imagenet-1k")))
+    return next((naming for naming in namings if labels <= set(naming)), names)

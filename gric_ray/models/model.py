@@ -1,4 +1,4 @@
-"""What the driver needs to know about a model. It is cached, so a later run imports neither torch nor transformers."""
+"""Describes a model for the driver. The description is cached, so later runs import neither torch nor transformers."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -13,12 +13,16 @@ from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.models.cache import cached
 from gric_ray.models.checkpoints import Checkpoint, fetch
 
-_LAYOUT = 2
+_CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Model:
-    """An image-text model has a `logit_scale`; a classifier has a `head` and its `labels`; an encoder has neither."""
+    """What the driver knows about a model without loading it.
+
+    An image-text model has a `logit_scale`, a classifier has a `head` and its `labels`, and a plain encoder has
+    neither.
+    """
 
     spec: EncoderSpec
     weight_bytes: int
@@ -29,8 +33,9 @@ class Model:
 
 
 def describe(name: str, revision: str | None = None) -> Model:
+    """Fetch a model by hub name, folder or URL, and return its description."""
     checkpoint = fetch(name, revision)
-    folder = cached("descriptions", (_LAYOUT, checkpoint.version), lambda to: _write_traits(checkpoint, to))
+    folder = cached("descriptions", (_CACHE_VERSION, checkpoint.version), lambda to: _write_properties(checkpoint, to))
     record, head = json.loads((folder / "traits.json").read_text()), folder / "head.safetensors"
     spec = EncoderSpec(
         model=checkpoint.model,
@@ -50,11 +55,11 @@ def describe(name: str, revision: str | None = None) -> Model:
     )
 
 
-def _write_traits(checkpoint: Checkpoint, folder: Path) -> None:
+def _write_properties(checkpoint: Checkpoint, folder: Path) -> None:
     from gric_ray.models.families import family_of
 
     try:
-        record = asdict(family_of(checkpoint.folder).traits())
+        record = asdict(family_of(checkpoint.folder).properties())
     except GricRayError:
         raise
     except Exception as error:  # a bad checkpoint fails anywhere inside the library that reads it

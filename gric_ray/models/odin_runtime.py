@@ -1,4 +1,4 @@
-"""ODIN's pass over the pixels. `detectors/odin.py` has the formula and the settings."""
+"""Computes ODIN's scores, which need gradients through the model. `detection/methods/odin.py` holds its settings."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -15,7 +15,10 @@ from gric_ray.models.encoder import Encoder
 
 
 class OdinRuntime:
-    """Gives scores, as (n, 1). Always in fp32: at temperature 1000, half precision rounds the gradient to zero."""
+    """Maps images to their (n, 1) ODIN scores.
+
+    It always runs in fp32: at temperature 1000, half precision rounds the gradient to zero.
+    """
 
     @classmethod
     def start(cls, encoder: Encoder, method: Method) -> Self:
@@ -28,9 +31,9 @@ class OdinRuntime:
         self._device = device
         self._tower, self._odin, self._unit_length = tower.to(device), odin, unit_length
         self._weight, self._bias = (torch.tensor(a) for a in (odin.head.weight, odin.head.bias))
-        self._visible = torch.ones_like(self._weight[0])
+        self._unmasked = torch.ones_like(self._weight[0])
         if isinstance(method, Masked):
-            self._visible[method.mask.coordinates.tolist()] = 0
+            self._unmasked[method.mask.coordinates.tolist()] = 0
         self.batch_size = 1 if device.type == "cpu" else 16
 
     def __call__(self, images: Sequence[Array]) -> Array:
@@ -38,12 +41,12 @@ class OdinRuntime:
         (gradient,) = torch.autograd.grad(self._log_confidence(pixels).sum(), pixels)
         with torch.no_grad():
             # ε is a share of the full range of grey levels.
-            nudged = pixels + 255 * self._odin.epsilon * gradient.sign()
-            return -self._log_confidence(nudged).exp().float().numpy()[:, None]
+            perturbed = pixels + 255 * self._odin.epsilon * gradient.sign()
+            return -self._log_confidence(perturbed).exp().float().numpy()[:, None]
 
     def _log_confidence(self, pixels: torch.Tensor) -> torch.Tensor:
         # The head runs on the CPU, since Apple's GPUs have no float64.
-        h = self._tower(pixels).cpu().double() * self._visible
+        h = self._tower(pixels).cpu().double() * self._unmasked
         if self._unit_length:
             h = torch.nn.functional.normalize(h)
         logits = (h @ self._weight.T + self._bias) / self._odin.temperature

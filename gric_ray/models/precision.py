@@ -1,4 +1,4 @@
-"""What `--precision auto` means on this processor: bf16 where it is quicker and the model's embeddings survive it."""
+"""Resolves `--precision auto` on a CPU: bf16 if it is faster here and barely changes the embeddings, else fp32."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,21 +9,21 @@ from gric_ray.models import cpu
 from gric_ray.models.cache import cached, is_cached
 from gric_ray.models.encoder import Encoder
 
-LEAST_COSINE = 0.999
+MIN_COSINE = 0.999
 
 
 def is_known(spec: EncoderSpec) -> bool:
-    """If so, `best_on_cpu` answers at once, and loads no model."""
+    """Tell whether `best_on_cpu` can answer at once, without loading the model."""
     return not cpu.has_bf16() or is_cached("precisions", _key(spec))
 
 
 def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
-    """Also returns a note, where a quicker precision is refused."""
+    """Choose between fp32 and bf16. Also returns a note if bf16 is faster but too inaccurate for this model."""
 
     def measure(folder: Path) -> None:
-        from gric_ray.models.native.kernels import quickest_float  # these import torch and scikit-learn
+        from gric_ray.models.native.kernels import fastest_float  # these import torch and scikit-learn
 
-        if quickest_float() == "bf16":
+        if fastest_float() == "bf16":
             from gric_ray.models.probe_images import probe_images
 
             images = probe_images(spec.preprocessing)
@@ -33,11 +33,11 @@ def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
 
     if not cpu.has_bf16() or not (found := cached("precisions", _key(spec), measure) / "cosine").exists():
         return "fp32", None
-    if (cosine := float(found.read_text())) >= LEAST_COSINE:
+    if (cosine := float(found.read_text())) >= MIN_COSINE:
         return "bf16", None
     return (
         "fp32",
-        f"bf16 would be quicker here, but its cosine to fp32 falls to {cosine:.4f} for this model; using fp32.",
+        f"bf16 would be faster here, but its cosine to fp32 falls to {cosine:.4f} for this model; using fp32.",
     )
 
 

@@ -1,4 +1,4 @@
-"""A few real pictures that need no download, for measuring a model."""
+"""Provides a few real images that need no download, for calibrating quantisation and comparing precisions."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,10 @@ from gric_ray.data.rows import Array
 
 
 def probe_images(preprocessing: Preprocessing, *, few: bool = True) -> list[Array]:
-    """scikit-learn's two photos: whole, a detail, and a grey blur. Or also a corner, a pale and a dark view."""
+    """Return preprocessed views of scikit-learn's two sample photos.
+
+    The views are the whole photo, a detail and a grey blur. Unless `few`, a corner, a pale and a dark view are added.
+    """
     return [resize(view, preprocessing) for photo in load_sample_images().images for view in _views(photo, few)]
 
 

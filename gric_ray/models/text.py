@@ -1,4 +1,4 @@
-"""Text embeddings, cached by model."""
+"""Computes text embeddings, and caches them per model."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.columns import embedding_array, vectors_of
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.token_embeddings import Array, unit
 from gric_ray.data.vocabulary.wordnet import DATA
 from gric_ray.io import tables
 from gric_ray.models.cache import cache_folder
@@ -19,43 +19,47 @@ from gric_ray.models.native.loading import read_text
 from gric_ray.settings import DEFAULT_MODEL_DIMENSIONS
 
 _BATCH, _INT8_BATCH = 32, 4
-_FEWEST_FOR_INT8 = 256  # fewer are done before the weights are rounded
+_MIN_TEXTS_FOR_INT8 = 256  # fewer texts take less time in fp32 than quantising the weights does
 IMAGE_DIRECTION = "<image>"  # in the shipped lexicon: the direction that the model's image embeddings share
 
 
 def encode_texts(
     spec: EncoderSpec, texts: Sequence[str], threads: int, *, on_gpu: bool = False, rough: bool = False
 ) -> Array:
-    """Run the text tower. Many `rough` texts take int8 on a CPU, which is several times as quick."""
+    """Run the text tower. If `rough`, many texts are encoded in int8 on a CPU, which is several times faster."""
     import torch
 
     from gric_ray.models.families import family_of
 
     device, folder = Encoder(spec=spec, threads=threads, on_gpu=on_gpu).claim_device(), checkpoint_of(spec).folder
-    family, is_many = family_of(folder), len(texts) >= _FEWEST_FOR_INT8
+    family, is_many = family_of(folder), len(texts) >= _MIN_TEXTS_FOR_INT8
     if rough and is_many and device.type == "cpu" and (native := read_text(folder)):
-        return _in_int8(*native, family.tokenizer()(list(texts)).numpy(), threads)
+        return _encode_in_int8(*native, family.tokenizer()(list(texts)).numpy(), threads)
     tower = family.text_tower(device)
     with torch.inference_mode():
         batches = [tower(list(texts[start : start + _BATCH])) for start in range(0, len(texts), _BATCH)]
         return torch.cat(batches).float().cpu().numpy()
 
 
-def _in_int8(tower: Transformer, rows: Array, tokens: Array, threads: int) -> Array:
-    from gric_ray.models.native.onnx_session import in_int8
-    from gric_ray.models.native.quantisation import rounded
+def _encode_in_int8(tower: Transformer, token_embeddings: Array, tokens: Array, threads: int) -> Array:
+    from gric_ray.models.native.onnx_session import int8_runner
+    from gric_ray.models.native.quantisation import quantise
 
     probes = tokens[:: len(tokens) // _BATCH][:_BATCH]
-    ends = in_int8(tower, rounded(tower, rows[probes]), threads)
-    return ends(rows[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
+    runner = int8_runner(tower, quantise(tower, token_embeddings[probes]), threads)
+    return runner(token_embeddings[tokens[start : start + _INT8_BATCH]] for start in range(0, len(tokens), _INT8_BATCH))
 
 
 def shipped_lexicon(spec: EncoderSpec) -> str:
-    """Encoding the lexicon takes SigLIP minutes on a laptop, so the default model's comes with the package."""
+    """Return the path at which the package would ship this model's lexicon embeddings.
+
+    Only the default model's exist. They are shipped because encoding the lexicon takes SigLIP minutes on a laptop.
+    """
     return str(DATA / f"lexicon-{spec.fingerprint[:16]}.parquet")
 
 
-def shipped_defaults() -> dict[str, Array]:
+def read_shipped_lexicon() -> dict[str, Array]:
+    """Read the default model's lexicon embeddings, by text."""
     table = tables.read_table(str(next(DATA.glob("lexicon-*.parquet"))))
     vectors, _ = vectors_of(table["embedding"].combine_chunks(), DEFAULT_MODEL_DIMENSIONS)
     return dict(zip(table["text"].to_pylist(), vectors, strict=True))

@@ -10,8 +10,8 @@ from gric_ray import Settings
 from gric_ray.auditing import quality
 from gric_ray.auditing.alignment import agreement, signatures
 from gric_ray.auditing.duplicate_groups import members_of
-from gric_ray.auditing.duplicate_pairs import LEAST_AGREEMENT, LINK
-from gric_ray.auditing.ensemble import STRAY_FROM, FoldEnsemble
+from gric_ray.auditing.duplicate_pairs import LINK, MIN_AGREEMENT
+from gric_ray.auditing.ensemble import STRAY_THRESHOLD, FoldEnsemble
 from gric_ray.data.decoding.image_stats import IMAGE_STATS, measure
 from gric_ray.data.rows import Batch, unit
 from gric_ray.data.sources.columns import Columns
@@ -54,7 +54,7 @@ def test_a_copy_agrees_with_its_original_either_way_round_and_with_no_other(seed
     pairs = np.array([(0, copy) for copy in range(2, len(found))])
     for some in (pairs, pairs[:, ::-1]):
         scores, is_edit = agreement(found, some)
-        assert dict(zip(COPIES, is_edit & (scores > LEAST_AGREEMENT), strict=True)) == dict.fromkeys(COPIES, True)
+        assert dict(zip(COPIES, is_edit & (scores > MIN_AGREEMENT), strict=True)) == dict.fromkeys(COPIES, True)
     assert agreement(found, np.column_stack([pairs[:, 0] + 1, pairs[:, 1]]))[0].max() < 0.4
     assert agreement(np.zeros_like(found), pairs)[0].max() == 0
     shots = image_stats([original.crop((0, 0, 150, 120)), original.crop((10, 0, 160, 120))])["thumbnail"]
@@ -111,8 +111,8 @@ def dirty(seed):
 def test_strays_of_one_kind_and_wrong_labels_are_found(seed):
     rows, true_labels = dirty(seed)
     found = FoldEnsemble.fit(rows, Priors(), Settings()).judge(rows)
-    assert (found.stray_scores[400:] > STRAY_FROM).all()
-    assert np.mean(found.stray_scores[16:400] > STRAY_FROM) < 0.05
+    assert (found.stray_scores[400:] > STRAY_THRESHOLD).all()
+    assert np.mean(found.stray_scores[16:400] > STRAY_THRESHOLD) < 0.05
     assert list(np.flatnonzero(found.label_scores[:400] > 0)) == list(range(16))
     assert list(found.suggested[:16]) == list(true_labels)
 
@@ -138,4 +138,4 @@ def test_decisions_move_stray_scores():
             Feedback(rows.features[400:408], rows.features[:0]),
         )
     )
-    assert kept < STRAY_FROM < before < removed
+    assert kept < STRAY_THRESHOLD < before < removed

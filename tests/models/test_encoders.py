@@ -32,7 +32,7 @@ from gric_ray.models.devices import usable_gpu
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
 from gric_ray.models.odin_runtime import OdinRuntime
-from gric_ray.models.patch_runtime import Patches
+from gric_ray.models.patch_runtime import PatchEncoder
 from gric_ray.models.text import encode_texts, text_embeddings
 from tests.support import models
 from tests.support.data import encoded, picture
@@ -260,7 +260,7 @@ def test_images_of_any_shape_embed_as_in_transformers(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["clip", "siglip", "resnet", "vit", "dinov2"])
 def test_every_family_gives_a_grid_of_patches(tmp_path, kind):
     spec = describe(getattr(models, kind)(tmp_path)).spec
-    patches = Patches(Encoder(spec=spec))([np.zeros((32, 32, 3), np.uint8)] * 2)
+    patches = PatchEncoder(Encoder(spec=spec))([np.zeros((32, 32, 3), np.uint8)] * 2)
     assert patches.shape == (2, 4, 4, 32)
 
 

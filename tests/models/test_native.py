@@ -101,7 +101,7 @@ def test_an_int8_record_keeps_its_recipe(clip):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_passing_errors_on_lowers_them_and_cannot_saturate_a_pair_sum(seed):
+def test_gptq_lowers_the_error_and_cannot_saturate_a_pair_sum(seed):
     random = np.random.default_rng(seed)
     weight = torch.tensor(random.standard_t(3, (50, 130)), dtype=torch.float32)
     inputs = torch.tensor(random.normal(size=(500, 20)) @ random.normal(size=(20, 130)), dtype=torch.float32)
@@ -126,7 +126,7 @@ def test_many_words_take_int8_and_never_stand_in_for_a_prompt(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("has_bf16", "quickest", "least", "expected"),
+    ("has_bf16", "fastest", "least", "expected"),
     [
         (False, "bf16", 0.9, "fp32"),
         (True, "fp32", 0.9, "fp32"),
@@ -134,23 +134,21 @@ def test_many_words_take_int8_and_never_stand_in_for_a_prompt(tmp_path):
         (True, "bf16", 1, "fp32"),
     ],
 )
-def test_auto_takes_bf16_where_it_is_quicker_and_close(
-    clip, tmp_path, monkeypatch, has_bf16, quickest, least, expected
-):
+def test_auto_takes_bf16_where_it_is_quicker_and_close(clip, tmp_path, monkeypatch, has_bf16, fastest, least, expected):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(precision, "cpu", type("Fake", (), {"has_bf16": lambda: has_bf16, "key": lambda: 0}))
-    monkeypatch.setattr(kernels, "quickest_float", lambda: quickest)
-    monkeypatch.setattr(precision, "LEAST_COSINE", least)
+    monkeypatch.setattr(kernels, "fastest_float", lambda: fastest)
+    monkeypatch.setattr(precision, "MIN_COSINE", least)
     name, note = precision.best_on_cpu(spec := describe(clip).spec)
     assert (name, bool(note), precision.is_known(spec)) == (expected, least == 1, True)
 
 
 @pytest.mark.parametrize(("cost", "winner"), [(0.5, "second"), (0.9, "first"), (2, "first")])
-def test_a_race_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
+def test_a_benchmark_is_run_once_and_won_only_clearly(monkeypatch, cost, winner):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
     ways = {"first": lambda: now.append(now[-1] + 1), "second": lambda: now.append(now[-1] + cost)}
-    assert cpu.quickest(cost, lambda: ways) == cpu.quickest(cost, dict) == winner
+    assert cpu.fastest(cost, lambda: ways) == cpu.fastest(cost, dict) == winner
 
 
 @pytest.mark.parametrize(

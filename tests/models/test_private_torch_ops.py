@@ -8,7 +8,7 @@ import torch
 
 from gric_ray.models.native import float_steps
 from gric_ray.models.native.layers import Affine
-from gric_ray.models.native.torch_blocks import ACTIVATIONS, NOTHING
+from gric_ray.models.native.torch_blocks import ACTIVATIONS, NO_ACTIVATION
 
 RANDOM = np.random.default_rng(1)
 LAYER = Affine(RANDOM.standard_normal((24, 32), np.float32), RANDOM.standard_normal(24, np.float32))
@@ -36,7 +36,10 @@ def _check_again():
 
 
 def outputs(dtype):
-    return [float_steps.packed_linear(dtype, len(X), LAYER, then)(X) for then in (NOTHING, *ACTIVATIONS.values())]
+    return [
+        float_steps.packed_linear(dtype, len(X), LAYER, post_op)(X)
+        for post_op in (NO_ACTIVATION, *ACTIVATIONS.values())
+    ]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch is built without oneDNN")

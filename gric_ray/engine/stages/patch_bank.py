@@ -53,9 +53,9 @@ def _fit(method: type[PatchMethod], trusted: HeldOut, target: EncodeTarget, enco
 
 
 def _patches(encoder: Encoder, decoder: Decoder, kind: str, items: Sequence[Item]) -> dict[str, Array]:
-    from gric_ray.models.patch_runtime import Patches  # imports torch
+    from gric_ray.models.patch_runtime import PatchEncoder  # imports torch
 
-    patches, readable = Patches(encoder), [item for item in items if not item.problem]
+    patches, readable = PatchEncoder(encoder), [item for item in items if not item.problem]
     contents = zip(readable, SOURCES[kind].read(readable), strict=True)
     found = {
         item.id: patches([decoder(data)])[0].astype(np.float16) for item, data in contents if isinstance(data, bytes)

@@ -1,1 +1,1 @@
-"""Runs any vision model through ONNX Runtime or PyTorch."""
+"""Runs any vision model, through ONNX Runtime or PyTorch."""

@@ -1,9 +1,9 @@
-"""Rewrites the linear layers of an ONNX transformer to int8, with activations quantised image by image.
+"""Quantises the linear layers of an ONNX transformer to int8, with activations quantised image by image.
 
-Plain dynamic quantisation loses too much on vision transformers. These measures win it back:
+Plain dynamic quantisation loses too much accuracy on vision transformers. These measures recover it:
 - the first block's MLP and the layer before it stay in fp32: on SigLIP they cause most of the error;
 - outlier channels of the input are divided down, and the weights multiplied up (SmoothQuant, Xiao et al., 2023);
-- the layer that narrows an MLP, whose tokens differ most in size, scales each token on its own;
+- an MLP's down-projection, whose tokens differ most in size, scales each token on its own;
 - weights use as much of the 8 bits as AVX2's saturating pair sums allow, instead of a flat 7;
 - the mean error of rounding the weights is added back as a bias.
 """
@@ -26,6 +26,7 @@ _DOMAIN = "com.microsoft"
 
 
 def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
+    """Write an int8 version of the ONNX model `source` to `target`."""
     model = onnx.load(source)
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -36,12 +37,12 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
         if node.op_type == "MatMul" and node.input[1] in constants and len(constants[node.input[1]].dims) == 2
     }
     layers = list(shapes)
-    first_mlp_end = next((number for number, layer in enumerate(layers) if _narrows(*shapes[layer])), -1) + 1
+    first_mlp_end = next((number for number, layer in enumerate(layers) if _is_down_projection(*shapes[layer])), -1) + 1
     del layers[max(first_mlp_end - 3, 0) : first_mlp_end]
     inputs = sorted({node.input[0] for node in graph.node if node.output[0] in layers})
     if not inputs:
         raise InputError("int8 is for transformer models, and this one has no linear layers; use --precision fp32")
-    seen = _activations(source, target, inputs, preprocessing)
+    statistics = _activation_statistics(source, target, inputs, preprocessing)
 
     readers = Counter(name for node in graph.node for name in node.input)
     biases = {
@@ -49,7 +50,7 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
         for node in graph.node
         if node.op_type == "Add" and node.input[0] in layers and readers[node.input[0]] == 1
         if node.input[1] in constants and constants[node.input[1]].dims == shapes[node.input[0]][1:]
-        if not _narrows(*shapes[node.input[0]])
+        if not _is_down_projection(*shapes[node.input[0]])
     }
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
@@ -57,7 +58,7 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
             weight, bias = numpy_helper.to_array(constants[node.input[1]]), np.zeros(shapes[out][1], np.float32)
             if add := biases.get(out):  # folded into the int8 kernel
                 out, bias = add.output[0], numpy_helper.to_array(constants[add.input[1]])
-            nodes += _int8_layer(graph, node.input[0], out, weight, bias, *seen[node.input[0]])
+            nodes += _int8_layer(graph, node.input[0], out, weight, bias, *statistics[node.input[0]])
         elif not (node.op_type == "Add" and node.input[0] in biases):
             nodes.append(node)
     used = {name for node in nodes for name in node.input}
@@ -67,12 +68,14 @@ def quantise(source: Path, target: Path, preprocessing: Preprocessing) -> None:
     onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
-def _narrows(inputs: int, outputs: int) -> bool:
+def _is_down_projection(inputs: int, outputs: int) -> bool:
     return inputs >= 2 * outputs
 
 
-def _activations(source: Path, beside: Path, names: list[str], recipe: Preprocessing) -> dict[str, tuple[Array, Array]]:
-    """For each tensor, every channel's mean and typical size over the probe images."""
+def _activation_statistics(
+    source: Path, beside: Path, names: list[str], preprocessing: Preprocessing
+) -> dict[str, tuple[Array, Array]]:
+    """Run the probe images, and return the per-channel mean and typical magnitude of each named tensor."""
     model = onnx.load(source)
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     tapped = beside.with_name("tapped.onnx")
@@ -80,32 +83,34 @@ def _activations(source: Path, beside: Path, names: list[str], recipe: Preproces
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(tapped, options, ["CPUExecutionProvider"])
-    runs = [session.run(names, {"pixels": image[None]}) for image in probe_images(recipe)]
+    runs = [session.run(names, {"pixels": image[None]}) for image in probe_images(preprocessing)]
     for path in beside.parent.glob("tapped.*"):
         path.unlink()
-    seen = {}
+    statistics = {}
     for name, outputs in zip(names, zip(*runs, strict=True), strict=True):
         tokens = np.concatenate([output.reshape(-1, output.shape[-1]) for output in outputs])
         peak, rms = np.abs(tokens).max(axis=0), np.sqrt((tokens**2).mean(axis=0))
-        seen[name] = tokens.mean(axis=0), np.sqrt(np.maximum(peak, 1e-3) * np.maximum(rms, 1e-3))
-    return seen
+        statistics[name] = tokens.mean(axis=0), np.sqrt(np.maximum(peak, 1e-3) * np.maximum(rms, 1e-3))
+    return statistics
 
 
 def round_weights(weight: Array) -> tuple[Array, Array]:
-    """(inputs, outputs) weights as int8, and a scale for each output.
+    """Quantise (inputs, outputs) weights to int8. Returns the integers, and a scale for each output.
 
-    AVX2 adds the products of two neighbouring inputs (up to 255 each) in 16 bits, so two neighbouring
-    weights of one sign must not sum past 128.
+    AVX2 adds the products of two neighbouring inputs (up to 255 each) in 16 bits, so two neighbouring weights of one
+    sign must not sum past 128.
     """
     pairs = np.pad(weight, ((0, len(weight) % 2), (0, 0))).reshape(-1, 2, weight.shape[1])
-    reach = np.maximum(np.maximum(pairs, 0).sum(axis=1), np.maximum(-pairs, 0).sum(axis=1)).max(axis=0)
-    scale = np.maximum(reach / 127, 1e-12).astype(np.float32)
+    largest_pair_sum = np.maximum(np.maximum(pairs, 0).sum(axis=1), np.maximum(-pairs, 0).sum(axis=1)).max(axis=0)
+    scale = np.maximum(largest_pair_sum / 127, 1e-12).astype(np.float32)
     return np.round(weight / scale).astype(np.int8), scale
 
 
 def _int8_layer(
     graph: onnx.GraphProto, source: str, out: str, weight: Array, bias: Array, mean: Array, size: Array
 ) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes that replace one linear layer. `mean` and `size` describe its input channels."""
+
     def constant(name: str, value: Array) -> str:
         graph.initializer.append(numpy_helper.from_array(value, f"{out}.{name}"))
         return f"{out}.{name}"
@@ -116,7 +121,7 @@ def _int8_layer(
     operands = [constant("weight", integers), constant("scale", scale)]
     yield helper.make_node("Mul", [source, constant("smoothing", 1 / smoothing)], [f"{out}.x"])
 
-    if not _narrows(*weight.shape):
+    if not _is_down_projection(*weight.shape):
         offset = constant("bias", (bias + (mean / smoothing) @ (smoothed - integers * scale)).astype(np.float32))
         yield helper.make_node("DynamicQuantizeMatMul", [f"{out}.x", *operands, "", offset], [out], domain=_DOMAIN)
         return

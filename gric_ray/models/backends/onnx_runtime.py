@@ -1,4 +1,4 @@
-"""Any vision tower in ONNX Runtime, for those that are not plain. It is converted once a machine, and cached."""
+"""Runs vision towers that `models/native` does not support in ONNX Runtime. Each is converted once per machine."""
 
 import logging
 import warnings
@@ -15,14 +15,17 @@ from gric_ray.models.cache import cached
 
 log = logging.getLogger(__name__)
 
-_MODEL, _REFUSED = "model.onnx", "refused.txt"
+_MODEL, _EXPORT_ERROR = "model.onnx", "refused.txt"
 _RECIPE = 1
 
 
 class OnnxRuntime:
-    """One image a call: as fast as any batch on a CPU, and no image's embedding depends on its neighbours."""
+    """Embeds images with an ONNX model, one at a time.
 
-    batch_size = 16  # gathered only so that the work around the model is done less often
+    On a CPU that is as fast as any batch, and no image's embedding depends on the others in its batch.
+    """
+
+    batch_size = 16  # batching only spreads the overhead around the model
 
     def __init__(self, path: Path, threads: int) -> None:
         options = onnxruntime.SessionOptions()
@@ -34,11 +37,14 @@ class OnnxRuntime:
 
 
 def start(spec: EncoderSpec, threads: int) -> OnnxRuntime | None:
-    """None for an fp32 model that does not convert; PyTorch runs that."""
+    """Start the model in ONNX Runtime, converting it first if it is not cached.
+
+    Returns None for an fp32 model that does not convert, so that the caller can fall back to PyTorch.
+    """
     key = (_RECIPE, spec.fingerprint, spec.preprocessing)
     folder = cached("onnx-fp32", key, lambda to: _export(spec, to))
-    if (folder / _REFUSED).exists():
-        why = (folder / _REFUSED).read_text()
+    if (folder / _EXPORT_ERROR).exists():
+        why = (folder / _EXPORT_ERROR).read_text()
         if spec.precision == "int8":
             raise InputError(f"int8 needs a model that converts to ONNX: {why}")
         log.warning("The model does not convert to ONNX (%s), so PyTorch runs it, which is slower.", why)
@@ -52,6 +58,7 @@ def start(spec: EncoderSpec, threads: int) -> OnnxRuntime | None:
 
 
 def _export(spec: EncoderSpec, folder: Path) -> None:
+    """Convert the model to ONNX and check its output. On failure, the reason is written to the folder instead."""
     import torch
 
     from gric_ray.models.backends.tower import load_tower
@@ -68,5 +75,5 @@ def _export(spec: EncoderSpec, folder: Path) -> None:
             raise ValueError("the converted model gives other embeddings")
     except (OSError, MemoryError):
         raise
-    except Exception as error:  # the exporter has no one error for what it does not support
-        (folder / _REFUSED).write_text(first_line(error))
+    except Exception as error:  # the exporter has no common exception for what it does not support
+        (folder / _EXPORT_ERROR).write_text(first_line(error))

@@ -1,4 +1,4 @@
-"""The vision tower in PyTorch: the GPU path, and whatever else has no quicker way."""
+"""Runs a vision tower in PyTorch, on GPUs and for any model that has no faster CPU backend."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,13 +14,16 @@ log = logging.getLogger(__name__)
 
 
 class TorchRuntime:
-    """On a GPU nothing waits until the last batch of a call: the next one is copied while this one computes."""
+    """Embeds images in batches, halving the batch size whenever the GPU runs out of memory.
+
+    On CUDA it synchronises only after the last batch of a call, so each batch is copied while the previous one runs.
+    """
 
     def __init__(
         self, tower: Tower, device: torch.device, precision: str, batch_size: int, *, compile: bool = False
     ) -> None:
         if precision == "fp16":
-            tower.halve()
+            tower.to_fp16()
         if precision == "fp32":
             torch.backends.cudnn.allow_tf32 = False
         self._forward: Callable[[torch.Tensor], torch.Tensor] = tower.to(device)
@@ -28,23 +31,23 @@ class TorchRuntime:
             self._forward = torch.compile(tower, dynamic=False)
         self._device, self._bf16, self._fixed_shape = device, precision == "bf16", compile
         self._preprocessing = tower.preprocessing
-        self._copies = torch.cuda.Stream() if device.type == "cuda" else None
+        self._copy_stream = torch.cuda.Stream() if device.type == "cuda" else None
         self._step = batch_size
-        self.batch_size = batch_size * (4 if self._copies else 1)
+        self.batch_size = batch_size * (4 if self._copy_stream else 1)
 
     def __call__(self, images: Sequence[Array]) -> Array:
         while True:
             try:
                 return self._embed(images)
             except RuntimeError as error:
-                # For Apple's GPUs, torch has only the words.
+                # For Apple's GPUs, torch raises a plain RuntimeError that only the message identifies.
                 if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
                     raise
                 if self._step == 1:
                     raise InputError("the GPU has too little memory for one image; raise --gpus-per-actor") from None
             # Outside the handler, whose traceback would keep the failed batch's memory.
             self._step //= 2
-            log.warning("A GPU ran out of memory, and goes on with batches of %s (--batch-size).", self._step)
+            log.warning("A GPU ran out of memory, and continues with batches of %s (--batch-size).", self._step)
             (torch.mps if self._device.type == "mps" else torch.cuda).empty_cache()
 
     def _embed(self, images: Sequence[Array]) -> Array:
@@ -57,25 +60,26 @@ class TorchRuntime:
             return torch.cat(outputs).cpu().numpy()
 
     def _upload(self, images: Sequence[Array]) -> torch.Tensor:
-        """A compiled model gets full batches only, padded with whatever the buffer held."""
+        """Copy a batch to the device. A compiled model gets full batches only, padded with whatever the buffer held."""
         shape = (self._step if self._fixed_shape else len(images), *self._preprocessing.crop, 3)
         # torch reuses pinned blocks, and only after the copies from them are done.
-        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self._copies is not None)
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self._copy_stream is not None)
         rows = staged.numpy()
         for row, image in enumerate(images):
             if image.ndim == 3:
                 np.copyto(rows[row], image)
-        if self._copies is None:
+        if self._copy_stream is None:
             return self._on_device(staged, images)
         compute = torch.cuda.current_stream()
-        with torch.cuda.stream(self._copies):
+        with torch.cuda.stream(self._copy_stream):
             pixels = self._on_device(staged, images)
-        compute.wait_stream(self._copies)
+        compute.wait_stream(self._copy_stream)
         pixels.record_stream(compute)
         return pixels
 
     def _on_device(self, staged: torch.Tensor, images: Sequence[Array]) -> torch.Tensor:
-        pixels = staged.to(self._device, non_blocking=self._copies is not None)
+        """Move staged pixels to the device, and decode there any images that are still JPEG bytes."""
+        pixels = staged.to(self._device, non_blocking=self._copy_stream is not None)
         if jpegs := [row for row, image in enumerate(images) if image.ndim == 1]:
             from gric_ray.data.decoding.gpu import decode_jpegs
 

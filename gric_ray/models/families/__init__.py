@@ -1,4 +1,4 @@
-"""Kinds of checkpoint. A new one is a `Family` in this folder and a line in `FAMILIES`."""
+"""The supported kinds of checkpoint. To add one, write a `Family` in this folder and list it in `FAMILIES`."""
 
 from pathlib import Path
 
@@ -15,9 +15,10 @@ FAMILIES: tuple[type[Family], ...] = (OpenClip, Classifier, ImageText, VisionOnl
 
 
 def family_of(folder: Path) -> Family:
+    """Return the first family that can load the checkpoint in a folder."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for family in FAMILIES:
-        if family.reads(folder):
+        if family.can_load(folder):
             return family(folder)
     raise InputError(f"{folder} is not a CLIP, SigLIP, open_clip, image-encoder or image-classification checkpoint")

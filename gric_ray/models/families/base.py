@@ -1,4 +1,4 @@
-"""What the rest of the program needs from a kind of checkpoint."""
+"""The interface that every kind of checkpoint implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,8 +14,8 @@ TextTower = Callable[[list[str]], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Traits:
-    """What a checkpoint says of itself. `describe` caches it, and makes a `Model` of it."""
+class ModelProperties:
+    """The properties read from a checkpoint. `describe` caches them, and builds a `Model` from them."""
 
     preprocessing: Preprocessing
     dimensions: int
@@ -26,26 +26,32 @@ class Traits:
 
 
 class Family(ABC):
+    """Loads one kind of checkpoint from a folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @staticmethod
     @abstractmethod
-    def reads(folder: Path) -> bool: ...
+    def can_load(folder: Path) -> bool:
+        """Tell whether the folder holds a checkpoint of this kind."""
 
     @abstractmethod
-    def traits(self) -> Traits: ...
+    def properties(self) -> ModelProperties:
+        """Read the model's preprocessing, embedding size and head."""
 
     @abstractmethod
     def vision_tower(self) -> torch.nn.Module:
-        """In fp32: normalised (n, 3, height, width) pixels to (n, d) embeddings."""
+        """Load the fp32 module that maps normalised (n, 3, height, width) pixels to (n, d) embeddings."""
 
     def patch_tower(self) -> torch.nn.Module:
-        """Like the vision tower, to (n, rows, columns, d) features."""
+        """Load the fp32 module that maps the same pixels to (n, rows, columns, d) patch features."""
         raise NotImplementedError(f"{type(self).__name__} gives no patch features")
 
     def tokenizer(self) -> Callable[[list[str]], torch.Tensor]:
+        """Load the function that maps texts to token ids."""
         raise NotImplementedError(f"{type(self).__name__} has no tokenizer of its own")
 
     def text_tower(self, device: torch.device) -> TextTower:
+        """Load the function that maps texts to (n, d) embeddings."""
         raise NotImplementedError(f"{type(self).__name__} has no text tower")

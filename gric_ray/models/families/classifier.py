@@ -1,4 +1,4 @@
-"""Image classifiers, through transformers. The embedding is the input of the last linear layer."""
+"""Loads image classifiers through transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,25 @@ from gric_ray.detection.fitting.priors import Head
 from gric_ray.errors import InputError
 from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, Traits
+from gric_ray.models.families.base import Family, ModelProperties
 
 
 class Classifier(Family):
+    """An image classifier. Its embedding is the input of the last linear layer, and that layer is its head."""
+
     @staticmethod
-    def reads(folder: Path) -> bool:
+    def can_load(folder: Path) -> bool:
         architectures = read_config(folder / "config.json").get("architectures") or []
         return any(name.endswith("ForImageClassification") for name in architectures)
 
-    def traits(self) -> Traits:
+    def properties(self) -> ModelProperties:
         model, _, layer = self._load()
         weight = layer.weight.detach().double().numpy()
         bias = np.zeros(len(weight)) if layer.bias is None else layer.bias.detach().double().numpy()
         labels = tuple(str(model.config.id2label[row]) for row in range(len(weight)))
-        return Traits(pretrained.preprocessing(self.folder), layer.in_features, head=Head(weight, bias), labels=labels)
+        return ModelProperties(
+            pretrained.preprocessing(self.folder), layer.in_features, head=Head(weight, bias), labels=labels
+        )
 
     def vision_tower(self) -> torch.nn.Module:
         model, name, _ = self._load()

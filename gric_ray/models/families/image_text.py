@@ -1,4 +1,4 @@
-"""CLIP, SigLIP and SigLIP 2, through transformers."""
+"""Loads CLIP, SigLIP and SigLIP 2 through transformers."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,20 +10,24 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from gric_ray.data.decoding.preprocessing import SHAPE_BASE, Preprocessing
 from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, TextTower, Traits
+from gric_ray.models.families.base import Family, ModelProperties, TextTower
 
 
 class ImageText(Family):
+    """A contrastive model with an image tower and a text tower."""
+
     @staticmethod
-    def reads(folder: Path) -> bool:
+    def can_load(folder: Path) -> bool:
         return read_config(folder / "config.json").get("model_type") in ("clip", "siglip", "siglip2")
 
-    def traits(self) -> Traits:
+    def properties(self) -> ModelProperties:
         model = pretrained.load(AutoModel, self.folder)
         config = model.config
         dimensions = config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size
         recipe = pretrained.preprocessing(self.folder)
-        return Traits(recipe, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=not recipe.patch)
+        return ModelProperties(
+            recipe, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=not recipe.patch
+        )
 
     def vision_tower(self) -> torch.nn.Module:
         model = pretrained.load(AutoModel, self.folder)
@@ -59,7 +63,10 @@ class _ImageFeatures(torch.nn.Module):
 
 
 class _FlexibleFeatures(_ImageFeatures):
-    """Takes the patches, and the shape of their grid, as `decoding/resize.py` packs them."""
+    """Embeds images with a variable-resolution (NaFlex) SigLIP 2.
+
+    It takes the patches, and the shape of their grid, as `data/decoding/resize.py` packs them.
+    """
 
     def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
         super().__init__(model)

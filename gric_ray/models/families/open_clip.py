@@ -1,4 +1,4 @@
-"""open_clip checkpoints, such as OpenAI's RN50x4. Needs the open-clip extra."""
+"""Loads open_clip checkpoints, such as OpenAI's RN50x4. Needs the open-clip extra."""
 
 from pathlib import Path
 from typing import Any
@@ -9,33 +9,35 @@ from PIL import Image
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.errors import InputError, first_line
 from gric_ray.models.checkpoints import read_config
-from gric_ray.models.families.base import Family, TextTower, Traits
+from gric_ray.models.families.base import Family, ModelProperties, TextTower
 
 
 class OpenClip(Family):
+    """An image-text model in open_clip's format."""
+
     @staticmethod
-    def reads(folder: Path) -> bool:
+    def can_load(folder: Path) -> bool:
         has_weights = (folder / "open_clip_model.safetensors").exists()
         return has_weights and read_config(folder / "config.json").get("model_type") is None
 
-    def traits(self) -> Traits:
+    def properties(self) -> ModelProperties:
         model = self._load()
-        recipe = model.visual.preprocess_cfg
-        height, width = (recipe["size"],) * 2 if isinstance(recipe["size"], int) else recipe["size"]
-        squashes = recipe["resize_mode"] == "squash"
-        if not squashes and (recipe["resize_mode"] != "shortest" or height != width):
-            raise InputError(f"the preprocessing of {self.folder} is more than resize and crop")
+        config = model.visual.preprocess_cfg
+        height, width = (config["size"],) * 2 if isinstance(config["size"], int) else config["size"]
+        squashes = config["resize_mode"] == "squash"
+        if not squashes and (config["resize_mode"] != "shortest" or height != width):
+            raise InputError(f"the preprocessing of {self.folder} is not supported: it does more than resize and crop")
         preprocessing = Preprocessing(
             size=(height, width) if squashes else None,
             shortest_edge=None if squashes else height,
             crop=(height, width),
             rounds_crop=True,
-            resample=Image.Resampling["BILINEAR" if recipe["interpolation"] == "bilinear" else "BICUBIC"].value,
-            mean=tuple(255 * value for value in recipe["mean"]),
-            std=tuple(255 * value for value in recipe["std"]),
+            resample=Image.Resampling["BILINEAR" if config["interpolation"] == "bilinear" else "BICUBIC"].value,
+            mean=tuple(255 * value for value in config["mean"]),
+            std=tuple(255 * value for value in config["std"]),
         )
         dimensions = read_config(self.folder / "open_clip_config.json")["model_cfg"]["embed_dim"]
-        return Traits(preprocessing, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=False)
+        return ModelProperties(preprocessing, dimensions, logit_scale=model.logit_scale.exp().item(), has_patches=False)
 
     def vision_tower(self) -> torch.nn.Module:
         return self._load().visual

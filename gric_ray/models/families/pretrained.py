@@ -1,4 +1,4 @@
-"""What transformers checkpoints share: loading, and reading the image processor's recipe."""
+"""Helpers shared by the transformers families, for loading a model and reading its preprocessing."""
 
 import math
 from pathlib import Path
@@ -15,18 +15,19 @@ from gric_ray.errors import InputError
 
 
 def load(auto_class: Any, folder: Path, *, unused: tuple[str, ...] = ()) -> Any:
+    """Load a model in fp32, and refuse it if any weights are missing other than those named in `unused`."""
     model, info = auto_class.from_pretrained(
         folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
-    spare = ("num_batches_tracked", *unused)
+    ignorable = ("num_batches_tracked", *unused)
     # transformers fills missing weights with random numbers, which would give scores that look fine.
-    if missing := sorted(key for key in info["missing_keys"] if not any(map(key.__contains__, spare))):
+    if missing := sorted(key for key in info["missing_keys"] if not any(map(key.__contains__, ignorable))):
         raise InputError(f"{folder} lacks {len(missing)} of its model's weights, such as {missing[0]}")
     return model.eval()
 
 
 class PatchGrid(torch.nn.Module):
-    """The last hidden state of a backbone, without the class and register tokens in front."""
+    """Returns a backbone's last hidden state as a grid of patches, without the class and register tokens."""
 
     def __init__(self, backbone: Any) -> None:
         super().__init__()
@@ -41,6 +42,7 @@ class PatchGrid(torch.nn.Module):
 
 
 def preprocessing(folder: Path) -> Preprocessing:
+    """Translate a checkpoint's image processor to a `Preprocessing`, or refuse one that cannot be reproduced."""
     processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     sizes: Any = processor.size or {}
     patch = None
@@ -65,12 +67,16 @@ def preprocessing(folder: Path) -> Preprocessing:
         mean=tuple(np.broadcast_to(np.multiply(mean, levels), 3).round(6).tolist()),
         std=tuple(np.broadcast_to(np.multiply(std, levels), 3).round(6).tolist()),
     )
-    if None in crop or not _agrees(recipe, processor):
-        raise InputError(f"the preprocessing of {folder} ({type(processor).__name__}) is more than resize and crop")
+    if None in crop or not _matches_processor(recipe, processor):
+        raise InputError(
+            f"the preprocessing of {folder} ({type(processor).__name__}) is not supported: "
+            "it does more than resize and crop"
+        )
     return recipe
 
 
-def _agrees(recipe: Preprocessing, processor: Any) -> bool:
+def _matches_processor(recipe: Preprocessing, processor: Any) -> bool:
+    """Check on a noise image that our preprocessing gives the same pixels as the image processor."""
     noise = Image.fromarray(np.random.default_rng(0).integers(64, 192, (301, 437, 3), dtype=np.uint8))
     given, ours = processor(noise), resize(noise, recipe)
     theirs = np.asarray(given["pixel_values"][0])

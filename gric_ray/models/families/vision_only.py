@@ -1,4 +1,4 @@
-"""Encoders with neither text nor a head, such as DINOv2, through transformers."""
+"""Loads image encoders such as DINOv2 through transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,24 @@ from transformers import AutoModel
 from gric_ray.errors import InputError
 from gric_ray.models.checkpoints import read_config
 from gric_ray.models.families import pretrained
-from gric_ray.models.families.base import Family, Traits
+from gric_ray.models.families.base import Family, ModelProperties
 
 # transformers gives some encoders a dense layer on the class token that their checkpoints never trained.
 _UNTRAINED = "pooler.dense"
 
 
 class VisionOnly(Family):
+    """An image encoder with neither a text tower nor a classification head."""
+
     @staticmethod
-    def reads(folder: Path) -> bool:
+    def can_load(folder: Path) -> bool:
         config = read_config(folder / "config.json")
         return "model_type" in config and "num_channels" in config
 
-    def traits(self) -> Traits:
+    def properties(self) -> ModelProperties:
         recipe = pretrained.preprocessing(self.folder)
         with torch.inference_mode():
-            return Traits(recipe, self.vision_tower()(torch.zeros(1, 3, *recipe.crop)).shape[1])
+            return ModelProperties(recipe, self.vision_tower()(torch.zeros(1, 3, *recipe.crop)).shape[1])
 
     def vision_tower(self) -> torch.nn.Module:
         return _Pooled(self._load())
@@ -40,6 +42,8 @@ class VisionOnly(Family):
 
 
 class _Pooled(torch.nn.Module):
+    """Returns the model's pooled output, or its class token if it has no trained pooler."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

@@ -1,1 +1,1 @@
-"""CLIP's and SigLIP's towers as plain arrays, and the fastest ways to run them on a CPU. Imports no transformers."""
+"""Our own implementation of CLIP's and SigLIP's towers, for speed on a CPU. Imports no transformers."""

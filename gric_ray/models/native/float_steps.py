@@ -1,4 +1,4 @@
-"""A block's steps in floating point: on oneDNN's kernels, or any precision's rounding on fp32 arithmetic."""
+"""Runs a transformer block in floating point, on oneDNN's kernels or by emulating a precision in fp32."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from gric_ray.errors import first_line
 from gric_ray.models.native.layers import Affine, Block, Shape
-from gric_ray.models.native.torch_blocks import ACTIVATIONS, NOTHING, arranged
+from gric_ray.models.native.torch_blocks import ACTIVATIONS, NO_ACTIVATION, fold_scales
 
 log = logging.getLogger(__name__)
 
@@ -20,36 +20,42 @@ MakeLinear = Callable[[Affine, tuple[str, str]], Linear]
 
 
 class FloatSteps:
+    """The `BlockSteps` of one block, with linear layers made by the `linear` factory."""
+
     def __init__(self, block: Block, shape: Shape, linear: MakeLinear) -> None:
-        block = arranged(block, shape)
-        self._attention_norm, self._mlp_norm = _norm(block.attention_norm, shape), _norm(block.mlp_norm, shape)
-        self._project, self._out = linear(side_by_side(block), NOTHING), linear(block.out, NOTHING)
-        self._up, self._down = linear(block.up, ACTIVATIONS[shape.activation]), linear(block.down, NOTHING)
+        block = fold_scales(block, shape)
+        self._attention_norm, self._mlp_norm = (
+            _layer_norm(block.attention_norm, shape),
+            _layer_norm(block.mlp_norm, shape),
+        )
+        self._project, self._out = linear(fused_qkv(block), NO_ACTIVATION), linear(block.out, NO_ACTIVATION)
+        self._up, self._down = linear(block.up, ACTIVATIONS[shape.activation]), linear(block.down, NO_ACTIVATION)
 
     def project(self, x: Tensor) -> Tensor:
         return self._project(self._attention_norm(x))
 
-    def add_attention(self, x: Tensor, mixed: Tensor) -> None:
-        x += self._out(mixed)
+    def add_attention(self, x: Tensor, attended: Tensor) -> None:
+        x += self._out(attended)
 
     def add_mlp(self, x: Tensor) -> None:
         x += self._down(self._up(self._mlp_norm(x)))
 
 
-def side_by_side(block: Block) -> Affine:
+def fused_qkv(block: Block) -> Affine:
+    """Concatenate a block's query, key and value layers into one."""
     layers = (block.query, block.key, block.value)
     return Affine(np.concatenate([layer.weight for layer in layers]), np.concatenate([layer.bias for layer in layers]))
 
 
-def packed_linear(dtype: torch.dtype, rows: int, layer: Affine, then: tuple[str, str]) -> Linear:
+def packed_linear(dtype: torch.dtype, rows: int, layer: Affine, post_op: tuple[str, str]) -> Linear:
     """Build a linear layer on oneDNN's kernels, with the activation fused in.
 
     The weights are repacked once, for inputs of `rows` rows, instead of at every call. That takes private torch
     operators; where they do not work, public ones give the same result at the speed of fp32.
     """
     if _private_ops_work(dtype):
-        return _onednn_linear(dtype, rows, layer, then)
-    emulated = rounded_linear(dtype, layer, then)
+        return _onednn_linear(dtype, rows, layer, post_op)
+    emulated = emulated_linear(dtype, layer, post_op)
     return lambda x: emulated(x).to(dtype)
 
 
@@ -59,8 +65,11 @@ def _private_ops_work(dtype: torch.dtype) -> bool:
     values = np.random.default_rng(0).standard_normal((3, 16, 16), np.float32)
     layer, x = Affine(values[0], values[1, 0]), torch.from_numpy(values[2])
     try:
-        for then in (NOTHING, *ACTIVATIONS.values()):
-            found, expected = _onednn_linear(dtype, len(x), layer, then)(x), rounded_linear(dtype, layer, then)(x)
+        for post_op in (NO_ACTIVATION, *ACTIVATIONS.values()):
+            found, expected = (
+                _onednn_linear(dtype, len(x), layer, post_op)(x),
+                emulated_linear(dtype, layer, post_op)(x),
+            )
             if not torch.allclose(found.float(), expected, rtol=0.02, atol=0.02):
                 raise ValueError("they give wrong results")
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -69,17 +78,23 @@ def _private_ops_work(dtype: torch.dtype) -> bool:
     return True
 
 
-def _onednn_linear(dtype: torch.dtype, rows: int, layer: Affine, then: tuple[str, str]) -> Linear:
+def _onednn_linear(dtype: torch.dtype, rows: int, layer: Affine, post_op: tuple[str, str]) -> Linear:
     weight = torch.ops.mkldnn._reorder_linear_weight(torch.from_numpy(layer.weight).to(dtype), rows)
     bias, product = torch.from_numpy(layer.bias).to(dtype), torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x.to(dtype), weight, bias, then[0], [], then[1])
+    return lambda x: product(x.to(dtype), weight, bias, post_op[0], [], post_op[1])
 
 
-def rounded_linear(dtype: torch.dtype, layer: Affine, then: tuple[str, str]) -> Linear:
-    """What hardware for `dtype` would give, at the speed of fp32. torch's own fallback is many times slower."""
+def emulated_linear(dtype: torch.dtype, layer: Affine, post_op: tuple[str, str]) -> Linear:
+    """Build a linear layer that rounds as hardware for `dtype` would, but computes in fp32.
+
+    torch's own fallback for a precision that the processor lacks is many times slower.
+    """
     weight, bias = (torch.from_numpy(array).to(dtype).float() for array in (layer.weight, layer.bias))
-    activations: dict[str, Linear] = {"gelu": partial(functional.gelu, approximate=then[1]), "swish": functional.silu}
-    activation = activations.get(then[0])
+    activations: dict[str, Linear] = {
+        "gelu": partial(functional.gelu, approximate=post_op[1]),
+        "swish": functional.silu,
+    }
+    activation = activations.get(post_op[0])
 
     def linear(x: Tensor) -> Tensor:
         y = functional.linear(x.to(dtype).float(), weight, bias)
@@ -88,6 +103,6 @@ def rounded_linear(dtype: torch.dtype, layer: Affine, then: tuple[str, str]) -> 
     return linear
 
 
-def _norm(norm: Affine, shape: Shape) -> Linear:
+def _layer_norm(norm: Affine, shape: Shape) -> Linear:
     gain, shift = torch.tensor(norm.weight), torch.tensor(norm.bias)
     return lambda x: functional.layer_norm(x, gain.shape, gain, shift, shape.epsilon)

@@ -1,4 +1,7 @@
-"""A pre-norm transformer as arrays: a stem makes tokens, the blocks do nearly all the work, and a pool ends it."""
+"""Represents a pre-norm transformer as NumPy arrays.
+
+A stem turns the input into tokens, the blocks do nearly all the work, and a pool reduces the tokens to an embedding.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,13 +13,13 @@ from gric_ray.data.rows import Array
 TANH_GELU, QUICK_GELU, GELU = "gelu_pytorch_tanh", "quick_gelu", "gelu"
 QUICK_GELU_SLOPE = 1.702
 
-MIDDLE = 128  # of int8's levels
-TURN = "turn"  # the name, among int8 weights, of the rotation that they expect
+ZERO_POINT = 128  # the uint8 level that stands for zero
+ROTATION = "turn"  # the key under which int8 weights store the rotation that they expect of their input
 
 
 @dataclass(frozen=True)
 class Affine:
-    """A linear layer, with an (outputs, inputs) weight; or the gain and shift of a layer norm."""
+    """A linear layer with an (outputs, inputs) weight, or the gain and shift of a layer norm."""
 
     weight: Array
     bias: Array
@@ -25,11 +28,14 @@ class Affine:
         return (x * self.weight if self.weight.ndim == 1 else x @ self.weight.T) + self.bias
 
     def after(self, norm: "Affine") -> "Affine":
+        """Fold the gain and shift of a preceding layer norm into this linear layer."""
         return Affine(self.weight * norm.weight, self(norm.bias))
 
 
 @dataclass(frozen=True)
 class Block:
+    """The weights of one transformer block: self-attention, then an MLP."""
+
     attention_norm: Affine
     query: Affine
     key: Affine
@@ -42,7 +48,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Shape:
-    """`pooled` is the one token that the pool reads, if it reads only one. The last block then skips the others."""
+    """A transformer's hyperparameters. Its repr is part of a cache key.
+
+    `pooled` is the index of the token that the pool reads, if it reads only one. The last block then skips the others.
+    """
 
     heads: int
     epsilon: float
@@ -52,27 +61,31 @@ class Shape:
 
 @dataclass(frozen=True)
 class Stem:
-    """Image patches go through `projection`; the rows of a text's tokens need none. `turn` comes after the norm."""
+    """The input layer: a projection, position embeddings, an optional norm, and then an optional rotation.
+
+    Image patches go through `projection`; a text's token embeddings need none.
+    """
 
     projection: Array | None
     positions: Array
     norm: Affine | None = None
-    turn: Array | None = None
+    rotation: Array | None = None
 
     def __call__(self, x: Array, shape: Shape) -> Array:
         x = (x if self.projection is None else x @ self.projection.T) + self.positions
         x = self.norm(standardised(x, shape.epsilon)) if self.norm else x
-        return x if self.turn is None else x @ self.turn
+        return x if self.rotation is None else x @ self.rotation
 
-    def turned(self, turn: Array) -> Self:
+    def rotated(self, rotation: Array) -> Self:
+        """Return a stem whose output is rotated, with the rotation folded into its weights where possible."""
         if self.norm or self.projection is None:
-            return replace(self, turn=turn)
-        return replace(self, projection=turn.T @ self.projection, positions=self.positions @ turn)
+            return replace(self, rotation=rotation)
+        return replace(self, projection=rotation.T @ self.projection, positions=self.positions @ rotation)
 
 
 @dataclass(frozen=True)
 class TokenPool:
-    """A projection of one standardised token."""
+    """Pools by normalising one token and projecting it. `gather` runs on each input, and `finish` on a batch."""
 
     projection: Affine
 
@@ -82,13 +95,16 @@ class TokenPool:
     def finish(self, gathered: Array, shape: Shape) -> Array:
         return self.projection(gathered)
 
-    def turned(self, turn: Array) -> Self:
-        return replace(self, projection=replace(self.projection, weight=self.projection.weight @ turn))
+    def rotated(self, rotation: Array) -> Self:
+        return replace(self, projection=replace(self.projection, weight=self.projection.weight @ rotation))
 
 
 @dataclass(frozen=True)
 class AttentionPool:
-    """SigLIP's. Its query is a constant, so a head weighs tokens by one direction, and projects only their mean."""
+    """SigLIP's attention pooling head. `gather` runs on each input, and `finish` on a batch.
+
+    Its query is a constant, so each head weighs the tokens along one direction, and projects only their weighted mean.
+    """
 
     directions: Array
     value: Affine
@@ -110,13 +126,15 @@ class AttentionPool:
         h = self.up(self.norm(standardised(x, shape.epsilon)))
         return x + self.down(h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h * h * h))))
 
-    def turned(self, turn: Array) -> Self:
-        value = replace(self.value, weight=self.value.weight @ turn)
-        return replace(self, directions=self.directions @ turn, value=value)
+    def rotated(self, rotation: Array) -> Self:
+        value = replace(self.value, weight=self.value.weight @ rotation)
+        return replace(self, directions=self.directions @ rotation, value=value)
 
 
 @dataclass(frozen=True)
 class Transformer:
+    """The weights and hyperparameters of one tower."""
+
     shape: Shape
     stem: Stem
     blocks: tuple[Block, ...]
@@ -124,6 +142,7 @@ class Transformer:
 
 
 def standardised(x: Array, epsilon: float) -> Array:
+    """Apply layer normalisation, without a gain or shift."""
     x = x - x.mean(axis=-1, keepdims=True)
     x /= np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + epsilon)
     return x

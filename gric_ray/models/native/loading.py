@@ -1,4 +1,4 @@
-"""Reads a tower from a transformers checkpoint. Whatever is not exactly CLIP's or SigLIP's is left to transformers."""
+"""Reads CLIP's and SigLIP's towers from a transformers checkpoint. Any other architecture is left to transformers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from gric_ray.models.native.layers import (
     TokenPool,
     Transformer,
 )
-from gric_ray.models.native.weights import mapped
+from gric_ray.models.native.weights import map_weights
 
 VISION, TEXT = "vision", "text"
 
@@ -81,11 +81,12 @@ def _open(folder: Path, tower: str) -> "tuple[dict[str, Any], _Weights] | None":
         return None
     last = "text_model.head" if tower == TEXT else "visual_projection"
     last = "vision_model.head.mlp.fc2" if (tower, config["kind"]) == (VISION, "siglip") else last
-    tensors = mapped(folder)
+    tensors = map_weights(folder)
     return (config, _Weights(tensors, f"{tower}_model.")) if f"{last}.weight" in tensors else None
 
 
 def _config(folder: Path, tower: str) -> dict[str, Any]:
+    """Return a tower's configuration with its defaults filled in, or an empty dict for an unsupported model."""
     config = read_config(folder / "config.json")
     if (kind := config.get("model_type")) not in _DEFAULTS or config.get(f"{tower}_config_dict"):
         return {}
@@ -117,7 +118,7 @@ def _attention_pool(weights: _Weights, last_norm: Affine, heads: int) -> Attenti
     parts = (np.split(weights(f"head.attention.in_proj_{name}"), 3) for name in ("weight", "bias"))
     query, key, value = map(Affine, *parts)
     probe = query(weights("head.probe").ravel()).reshape(heads, 1, -1)
-    # The key's bias moves all of a head's logits alike.
+    # The key's bias shifts all of a head's logits equally, so the softmax ignores it.
     directions = (probe @ key.after(last_norm).weight.reshape(heads, probe.shape[2], -1))[:, 0] / probe.shape[2] ** 0.5
     rest = (weights.affine(f"head.{name}") for name in ("attention.out_proj", "layernorm", "mlp.fc1", "mlp.fc2"))
     return AttentionPool(directions, value.after(last_norm), *rest)

@@ -1,7 +1,8 @@
-"""The blocks as a graph of ONNX Runtime's fused operators. It names its weights, and holds none.
+"""Builds an ONNX graph of a tower's blocks, from ONNX Runtime's fused operators.
 
-A layer in int8 has a `scale` beside its `weight` and `bias`; `rounding.py` makes them. What leaves a norm is then in
-levels already. What attention and the activation give is scaled token by token.
+The graph refers to its weights by name, and holds none. An int8 layer has a `scale` beside its `weight` and `bias`, all
+made by `quantisation.py`. A norm's output is then already scaled to int8 levels, while the outputs of attention and of
+the activation are scaled token by token.
 """
 
 from collections.abc import Mapping
@@ -10,18 +11,21 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from gric_ray.models.native.layers import GELU, MIDDLE, QUICK_GELU, TANH_GELU, Shape
+from gric_ray.models.native.layers import GELU, QUICK_GELU, TANH_GELU, ZERO_POINT, Shape
 
 _FUSED = "com.microsoft"
 _ACTIVATIONS = {TANH_GELU: "FastGelu", QUICK_GELU: "QuickGelu", GELU: "Gelu"}
 
-# Most of an MLP's units are off. Their zero must be one of the 256 levels: an error that they share adds up.
-_ZERO_LEVEL = 20
-_LOWEST = -0.1701  # of any GELU
+# Most of an MLP's activations are about zero. Zero must be exactly one of the 256 levels, or their errors add up.
+_MLP_ZERO_POINT = 20
+_GELU_MINIMUM = -0.1701
 
 
-def graph_of(shape: Shape, tokens: tuple[int, ...], weights: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
-    """The `weights` have a type and a shape, and names such as `3.query.bias`. The input is n times `tokens`."""
+def build_graph(shape: Shape, tokens: tuple[int, ...], weights: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
+    """Return the serialised ONNX model, whose input has the shape (n, *tokens).
+
+    `weights` maps names such as `3.query.bias` to a dtype and a shape.
+    """
     graph, blocks = _Graph(shape, tokens, weights), sum(name.endswith(".query.bias") for name in weights)
     x = graph.as_rows("tokens")
     for at in range(blocks):
@@ -34,6 +38,8 @@ def graph_of(shape: Shape, tokens: tuple[int, ...], weights: Mapping[str, tuple[
 
 
 class _Graph:
+    """Collects the nodes and constants of the graph. Its methods take and return tensor names."""
+
     def __init__(
         self, shape: Shape, tokens: tuple[int, ...], weights: Mapping[str, tuple[str, tuple[int, ...]]]
     ) -> None:
@@ -41,26 +47,29 @@ class _Graph:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         for name, (kind, sizes) in weights.items():
-            outside = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(np.dtype(kind)), dims=sizes)
-            outside.data_location = TensorProto.EXTERNAL
-            outside.external_data.add(key="location", value="memory")
-            self.constants.append(outside)
+            external = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(np.dtype(kind)), dims=sizes)
+            external.data_location = TensorProto.EXTERNAL
+            external.external_data.add(key="location", value="memory")
+            self.constants.append(external)
 
     def block(self, x: str, block: str, only: int | None) -> str:
-        heads = self._after_norm(x, f"{block}attention_norm", [block + name for name in ("query", "key", "value")])
-        mixed = self._node(
+        """Add one transformer block. If `only` is a token's index, the other tokens are dropped after attention."""
+        heads = self._norm_then_linear(
+            x, f"{block}attention_norm", [block + name for name in ("query", "key", "value")]
+        )
+        attended = self._node(
             "MultiHeadAttention", *map(self._as_tokens, heads), domain=_FUSED, num_heads=self._shape.heads
         )
         if only is None:
-            mixed = self.as_rows(mixed)
+            attended = self.as_rows(attended)
         else:
-            x, mixed = (
-                self._node("Gather", rows, self._constant(only), axis=1) for rows in (self._as_tokens(x), mixed)
+            x, attended = (
+                self._node("Gather", rows, self._constant(only), axis=1) for rows in (self._as_tokens(x), attended)
             )
-        x = self._node("Add", x, self._by_token(mixed, f"{block}out", MIDDLE))
-        (wide,) = self._after_norm(x, f"{block}mlp_norm", [f"{block}up"])
-        wide = self._node(_ACTIVATIONS[self._shape.activation], wide, domain=_FUSED)
-        return self._node("Add", x, self._by_token(wide, f"{block}down", _ZERO_LEVEL))
+        x = self._node("Add", x, self._linear_scaled_per_token(attended, f"{block}out", ZERO_POINT))
+        (hidden,) = self._norm_then_linear(x, f"{block}mlp_norm", [f"{block}up"])
+        hidden = self._node(_ACTIVATIONS[self._shape.activation], hidden, domain=_FUSED)
+        return self._node("Add", x, self._linear_scaled_per_token(hidden, f"{block}down", _MLP_ZERO_POINT))
 
     def as_rows(self, x: str) -> str:
         return self._node("Reshape", x, self._constant([-1, self._tokens[1]]))
@@ -68,28 +77,28 @@ class _Graph:
     def _as_tokens(self, x: str) -> str:
         return self._node("Reshape", x, self._constant([-1, *self._tokens]))
 
-    def _after_norm(self, x: str, norm: str, layers: list[str]) -> list[str]:
+    def _norm_then_linear(self, x: str, norm: str, layers: list[str]) -> list[str]:
         x = self._node("LayerNormalization", x, f"{norm}.weight", f"{norm}.bias", epsilon=self._shape.epsilon)
         if f"{layers[0]}.scale" not in self._weights:
-            return [self._in_floats(x, layer) for layer in layers]
-        levels = self._node("QuantizeLinear", x, self._constant(1, np.float32), self._constant(MIDDLE, np.uint8))
-        return [self._in_integers(levels, MIDDLE, layer, f"{layer}.bias") for layer in layers]
+            return [self._float_linear(x, layer) for layer in layers]
+        levels = self._node("QuantizeLinear", x, self._constant(1, np.float32), self._constant(ZERO_POINT, np.uint8))
+        return [self._int8_linear(levels, ZERO_POINT, layer, f"{layer}.bias") for layer in layers]
 
-    def _by_token(self, x: str, layer: str, zero: int) -> str:
+    def _linear_scaled_per_token(self, x: str, layer: str, zero: int) -> str:
         if f"{layer}.scale" not in self._weights:
-            return self._in_floats(x, layer)
-        along, least = self._constant([1]), 1e-12 if zero == MIDDLE else -_LOWEST / zero
-        top = self._node("ReduceMax", self._node("Abs", x) if zero == MIDDLE else x, along, keepdims=0)
+            return self._float_linear(x, layer)
+        along, least = self._constant([1]), 1e-12 if zero == ZERO_POINT else -_GELU_MINIMUM / zero
+        top = self._node("ReduceMax", self._node("Abs", x) if zero == ZERO_POINT else x, along, keepdims=0)
         step = self._node("Div", top, self._constant(255 - zero, np.float32))
         step = self._node("Max", step, self._constant(least, np.float32))
         zeros = self._node("Expand", self._constant(zero, np.uint8), self._node("Shape", step))
-        product = self._in_integers(self._node("QuantizeLinear", x, step, zeros, axis=0), zero, layer, "")
+        product = self._int8_linear(self._node("QuantizeLinear", x, step, zeros, axis=0), zero, layer, "")
         return self._node("Add", self._node("Mul", product, self._node("Unsqueeze", step, along)), f"{layer}.bias")
 
-    def _in_floats(self, x: str, layer: str) -> str:
+    def _float_linear(self, x: str, layer: str) -> str:
         return self._node("Gemm", x, f"{layer}.weight", f"{layer}.bias", transB=1)
 
-    def _in_integers(self, levels: str, zero: int, layer: str, bias: str) -> str:
+    def _int8_linear(self, levels: str, zero: int, layer: str, bias: str) -> str:
         scales, zeros = (self._constant(1, np.float32), f"{layer}.scale"), (self._constant(zero, np.uint8), "")
         return self._node("MatMulIntegerToFloat", levels, f"{layer}.weight", *scales, *zeros, bias, domain=_FUSED)
 

@@ -1,4 +1,4 @@
-"""The blocks in ONNX Runtime, in fp32 or int8. Once a machine has prepared a model, this needs no torch."""
+"""Runs a tower's blocks in ONNX Runtime, in fp32 or int8. Once a machine has prepared a model, this needs no torch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,45 +9,51 @@ import safetensors.numpy
 
 from gric_ray.data.rows import Array
 from gric_ray.models.cache import cached
-from gric_ray.models.native.layers import TURN, Transformer
-from gric_ray.models.native.runtime import Blocks, Ends
+from gric_ray.models.native.layers import ROTATION, Transformer
+from gric_ray.models.native.runtime import Blocks, TowerRunner
 
 _RECIPE = 1
 _GRAPH, _WEIGHTS = "blocks.onnx", "weights.safetensors"
 
 
-def in_fp32(tower: Transformer, threads: int) -> Ends:
+def fp32_runner(tower: Transformer, threads: int) -> TowerRunner:
+    """Prepare a tower to run in fp32."""
     weights = {
         f"{at}.{layer}.{name}": array
         for at, block in enumerate(tower.blocks)
         for layer, affine in vars(block).items()
         for name, array in vars(affine).items()
     }
-    return Ends(tower, _blocks(tower, weights, threads))
+    return TowerRunner(tower, _start_session(tower, weights, threads))
 
 
-def in_int8(tower: Transformer, rounded: Mapping[str, Array], threads: int) -> Ends:
-    turned = replace(tower, stem=tower.stem.turned(rounded[TURN]), pool=tower.pool.turned(rounded[TURN]))
-    return Ends(turned, _blocks(tower, {name: array for name, array in rounded.items() if name != TURN}, threads))
+def int8_runner(tower: Transformer, quantised: Mapping[str, Array], threads: int) -> TowerRunner:
+    """Prepare a tower to run in int8, with the weights from `quantisation.quantise`."""
+    rotated = replace(tower, stem=tower.stem.rotated(quantised[ROTATION]), pool=tower.pool.rotated(quantised[ROTATION]))
+    return TowerRunner(
+        rotated, _start_session(tower, {name: array for name, array in quantised.items() if name != ROTATION}, threads)
+    )
 
 
-def rounded_once(tower: Transformer, key: object, probes: Callable[[], Array]) -> dict[str, Array]:
+def cached_quantised_weights(tower: Transformer, key: object, probes: Callable[[], Array]) -> dict[str, Array]:
+    """Quantise a tower once per machine. `probes` is called only if the result is not cached."""
+
     def build(folder: Path) -> None:
-        from gric_ray.models.native.quantisation import rounded  # imports torch
+        from gric_ray.models.native.quantisation import quantise  # imports torch
 
-        safetensors.numpy.save_file(rounded(tower, probes()), folder / _WEIGHTS)
+        safetensors.numpy.save_file(quantise(tower, probes()), folder / _WEIGHTS)
 
     return safetensors.numpy.load_file(cached("int8", (_RECIPE, key), build) / _WEIGHTS)
 
 
-def _blocks(tower: Transformer, weights: Mapping[str, Array], threads: int) -> Blocks:
+def _start_session(tower: Transformer, weights: Mapping[str, Array], threads: int) -> Blocks:
     kinds = {name: (array.dtype.name, array.shape) for name, array in sorted(weights.items())}
     plan = (tower.shape, tower.stem.positions.shape, kinds)
 
     def build(folder: Path) -> None:
-        from gric_ray.models.native.onnx_graph import graph_of  # onnx takes a second to import
+        from gric_ray.models.native.onnx_graph import build_graph  # onnx takes a second to import
 
-        (folder / _GRAPH).write_bytes(graph_of(*plan))
+        (folder / _GRAPH).write_bytes(build_graph(*plan))
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3

@@ -1,13 +1,13 @@
-"""Rounds a tower's blocks to int8, from what they do on a few probes.
+"""Quantises a tower's blocks to int8, calibrated on a few probe inputs.
 
-- The sum that runs through the blocks is turned by a random rotation (QuaRot, Ashkboos et al., 2024). What leaves a
-  norm is then bell-shaped and of one size for any image, so it needs no scale of its own, and no probe can mislead.
+- The residual stream is multiplied by a random rotation (QuaRot, Ashkboos et al., 2024). A norm's output is then
+  roughly Gaussian and of the same size for any image, so it needs no dynamic scale, and no probe can mislead.
 - The first block's MLP stays in floating point: on flat or grey images it would cause most of the error.
-- Loud channels of attention are divided down, and their weights multiplied up (SmoothQuant, Xiao et al., 2023). An
-  MLP's units are left alone: one that no probe woke may be the loudest for another image.
-- Each weight's rounding error is passed on to the inputs that go with its own (GPTQ, Frantar et al., 2023).
-- The mean of the error that remains goes into the bias.
-- Weights use as much of the 8 bits as AVX2's pair sums allow, so every processor computes the same.
+- Outlier channels of attention are divided down, and their weights multiplied up (SmoothQuant, Xiao et al., 2023). An
+  MLP's units are left alone: one that no probe activated may be the largest for another image.
+- Each weight's rounding error is compensated in the weights of correlated inputs (GPTQ, Frantar et al., 2023).
+- The mean of the remaining error is added to the bias.
+- Weights use as much of the 8 bits as AVX2's pair sums allow, so every processor computes the same result.
 """
 
 from collections.abc import Callable
@@ -20,26 +20,26 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
 from gric_ray.data.rows import Array
-from gric_ray.models.native.float_steps import side_by_side
+from gric_ray.models.native.float_steps import fused_qkv
 from gric_ray.models.native.layers import (
     GELU,
-    MIDDLE,
     QUICK_GELU,
     QUICK_GELU_SLOPE,
+    ROTATION,
     TANH_GELU,
-    TURN,
+    ZERO_POINT,
     Affine,
     Block,
     Shape,
     Transformer,
 )
-from gric_ray.models.native.torch_blocks import Stack
+from gric_ray.models.native.torch_blocks import BlockStack
 
-PAIR_SUM = 128  # AVX2 adds the products of two neighbouring inputs, up to 255 each, in 16 bits
+MAX_PAIR_SUM = 128  # AVX2 adds the products of two neighbouring inputs, up to 255 each, in 16 bits
 
-_DEVIATIONS = 4.2  # that fit between the middle level and the last
-_DOUBT = 0.05  # the share of an input's variance that is taken to go with no other input
-_STRIP = 64
+_CLIP_DEVIATIONS = 4.2  # standard deviations between the zero point and the highest level
+_GPTQ_DAMPING = 0.05  # the share of the mean input variance that is added to the covariance's diagonal
+_GPTQ_BLOCK = 64
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     GELU: gelu,
     TANH_GELU: partial(gelu, approximate="tanh"),
@@ -47,78 +47,82 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def rounded(tower: Transformer, probes: Array) -> dict[str, Array]:
-    """`probes` are what the stem takes. The names are those of `graph.py`."""
-    turn = _rotation(tower.stem.positions.shape[1])
-    watched = [_Watched(block, tower.shape, turn, rounds_mlp=at > 0) for at, block in enumerate(tower.blocks)]
-    Stack(replace(tower.shape, pooled=None), watched, scaled_dot_product_attention)(tower.stem(probes, tower.shape))
-    tensors = {f"{at}.{key}": value for at, block in enumerate(watched) for key, value in block.tensors.items()}
-    return {key: value.contiguous().numpy() for key, value in (tensors | {TURN: turn}).items()}
+def quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
+    """Return a tower's int8 weights, named as `onnx_graph.py` expects. `probes` are inputs to the stem."""
+    rotation = _random_rotation(tower.stem.positions.shape[1])
+    quantisers = [
+        _BlockQuantiser(block, tower.shape, rotation, quantises_mlp=at > 0) for at, block in enumerate(tower.blocks)
+    ]
+    BlockStack(replace(tower.shape, pooled=None), quantisers, scaled_dot_product_attention)(
+        tower.stem(probes, tower.shape)
+    )
+    tensors = {f"{at}.{key}": value for at, block in enumerate(quantisers) for key, value in block.tensors.items()}
+    return {key: value.contiguous().numpy() for key, value in (tensors | {ROTATION: rotation}).items()}
 
 
-def _rotation(width: int) -> Tensor:
-    """It keeps (1, 1, ...) in place, so it can pass through a layer norm."""
+def _random_rotation(width: int) -> Tensor:
+    """Build a random rotation that keeps (1, 1, ...) fixed, so that it commutes with layer normalisation."""
     starts = np.random.default_rng(0).standard_normal((2, width, width))
     starts[:, :, 0] = 1
     first, second = torch.linalg.qr(torch.from_numpy(starts)).Q
     return (first @ second.T).float()
 
 
-class _Watched:
-    """Runs a block in fp32, and rounds each layer as it sees that layer's inputs."""
+class _BlockQuantiser:
+    """Runs a block in fp32, and quantises each layer when it sees that layer's inputs."""
 
-    def __init__(self, block: Block, shape: Shape, turn: Tensor, *, rounds_mlp: bool) -> None:
-        self._block, self._shape, self._turn, self._rounds_mlp = block, shape, turn, rounds_mlp
+    def __init__(self, block: Block, shape: Shape, rotation: Tensor, *, quantises_mlp: bool) -> None:
+        self._block, self._shape, self._rotation_matrix, self._quantises_mlp = block, shape, rotation, quantises_mlp
         self.tensors: dict[str, Tensor] = {}
 
     def project(self, x: Tensor) -> Tensor:
-        weight, bias = _tensors(side_by_side(self._block).after(self._block.attention_norm))
+        weight, bias = _tensors(fused_qkv(self._block).after(self._block.attention_norm))
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
-        self._after_norm("attention_norm", ["query", "key", "value"], weight, bias, normed)
+        self._quantise_after_norm("attention_norm", ["query", "key", "value"], weight, bias, normed)
         return torch.addmm(bias, normed, weight.T)
 
-    def add_attention(self, x: Tensor, mixed: Tensor) -> None:
+    def add_attention(self, x: Tensor, attended: Tensor) -> None:
         weight, bias = _tensors(self._block.out)
-        x += torch.addmm(bias, mixed, weight.T)
-        # Attention takes means of the values, so what is done to them is done to its result.
-        centre = mixed.mean(dim=0)
-        damping = _damping(mixed - centre, weight)
-        self.tensors["value.bias"].sub_(centre).mul_(damping)
-        self.tensors["value.scale"].mul_(damping)
-        self._into_sum("out", weight / damping, bias + weight @ centre, (mixed - centre) * damping)
+        x += torch.addmm(bias, attended, weight.T)
+        # Attention averages the values, so shifting and scaling them does the same to its output.
+        centre = attended.mean(dim=0)
+        smoothing = _smoothing_factors(attended - centre, weight)
+        self.tensors["value.bias"].sub_(centre).mul_(smoothing)
+        self.tensors["value.scale"].mul_(smoothing)
+        self._quantise_into_residual("out", weight / smoothing, bias + weight @ centre, (attended - centre) * smoothing)
 
     def add_mlp(self, x: Tensor) -> None:
         up, up_bias = _tensors(self._block.up.after(self._block.mlp_norm))
         down, down_bias = _tensors(self._block.down)
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
-        wide = _ACTIVATIONS[self._shape.activation](torch.addmm(up_bias, normed, up.T))
-        x += torch.addmm(down_bias, wide, down.T)
-        if self._rounds_mlp:
-            self._after_norm("mlp_norm", ["up"], up, up_bias, normed)
-            self._into_sum("down", down, down_bias, wide)
+        hidden = _ACTIVATIONS[self._shape.activation](torch.addmm(up_bias, normed, up.T))
+        x += torch.addmm(down_bias, hidden, down.T)
+        if self._quantises_mlp:
+            self._quantise_after_norm("mlp_norm", ["up"], up, up_bias, normed)
+            self._quantise_into_residual("down", down, down_bias, hidden)
         else:
-            self._keep("mlp_norm", weight=torch.ones_like(down_bias), bias=torch.zeros_like(down_bias))
-            self._keep("up", weight=up @ self._turn, bias=up_bias.clone())
-            self._keep("down", weight=self._turn.T @ down, bias=down_bias @ self._turn)
+            self._store("mlp_norm", weight=torch.ones_like(down_bias), bias=torch.zeros_like(down_bias))
+            self._store("up", weight=up @ self._rotation_matrix, bias=up_bias.clone())
+            self._store("down", weight=self._rotation_matrix.T @ down, bias=down_bias @ self._rotation_matrix)
 
-    def _after_norm(self, norm: str, layers: list[str], weight: Tensor, bias: Tensor, normed: Tensor) -> None:
+    def _quantise_after_norm(self, norm: str, layers: list[str], weight: Tensor, bias: Tensor, normed: Tensor) -> None:
         centre = normed.mean(dim=0)
-        inputs = (normed - centre) @ self._turn
-        step = _DEVIATIONS * inputs.square().mean(dim=1).sqrt().quantile(0.9).clamp(min=1e-3) / (MIDDLE - 1)
-        self._keep(norm, weight=torch.ones_like(centre) / step, bias=-centre @ self._turn / step)
-        self._round(layers, weight @ self._turn * step, bias + weight @ centre, inputs / step)
+        inputs = (normed - centre) @ self._rotation_matrix
+        step = _CLIP_DEVIATIONS * inputs.square().mean(dim=1).sqrt().quantile(0.9).clamp(min=1e-3) / (ZERO_POINT - 1)
+        self._store(norm, weight=torch.ones_like(centre) / step, bias=-centre @ self._rotation_matrix / step)
+        self._quantise_layers(layers, weight @ self._rotation_matrix * step, bias + weight @ centre, inputs / step)
 
-    def _into_sum(self, layer: str, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
-        self._round([layer], self._turn.T @ weight, bias @ self._turn, inputs)
+    def _quantise_into_residual(self, layer: str, weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
+        self._quantise_layers([layer], self._rotation_matrix.T @ weight, bias @ self._rotation_matrix, inputs)
 
-    def _round(self, layers: list[str], weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
-        # A few probes say too little about the many units of an MLP.
+    def _quantise_layers(self, layers: list[str], weight: Tensor, bias: Tensor, inputs: Tensor) -> None:
+        # No GPTQ for the down-projection: a few probes cannot estimate the covariance of an MLP's many units.
         integers, scale = round_weights(weight, None if layers == ["down"] else inputs)
         bias = bias + (weight - integers * scale[:, None]) @ inputs.mean(dim=0)
         for layer, *own in zip(layers, *(whole.chunk(len(layers)) for whole in (integers, scale, bias)), strict=True):
-            self._keep(layer, weight=own[0].T, scale=own[1].clone(), bias=own[2].clone())
+            self._store(layer, weight=own[0].T, scale=own[1].clone(), bias=own[2].clone())
 
-    def _keep(self, layer: str, **tensors: Tensor) -> None:
+    def _store(self, layer: str, **tensors: Tensor) -> None:
         self.tensors |= {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
 
 
@@ -126,34 +130,38 @@ def _tensors(layer: Affine) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(layer.weight), torch.from_numpy(layer.bias)
 
 
-def _damping(inputs: Tensor, weight: Tensor) -> Tensor:
+def _smoothing_factors(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Compute SmoothQuant's factor for each input channel, which balances its size against that of its weights."""
     size = (inputs.abs().amax(dim=0) * inputs.square().mean(dim=0).sqrt()).sqrt()
     size, reach = (v.clamp(min=max(float(v.quantile(q)), 1e-6)) for v, q in ((size, 0.5), (weight.norm(dim=0), 0.1)))
     return (reach / size).sqrt()
 
 
 def round_weights(weight: Tensor, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-    """(outputs, inputs) weights as int8, and a scale for each output."""
+    """Quantise (outputs, inputs) weights to int8, with GPTQ if sample `inputs` are given.
+
+    Returns the integers, and a scale for each output.
+    """
     pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2))
     reach = torch.maximum(pairs.abs().amax(dim=2), pairs.sum(dim=2).abs()).amax(dim=1)
-    scale = (reach / (PAIR_SUM - 1)).clamp(min=1e-20)
+    scale = (reach / (MAX_PAIR_SUM - 1)).clamp(min=1e-20)
     wanted = weight / scale[:, None]
-    return (wanted.round() if inputs is None else _passing_errors_on(wanted.T.contiguous(), inputs).T).char(), scale
+    return (wanted.round() if inputs is None else _gptq_round(wanted.T.contiguous(), inputs).T).char(), scale
 
 
-def _passing_errors_on(wanted: Tensor, inputs: Tensor) -> Tensor:
-    """Rounds (inputs, outputs) weights one input after another, in place."""
+def _gptq_round(wanted: Tensor, inputs: Tensor) -> Tensor:
+    """Round (inputs, outputs) weights in place, one input at a time, passing each error on to later inputs."""
     covariance = torch.cov(inputs.T.double())
-    covariance.diagonal().add_(_DOUBT * covariance.diagonal().mean() + 1e-12)
+    covariance.diagonal().add_(_GPTQ_DAMPING * covariance.diagonal().mean() + 1e-12)
     shares = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
     shares, errors = (shares / shares.diagonal()[:, None]).float(), torch.empty_like(wanted)
-    for start in range(0, len(wanted), _STRIP):
-        strip = slice(start, start + _STRIP)
-        wanted[strip] -= shares[:start, strip].T @ errors[:start]
-        for row in range(len(wanted))[strip]:
+    for start in range(0, len(wanted), _GPTQ_BLOCK):
+        block_rows = slice(start, start + _GPTQ_BLOCK)
+        wanted[block_rows] -= shares[:start, block_rows].T @ errors[:start]
+        for row in range(len(wanted))[block_rows]:
             value = wanted[row] - shares[start:row, row] @ errors[start:row]
-            whole = value.round().clamp_(1 - PAIR_SUM, PAIR_SUM - 1)
+            whole = value.round().clamp_(1 - MAX_PAIR_SUM, MAX_PAIR_SUM - 1)
             if row % 2:
-                whole = whole.clamp_(-PAIR_SUM - wanted[row - 1], PAIR_SUM - wanted[row - 1])
+                whole = whole.clamp_(-MAX_PAIR_SUM - wanted[row - 1], MAX_PAIR_SUM - wanted[row - 1])
             wanted[row], errors[row] = whole, value - whole
     return wanted

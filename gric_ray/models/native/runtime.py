@@ -1,4 +1,4 @@
-"""A plain tower around its blocks, which another library runs."""
+"""Runs a native tower: the stem and the pool in NumPy, and the blocks in ONNX Runtime or PyTorch."""
 
 import copy
 import math
@@ -13,29 +13,29 @@ from gric_ray.models.native.layers import Transformer
 
 Blocks = Callable[[Array], Array]  # (n, tokens, width) in and out; only the pooled token comes out, if there is one
 
-_POOLED_AT_ONCE = 16
+_POOL_BATCH = 16
 
 
-class Ends:
-    """The stem and the pool, in fp32 whatever the blocks run in."""
+class TowerRunner:
+    """Maps batches of stem inputs to embeddings. The stem and pool run in fp32, whatever the blocks run in."""
 
     def __init__(self, tower: Transformer, blocks: Blocks) -> None:
         self._shape, self._blocks = tower.shape, blocks
-        self._stem, self._pool = copy.deepcopy((tower.stem, tower.pool))  # which lets go of the mapped checkpoint
-        # NumPy's threads would spin after each small product, on the cores of the blocks.
+        self._stem, self._pool = copy.deepcopy((tower.stem, tower.pool))  # a copy lets the mapped checkpoint be freed
+        # NumPy's BLAS threads would spin after each small product, taking cores from the blocks.
         self._threads = ThreadpoolController().select(internal_api="openblas")
 
     def __call__(self, batches: Iterable[Array]) -> Array:
         with self._threads.limit(limits=1):
             outputs = (tokens for batch in batches for tokens in self._blocks(self._stem(batch, self._shape)))
             gathered = np.stack([self._pool.gather(tokens, self._shape) for tokens in outputs])
-            # Always as many rows, so that BLAS takes one path, and no embedding depends on how many came with it.
-            groups = np.resize(gathered, (-(-len(gathered) // _POOLED_AT_ONCE), _POOLED_AT_ONCE, *gathered.shape[1:]))
+            # Padded to a fixed batch size, so that BLAS takes one code path and no embedding depends on the batch.
+            groups = np.resize(gathered, (-(-len(gathered) // _POOL_BATCH), _POOL_BATCH, *gathered.shape[1:]))
             return np.concatenate([self._pool.finish(group, self._shape) for group in groups])[: len(gathered)]
 
 
-class Patches:
-    """An image as the rows that a stem takes."""
+class Patchifier:
+    """Cuts an image into the normalised, flattened patches that a stem takes."""
 
     def __init__(self, tower: Transformer, preprocessing: Preprocessing) -> None:
         assert tower.stem.projection is not None
@@ -56,12 +56,15 @@ class Patches:
 
 
 class NativeRuntime:
-    """One image at a time: that stays in a core's cache, and no image's embedding depends on its neighbours."""
+    """Embeds images with a native tower, one at a time.
 
-    batch_size = _POOLED_AT_ONCE
+    One image's activations stay in a core's cache, and no embedding depends on the others in its batch.
+    """
 
-    def __init__(self, ends: Ends, patches: Patches) -> None:
-        self._ends, self._patches = ends, patches
+    batch_size = _POOL_BATCH
+
+    def __init__(self, runner: TowerRunner, patchify: Patchifier) -> None:
+        self._runner, self._patchify = runner, patchify
 
     def __call__(self, images: Sequence[Array]) -> Array:
-        return self._ends(map(self._patches, images))
+        return self._runner(map(self._patchify, images))

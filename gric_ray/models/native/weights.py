@@ -1,4 +1,8 @@
-"""A checkpoint's weights as views of its files. The library would copy them, which is most of an encoder's start."""
+"""Memory-maps a checkpoint's safetensors files, so that weights are read without being copied.
+
+The format is parsed here because the safetensors library's NumPy loader copies every tensor, which would be most of an
+encoder's start-up time, and cannot read bf16. Its torch loader would need the slow import of torch.
+"""
 
 import json
 from collections.abc import Callable
@@ -12,8 +16,11 @@ from gric_ray.data.rows import Array
 _TYPES = {"F32": "<f4", "F16": "<f2", "F64": "<f8", "BF16": "<u2"}
 
 
-def mapped(folder: Path) -> dict[str, Callable[[], Array]]:
-    """By name, what gives each weight in fp32. From the files that transformers reads: the whole, or its shards."""
+def map_weights(folder: Path) -> dict[str, Callable[[], Array]]:
+    """Return, by name, a function that gives each weight in fp32.
+
+    It reads the same files as transformers does: model.safetensors, or else the shards in its index.
+    """
     names, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
     if index.exists() and not (folder / "model.safetensors").exists():
         names = set(json.loads(index.read_bytes())["weight_map"].values())
