@@ -18,7 +18,7 @@ from tabulate import tabulate
 import gric_ray
 from benchmarks.suites import read, suites
 from gric_ray.auditing.ensemble import FoldEnsemble
-from gric_ray.data.rows import Batch, unit
+from gric_ray.data.rows import Batch, l2_normalise
 from gric_ray.detection.fitting.priors import Priors
 
 
@@ -26,7 +26,7 @@ def cleanlab(rows):
     """Its issues, with the out-of-fold probabilities that its guide asks for, and its suggested labels."""
     from cleanlab import Datalab
 
-    features, classes = unit(rows.features), np.unique(rows.labels)
+    features, classes = l2_normalise(rows.features), np.unique(rows.labels)
     lab, probabilities = Datalab({"label": list(rows.labels)}, label_name="label", verbosity=0), None
     kinds = {"outlier": {}, "near_duplicate": {}}
     if len(classes) > 1:

@@ -16,13 +16,13 @@ from tabulate import tabulate
 
 from gric_ray import Result
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.models.encoder import Encoder
 
 
 def embeddings(result):
     table = pq.read_table(f"{result.folder}/embeddings").to_pandas().sort_values(["set", "id"])
-    return unit(np.stack(table["embedding"]))
+    return l2_normalise(np.stack(table["embedding"]))
 
 
 def runs(first, second):
@@ -52,7 +52,7 @@ def decoding(run, photos):
     detector, files = Result(run).detector, list(mosaics(photos))
     runtime, recipe = Encoder(spec=detector.encoder, threads=os.cpu_count()).start(), detector.encoder.preprocessing
     exact, fast = (runtime(list(map(Decoder(recipe, 10**9, 10**9, fast=f), files))) for f in (False, True))
-    cosines = (unit(exact) * unit(fast)).sum(axis=1)
+    cosines = (l2_normalise(exact) * l2_normalise(fast)).sum(axis=1)
     print(f"cosine: mean {cosines.mean():.5f}, least {cosines.min():.5f}")
     for (name, before), after in zip(
         detector.method_scores(exact).items(), detector.method_scores(fast).values(), strict=True

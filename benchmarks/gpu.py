@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.models.devices import CUDA, usable_gpu
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
@@ -26,7 +26,7 @@ def encoder_rows(model, arguments):
     spec, jpegs = describe(model).spec, list(inputs.jpegs(min(32, arguments.batch_size)))
     decoder = Decoder(spec.preprocessing, 10**8, 10**8)
     pixels = list(map(decoder, jpegs))
-    reference = unit(Encoder(spec=spec, threads=torch.get_num_threads()).start_torch()(pixels))
+    reference = l2_normalise(Encoder(spec=spec, threads=torch.get_num_threads()).start_torch()(pixels))
     variants = [("fp32", False, False), ("fp16", False, False), ("bf16", False, False)]
     variants += [("fp16", True, False)] * (not arguments.no_compile)
     variants += [("fp16", False, True)] * bool(importlib.util.find_spec("torchvision"))
@@ -38,7 +38,7 @@ def encoder_rows(model, arguments):
         images = list(map(replace(decoder, leave_jpegs=True), jpegs)) if on_device else pixels
         work, start = images * (runtime.batch_size // len(images)), time.perf_counter()
         # Every batch of the call is checked: a race between streams spoils only those that overlap.
-        cosine = (unit(runtime(work)).reshape(-1, *reference.shape) * reference).sum(axis=2).min()
+        cosine = (l2_normalise(runtime(work)).reshape(-1, *reference.shape) * reference).sum(axis=2).min()
         first_call, done, start = time.perf_counter() - start, 0, time.perf_counter()
         while time.perf_counter() - start < arguments.seconds:
             done += len(runtime(work))

@@ -21,7 +21,7 @@ import gric_ray
 from benchmarks import inputs
 from benchmarks.scale import ROWS_A_FILE, made, watch
 from gric_ray.data.embeddings.columns import embedding_array
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.engine.cluster.session import environment, session
 
 CLASSES, DIMENSIONS, COPY_EVERY = 1000, 768, 100
@@ -52,7 +52,9 @@ def write_collection(folder, rows):
         labels, vectors = embeddings(min(ROWS_A_FILE, rows - first), first)
         ids = [f"{first + row:09}" for row in range(len(labels))]
         write(folder / f"{first:09}.parquet", ids, labels, vectors)
-        copies = unit(vectors[::COPY_EVERY]) + 0.142 * unit(random.normal(size=vectors[::COPY_EVERY].shape))
+        copies = l2_normalise(vectors[::COPY_EVERY]) + 0.142 * l2_normalise(
+            random.normal(size=vectors[::COPY_EVERY].shape)
+        )
         write(
             folder / f"copies-{first:09}.parquet",
             [f"copy-{i}" for i in ids[::COPY_EVERY]],

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 
 
 @dataclass
@@ -54,7 +54,7 @@ def peer(name, model, images):
     since = batches[half - 1]["times"][1] if half else batches[0]["times"][0]
     rate = sum(len(batch["names"]) for batch in batches[half:]) / (batches[-1]["times"][1] - since)
     names, vectors = (np.concatenate([batch[key] for batch in batches]) for key in ("names", "vectors"))
-    return Measurement(batches[0]["times"][0] - started, rate, wall, memory, unit(vectors[np.argsort(names)]))
+    return Measurement(batches[0]["times"][0] - started, rate, wall, memory, l2_normalise(vectors[np.argsort(names)]))
 
 
 def ours(model, images, *flags):
@@ -64,5 +64,5 @@ def ours(model, images, *flags):
         started, wall, memory = watch(command)
         encoding = json.loads(Path(out, "run.json").read_text())["encoding"]
         column = pq.read_table(f"{out}/embeddings/set=x").sort_by("id")["embedding"].combine_chunks()
-    vectors = unit(column.flatten().to_numpy().reshape(len(column), -1))
+    vectors = l2_normalise(column.flatten().to_numpy().reshape(len(column), -1))
     return Measurement(encoding["started_at"] - started, encoding["images_per_second"], wall, memory, vectors)

@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from benchmarks import inputs, measure
 from gric_ray import Settings
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.data.vocabulary import wordnet
 from gric_ray.models.model import describe
 from gric_ray.models.text import encode_texts, text_embeddings
@@ -23,7 +23,7 @@ def lexicon():
     """Against the one that comes with the package, which is fp32."""
     spec, texts = describe(DEFAULT_MODEL).spec, [Settings().template.format(name=word) for word in wordnet.lexicon()]
     encode, start = partial(encode_texts, spec, threads=os.cpu_count()), time.perf_counter()
-    found, seconds = unit(encode(texts, rough=True)), time.perf_counter() - start
+    found, seconds = l2_normalise(encode(texts, rough=True)), time.perf_counter() - start
     cosines = (found * text_embeddings(spec, texts, encode)).sum(axis=1)
     print(f"{len(texts):,} words in {seconds:.0f} s; cosine: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
 

@@ -107,7 +107,7 @@ def score(
         if isinstance(detector, Detector):
             job.score(detector, origin=None)
         else:
-            origin = files.locate(detector).removesuffix("/detector.json").removesuffix("/detector")
+            origin = files.normalise_path(detector).removesuffix("/detector.json").removesuffix("/detector")
             job.score(Detector.load(detector), origin=origin)
         return _unless_abnormal(Result(out), settings)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.data.vocabulary.wordnet import lexicon
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
@@ -19,8 +19,8 @@ def main() -> None:
     spec = describe(DEFAULT_MODEL).spec
     texts = [Settings().template.format(name=word) for word in lexicon()]
     vectors = text_embeddings(spec, texts, lambda missing: encode_texts(spec, missing, os.cpu_count() or 1))
-    images = unit(Encoder(spec=spec).start_torch()(probe_images(spec.preprocessing)))
-    texts, vectors = [*texts, IMAGE_DIRECTION], np.vstack([vectors, unit(images.mean(axis=0, keepdims=True))])
+    images = l2_normalise(Encoder(spec=spec).start_torch()(probe_images(spec.preprocessing)))
+    texts, vectors = [*texts, IMAGE_DIRECTION], np.vstack([vectors, l2_normalise(images.mean(axis=0, keepdims=True))])
     column = pa.FixedSizeListArray.from_arrays(pa.array(vectors.astype(np.float16).ravel()), spec.dimensions)
     table = pa.table({"text": texts, "embedding": column})
     split = ["embedding.list.element"]

@@ -1,1 +1,1 @@
-"""Finds outliers, wrong labels, duplicates and bad pictures in a collection with no trusted set. Works on arrays only."""
+"""Finds outliers, wrong labels, duplicates and bad pictures in a collection that has no trusted set."""

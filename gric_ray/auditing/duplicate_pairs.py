@@ -4,7 +4,7 @@ import numpy as np
 
 from gric_ray.auditing.alignment import agreement
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
-from gric_ray.data.rows import Array, Batch, hash_vectors, lengths
+from gric_ray.data.rows import Array, Batch, hash_vectors, row_norms
 from gric_ray.detection.fitting.near_duplicates import NEIGHBOURS, are_copies, neighbourhood_radii
 from gric_ray.detection.fitting.neighbours import nearest_others
 
@@ -83,8 +83,8 @@ def _alike_in_colour(tints: Array) -> Array:
     A copy may be paler or grey, but the same product in red and in blue makes two different pictures.
     """
     a, b = tints.astype(np.float64).swapaxes(0, 1)
-    is_grey = np.minimum(lengths(a), lengths(b)) < 5
-    return np.asarray(is_grey | ((a * b).sum(axis=1) > 0.7 * lengths(a) * lengths(b)))
+    is_grey = np.minimum(row_norms(a), row_norms(b)) < 5
+    return np.asarray(is_grey | ((a * b).sum(axis=1) > 0.7 * row_norms(a) * row_norms(b)))
 
 
 def _stats(rows: Batch) -> Array | None:

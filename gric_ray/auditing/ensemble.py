@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from gric_ray.auditing.labels import LabelModel
-from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, classes_of, hash_vectors, unit
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, classes_of, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Priors
@@ -192,7 +192,7 @@ class FoldEnsemble:
     def _fit_label_model(self, rows: Batch) -> LabelModel:
         rows = rows[: min(4000, _MAX_LABEL_FEATURES // max(len(self.labels), 1))]
         batches = [
-            self._label_features(self.fold_models[f], unit(rows.features[some]), rows.labels[some])
+            self._label_features(self.fold_models[f], l2_normalise(rows.features[some]), rows.labels[some])
             for f, some in self._batches_by_fold(rows)
         ]
         label_features, given = map(np.concatenate, zip(*batches, strict=True))
@@ -203,7 +203,7 @@ class FoldEnsemble:
         parts, scores = np.full((len(rows), len(_WEIGHTS)), np.nan), np.full(len(rows), np.nan)
         best = np.full(len(rows), -1)
         for fold, some in self._batches_by_fold(rows):
-            fold_model, h = self.fold_models[fold], unit(rows.features[some])
+            fold_model, h = self.fold_models[fold], l2_normalise(rows.features[some])
             for column, method in enumerate(fold_model.methods):
                 parts[some, column] = method.score(h) if method else np.nan
             if len(self.labels) < 2 or (fold_model.classes is None and self.prompts is None):

@@ -25,7 +25,7 @@ class LabelModel:
 
     @classmethod
     def fit(cls, features: Array, given: Array) -> Self:
-        """Fit by maximum likelihood. `features` are (images, classes, kinds), from models that did not see the image."""
+        """Fit by maximum likelihood. `features` are (images, classes, kinds), predicted out of fold."""
         from scipy.optimize import minimize  # slow to import
 
         if not len(given) or features.shape[1] < 2:

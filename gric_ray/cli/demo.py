@@ -77,7 +77,7 @@ def write_inputs(folder: str) -> dict[str, str]:
 
 
 def run_demo(out: str | os.PathLike[str], settings: Settings) -> Result:
-    inputs = f"{files.locate(out)}/inputs"
+    inputs = f"{files.normalise_path(out)}/inputs"
     settings = replace(settings, classes=settings.classes or f"{inputs}/classes.csv")
     with environment(settings.address), session(settings.address):
         faults = write_inputs(inputs)

@@ -82,21 +82,21 @@ def _strings(values: Iterable[object]) -> Array:
     return np.array([UNLABELLED if value is None else str(value) for value in values], dtype=object)
 
 
-def unit(vectors: Array) -> Array:
+def l2_normalise(vectors: Array) -> Array:
     """L2-normalise each row, as float64. A zero row stays zero."""
     scaled = np.array(vectors, dtype=np.float64)
-    scaled /= lengths(scaled)[:, None]
+    scaled /= row_norms(scaled)[:, None]
     return scaled
 
 
-def lengths(vectors: Array) -> Array:
+def row_norms(vectors: Array) -> Array:
     """Compute each row's L2 norm, kept above zero so that it is safe to divide by."""
     return np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-300)
 
 
-def on_sphere(h: Array) -> Array:
+def ensure_normalised(h: Array) -> Array:
     """L2-normalise `h`, but return `h` itself if it is normalised already, so that products with it can be reused."""
-    return h if h.dtype == np.float64 and np.all(np.abs(lengths(h) - 1) < 1e-14) else unit(h)
+    return h if h.dtype == np.float64 and np.all(np.abs(row_norms(h) - 1) < 1e-14) else l2_normalise(h)
 
 
 def classes_of(labels: Array) -> tuple[Array, Array]:

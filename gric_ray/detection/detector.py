@@ -85,8 +85,8 @@ class Detector:
     encoder: EncoderSpec | None = None
     prompts: tuple[Prompt, ...] = ()
     lexicon: Lexicon | None = None
-    class_scores: ClassScores | None = serialisation.added(None)
-    reference: Reference | None = serialisation.added(None)
+    class_scores: ClassScores | None = serialisation.added_field(None)
+    reference: Reference | None = serialisation.added_field(None)
 
     @property
     def verdict(self) -> str:
@@ -196,12 +196,12 @@ class Detector:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the detector as JSON and safetensors, to a local folder or an fsspec URL."""
         mask = {"k": self.mask.k, "mask": self.mask.coordinates.tolist()}
-        serialisation.save(f"{files.locate(folder)}/detector.json", "detector", self, mask, FORMAT)
+        serialisation.save(f"{files.normalise_path(folder)}/detector.json", "detector", self, mask, FORMAT)
 
     @staticmethod
     def load(folder: str | os.PathLike[str]) -> "Detector":
         """Open a saved detector, given its own folder or the output folder of the job that fitted it."""
-        given = files.locate(folder).removesuffix("/detector.json")
+        given = files.normalise_path(folder).removesuffix("/detector.json")
         for root in (given, f"{given}/detector"):
             if record := serialisation.read_json(f"{root}/detector.json", FORMAT):
                 break

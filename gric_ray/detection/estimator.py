@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
 
-from gric_ray.data.rows import Array, Batch, unit
+from gric_ray.data.rows import Array, Batch, l2_normalise
 from gric_ray.detection.fitting.calibration import shortfall, threshold
 from gric_ray.detection.fitting.priors import Priors, text_head
 from gric_ray.detection.training import fit_detector
@@ -135,7 +135,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         )
 
     def _text(self, embeddings: ArrayLike | None) -> Array:
-        text = unit(check_array(embeddings))
+        text = l2_normalise(check_array(embeddings))
         if text.shape[1] != self.n_features_in_:
             raise InputError(f"the prompts have {text.shape[1]} dimensions, and X has {self.n_features_in_}")
         return text

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, hash_vectors, unit
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, hash_vectors, l2_normalise
 from gric_ray.detection.detector import Detector, Labeller
 from gric_ray.detection.fitting.calibration import one_score_per_unit
 from gric_ray.detection.fitting.feedback import Feedback
@@ -94,7 +94,7 @@ def fit_detector(
     if (verdict := scores.get(detector.verdict)) is not None:
         normalised, first = fit_inputs.normalised.statistics, slice(Reference.MOST_ROWS)
         space = normalised.mean, normalised.within_class_axes.whitening(SHRINKAGE, MAX_AXES)
-        embeddings = unit(vectors[first]).astype(np.float16)
+        embeddings = l2_normalise(vectors[first]).astype(np.float16)
         reference = Reference(*space, embeddings, verdict[first], held_out.folds[first], held_out.units[first])
         detector = replace(detector, reference=reference)
     return Fit(calibrated(detector, held_out, scores), held_out, trusted, notes)

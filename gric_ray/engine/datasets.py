@@ -15,7 +15,7 @@ from ray.data import Dataset
 
 from gric_ray.data.decoding.decode import to_rgb
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.decoding.levels import Levels, NoWindowError, joined
+from gric_ray.data.decoding.levels import Levels, NoWindowError, merge_levels
 from gric_ray.data.decoding.resize import resize
 from gric_ray.data.embeddings.columns import (
     embedding_array,
@@ -86,12 +86,12 @@ def score_dataset(
         encoding = choose_encoding(model.describe_model(settings, spec), settings, spec, binding=False)
         encoding = (
             encoding.with_levels(
-                joined(spec.levels, encoding.spec.levels or Levels(), "the settings do not suit the detector")
+                merge_levels(spec.levels, encoding.spec.levels or Levels(), "the settings do not suit the detector")
             )
             if spec
             else encoding
         )
-        if spec and (note := model.check_alike(spec, encoding.spec, "The dataset")):
+        if spec and (note := model.check_compatible(spec, encoding.spec, "The dataset")):
             log.warning(note)
         dataset = _embed(dataset, image_column, encoding)
     return dataset.map_batches(partial(_score, detector_ref=ray.put(detector)), batch_size=None, batch_format="pyarrow")
@@ -149,14 +149,14 @@ def _embed(dataset: Dataset, column: str, encoding: EncodingConfig) -> Dataset:
     pool, decoder = encoding.pool(), replace(encoding.decoder, leave_jpegs=False)
     # The steps before and after ours need CPUs too, or the pipeline would hang.
     cores = resources.cpu_count()
-    cpus = min(pool.cpus, (cores - max(1, cores // 4)) / min(pool.most, cores))
+    cpus = min(pool.cpus, (cores - max(1, cores // 4)) / min(pool.max_actors, cores))
     options = actor_options(pool, math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100)
     if pool.gpus:  # a GPU needs many cores to decode for it, whereas CPU actors already use every core
         decode = partial(_decode_column, column, decoder)
         dataset = dataset.map_batches(decode, batch_size=encoding.settings.batch_size, batch_format="pyarrow")
     feed = partial(_embed_column, column, encoding.spec.dimensions)
-    arguments = [encoding.starter(pool, images=0), decoder, feed, encoding.fills(pool)]
-    batch_size = encoding.fills(pool) or _CPU_BATCH
+    arguments = [encoding.starter(pool, images=0), decoder, feed, encoding.gpu_batch_size(pool)]
+    batch_size = encoding.gpu_batch_size(pool) or _CPU_BATCH
     return dataset.map_batches(EncodingActor, fn_constructor_args=arguments, batch_size=batch_size, **options)
 
 

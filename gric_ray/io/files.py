@@ -16,7 +16,7 @@ from gric_ray.errors import InputError, StorageError, first_line
 from gric_ray.io import remote
 from gric_ray.io.remote import CONNECTIONS, filesystem
 from gric_ray.io.remote import is_web as is_web
-from gric_ray.io.remote import plain as plain
+from gric_ray.io.remote import without_query as without_query
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,7 +29,7 @@ TEMPORARY = re.compile(r"\.gric-ray-[0-9a-f]{32}\.tmp")
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
 
 
-def locate(path: str | os.PathLike[str]) -> str:
+def normalise_path(path: str | os.PathLike[str]) -> str:
     """Normalise a path to a URL or an absolute local path, with no trailing slash."""
     text = os.fspath(path).removeprefix("file://")
     if not text:
@@ -114,7 +114,7 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
-def in_flight(action: Callable[[T], R], work: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[R]:
+def threaded_map(action: Callable[[T], R], work: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[R]:
     """Map `action` over `work` in a thread pool, in order, so that the latencies of remote requests overlap.
 
     `size` gives the bytes of each result, which keeps the read-ahead near `READ_AHEAD_BYTES`.
@@ -129,9 +129,9 @@ def in_flight(action: Callable[[T], R], work: Iterable[T], size: Callable[[T], i
             yield future.result()
 
 
-def map_at(url: str, action: Callable[[T], R], work: Iterable[T]) -> Iterator[R]:
+def map_requests(url: str, action: Callable[[T], R], work: Iterable[T]) -> Iterator[R]:
     """Map small requests over `work`: concurrently if `url` is remote, else serially, since threads would cost time."""
-    return map(action, work) if is_local(url) else in_flight(action, work)
+    return map(action, work) if is_local(url) else threaded_map(action, work)
 
 
 def open_file(url: str, size: int, *, read_ahead: int = 1 << 16) -> BinaryIO:

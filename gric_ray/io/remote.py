@@ -41,7 +41,7 @@ def is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def plain(url: str) -> str:
+def without_query(url: str) -> str:
     """Strip the query from an HTTP URL, since it hides the file's suffix and may hold a secret."""
     return url.partition("?")[0] if is_web(url) else url
 
@@ -100,7 +100,9 @@ def request(url: str, action: Callable[[Any, str], T], seconds: float) -> T:
             raise StorageError(f"no credentials for {url}: {_S3_HINT}") from error
         if _is_denial(error):
             hint = _DENIAL_HINTS.get(url.partition("://")[0], "check the credentials")
-            raise PermissionError(f"access to {plain(url)} is denied ({_server_reason(error, url)}); {hint}") from error
+            raise PermissionError(
+                f"access to {without_query(url)} is denied ({_server_reason(error, url)}); {hint}"
+            ) from error
         if isinstance(error, (*_PERMANENT_ERRORS, MemoryError, InputError)):
             raise
         if type(error).__name__ == "NoCredentialsError" and not was_anonymous:
@@ -108,13 +110,13 @@ def request(url: str, action: Callable[[Any, str], T], seconds: float) -> T:
             return request(url, action, seconds)
         if _lacks_credentials(error):
             raise StorageError(f"no credentials for {url}: {_S3_HINT}") from error
-        raise StorageError(f"cannot reach {plain(url)}: {_server_reason(error, url)}") from error
+        raise StorageError(f"cannot reach {without_query(url)}: {_server_reason(error, url)}") from error
 
 
 def _server_reason(error: Exception, url: str) -> str:
     """Extract the server's reason from an error, without the URL's query. gcsfs puts the reason on the second line."""
     text = str(error).partition("\n")[2] if str(error).startswith("Forbidden: ") else ""
-    return (text.strip()[:300] or first_line(error)).replace(url[len(plain(url)) :], "")
+    return (text.strip()[:300] or first_line(error)).replace(url[len(without_query(url)) :], "")
 
 
 def _is_denial(error: BaseException | None) -> bool:

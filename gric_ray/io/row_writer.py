@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from gric_ray.errors import InputError
 from gric_ray.io import files
-from gric_ray.io.sorting import RUN_BYTES, gathered
+from gric_ray.io.sorting import RUN_BYTES, coalesce_tables
 
 _ROWS_AT_ONCE = 4096
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -23,7 +23,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def write_list(pieces: Iterable[pa.Table], to: str | os.PathLike[str]) -> int:
     """The first piece, which may be empty, gives the columns. Returns the number of rows."""
-    url, rows, pieces = files.locate(to), 0, iter(pieces)
+    url, rows, pieces = files.normalise_path(to), 0, iter(pieces)
     first = next(pieces)
     with files.writing(url) as file, ExitStack() as stack:
         write: Callable[[pa.Table], object] = partial(write_lines, file)
@@ -32,7 +32,7 @@ def write_list(pieces: Iterable[pa.Table], to: str | os.PathLike[str]) -> int:
         elif url.lower().endswith(".csv"):
             file.write("".encode("utf-8-sig") + _csv([first.column_names]))
             write = partial(_write_csv, file)
-        for table in gathered(itertools.chain([first], pieces), RUN_BYTES):
+        for table in coalesce_tables(itertools.chain([first], pieces), RUN_BYTES):
             write(table)
             rows += len(table)
     return rows

@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 ARRAYS_FILE = re.compile(r"arrays-[0-9a-f]{16}\.safetensors")
 
 
-def added(default: Any) -> Any:
+def added_field(default: Any) -> Any:
     """Declare a dataclass field that older records lack.
 
     It is not stored while it has its default value, so the digests of those records do not change.

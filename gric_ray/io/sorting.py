@@ -26,7 +26,7 @@ def external_sort(tables: Iterable[pa.Table], keys: Keys, *, run_bytes: int = RU
     Memory use is a few times `run_bytes`, plus the largest input table. Input that fits in one run never touches the
     disk.
     """
-    runs = (run.sort_by(list(keys)) for run in gathered(tables, run_bytes))
+    runs = (run.sort_by(list(keys)) for run in coalesce_tables(tables, run_bytes))
     start = list(itertools.islice(runs, 2))
     if len(start) < 2:
         yield from start
@@ -40,7 +40,7 @@ def external_sort(tables: Iterable[pa.Table], keys: Keys, *, run_bytes: int = RU
         yield from _merge_runs(spilled, keys)
 
 
-def gathered(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
+def coalesce_tables(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
     """Concatenate consecutive tables into tables of at least `least_bytes`. The last may be smaller."""
     waiting, size = [], 0
     for table in filter(len, tables):

@@ -12,7 +12,7 @@ from gric_ray.io import files, numpy_files
 
 # What pyarrow raises on a damaged or truncated file. StorageError and MemoryError are left out on purpose:
 # they say nothing about the file.
-DAMAGE = (
+DAMAGE_ERRORS = (
     pa.ArrowInvalid,
     pa.ArrowNotImplementedError,
     pa.ArrowTypeError,
@@ -22,7 +22,7 @@ DAMAGE = (
     OSError,
     UnicodeDecodeError,
 )
-SHORT = "it has fewer rows than it says"
+TRUNCATED_REASON = "it has fewer rows than it says"
 
 PART = re.compile(r"part-(?:(?P<shard>[0-9a-f]{20})-)?[0-9a-f]{20}\.parquet")
 
@@ -40,13 +40,13 @@ def read_table(url: str, columns: list[str] | None = None) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(files.read(url))).read(columns, use_threads=False)
 
 
-def read_own(url: str, size: int, columns: list[str] | None = None) -> pa.Table | None:
+def read_unless_damaged(url: str, size: int, columns: list[str] | None = None) -> pa.Table | None:
     """Read a Parquet file that gric-ray wrote, or return None if it is damaged. A storage failure raises."""
     try:
         with open_parquet(url, size) as file:
             table = file.read(columns, use_threads=False)
             return table if len(table) == file.metadata.num_rows else None
-    except DAMAGE as error:
+    except DAMAGE_ERRORS as error:
         if isinstance(error, PermissionError | FileNotFoundError) or getattr(error, "errno", None):
             raise
         return None
@@ -54,14 +54,14 @@ def read_own(url: str, size: int, columns: list[str] | None = None) -> pa.Table 
 
 def read_parts(folder: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
     """Read each part file in `folder`, in the order of their names."""
-    return files.map_at(folder, lambda url: read_table(url, columns), parts(folder))
+    return files.map_requests(folder, lambda url: read_table(url, columns), parts(folder))
 
 
 @contextmanager
 def open_parquet(url: str, size: int) -> Iterator[pq.ParquetFile]:
     """Open a Parquet file, or a NumPy file behind the same interface, without reading its rows."""
     with files.open_file(url, size) as file:
-        if files.plain(url).lower().endswith(numpy_files.SUFFIXES):
+        if files.without_query(url).lower().endswith(numpy_files.SUFFIXES):
             yield numpy_files.ArrayFile(file)
         else:
             yield pq.ParquetFile(file, page_checksum_verification=True, buffer_size=1 << 22, pre_buffer=False)
@@ -74,7 +74,7 @@ def read_group(file: pq.ParquetFile, group: int, columns: Iterable[str | None]) 
     """
     table = file.read_row_group(group, list(filter(None, columns)), use_threads=False)
     if table.num_columns and len(table) != file.metadata.row_group(group).num_rows:
-        raise pa.ArrowInvalid(SHORT)
+        raise pa.ArrowInvalid(TRUNCATED_REASON)
     return table
 
 
@@ -108,7 +108,7 @@ def remove_leftovers(folder: str) -> None:
 def remove_parts(folder: str) -> None:
     """Delete the part files and temporary files in `folder`, and nothing else."""
     remove_leftovers(folder)
-    list(files.map_at(folder, files.remove, parts(folder)))
+    list(files.map_requests(folder, files.remove, parts(folder)))
 
 
 def to_bytes(table: pa.Table) -> pa.Buffer:

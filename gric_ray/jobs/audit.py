@@ -13,7 +13,7 @@ from gric_ray.data.rows import UNLABELLED
 from gric_ray.data.sources.base import LabelCounts
 from gric_ray.data.sources.groups import grouping_of
 from gric_ray.data.vocabulary.classes import Vocabulary
-from gric_ray.engine.cluster.tasks import map_for, run_for
+from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
 from gric_ray.engine.encode.targets import EmbeddedSet, check_failures
 from gric_ray.engine.stages.audit import Audit, Audited
 from gric_ray.engine.stages.image_stats import with_stats
@@ -75,14 +75,14 @@ class Auditing(Stages):
                 teaching = self._teaching(decisions, opened, done, spec)
                 measured = {n: teaching.edited(n, some) for n, some in self._measured(opened, keeps, done).items()}
                 audit = Audit(audit_partitions(measured, columns), self._output)
-                run_for(audit.rows, audit.find_copies)
+                run_here_or_on_worker(audit.rows, audit.find_copies)
             with self._clock("judging"):
                 log.info("Looking for strays, wrong labels and bad pictures")
                 opened.lease.require()
                 basis = {"sources": self._sources} | {name: getattr(settings, name) for name in _BASIS}
                 self._note(*drop_audits(self._output, basis, [name for name in done if done[name].set_aside]))
                 labels = Counter({UNLABELLED: label_counts.images}) if settings.ignore_labels else label_counts.labels
-                results, has_ensemble = run_for(
+                results, has_ensemble = run_here_or_on_worker(
                     audit.rows, partial(audit.judge, labels, fit_setup.priors, settings, groupings, teaching.feedback)
                 )
             if not has_ensemble:
@@ -99,8 +99,10 @@ class Auditing(Stages):
                         [(findings_url(self._output, name, e), e) for e in own],
                         record["findings"]["stray"],
                     )
-                    group = partial(group_strays, pieces, "is_stray", strays, fit_setup.lexicon, map_for(audit.rows))
-                    record["groups"] = run_for(audit.rows, group)[0]
+                    group = partial(
+                        group_strays, pieces, "is_stray", strays, fit_setup.lexicon, parallel_map_for(audit.rows)
+                    )
+                    record["groups"] = run_here_or_on_worker(audit.rows, group)[0]
             self._output.remember(audits=self._output.state()["audits"] | records)
             failed = {name: replace(done[name], failures=done[name].failures + results[name].failures) for name in done}
             self._conclude(opened, self._embedded(opened, failed), has_scored=False)

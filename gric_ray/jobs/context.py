@@ -23,7 +23,7 @@ from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.targets import EmbeddedSet, EncodeTarget
 from gric_ray.engine.stages.encode import encode_sets
 from gric_ray.engine.stages.listing import discover_large
-from gric_ray.engine.stages.value_ranges import with_windows
+from gric_ray.engine.stages.value_ranges import measure_windows
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.jobs import model_choice, sets
@@ -74,7 +74,7 @@ class Stages:
         missing = set(names)
         for name, found in opened.found.items():
             home = home_of(self._output, name, {"kind": found.kind, "source": found.url})
-            columns[name] = Columns(names, home, files.locate(root) if root else found.root)
+            columns[name] = Columns(names, home, files.normalise_path(root) if root else found.root)
             if missing:
                 missing -= columns[name].among(found) if found.is_listed else missing
         if missing:
@@ -159,8 +159,8 @@ class Stages:
             with self._clock("starting Ray"):
                 encodes = not all(name in small and small[name].embeddings for name in origins)
                 stack.enter_context(session(settings.address, encodes=encodes))
-                stack.enter_context(stalls.at_most(settings.stall_timeout))
-                stack.enter_context(worker_warnings.told_to(self._note))
+                stack.enter_context(stalls.stall_timeout(settings.stall_timeout))
+                stack.enter_context(worker_warnings.reporting_to(self._note))
                 resources.require_shared(
                     [lease.url, *(o.root for n, o in origins.items() if n not in small and not o.is_list)]
                 )
@@ -170,7 +170,9 @@ class Stages:
             with self._clock("model"):
                 choice = choice or model_choice.choose_model(found, detector, output, settings)
                 model = [choice.model.spec.model] if choice.model and is_folder(choice.model.spec.model) else []
-                resources.require_shared([*(source.a_file for source in found.values() if source.a_file), *model])
+                resources.require_shared(
+                    [*(source.sample_file for source in found.values() if source.sample_file), *model]
+                )
                 encoding = model_choice.encoding_for(found, choice, settings)
             with self._clock("listing"):
                 for name, source in found.items():
@@ -224,7 +226,7 @@ class Stages:
                     break
                 except NoWindowError as met:
                     log.info("Measuring the range of values, since there are images of %s", met.args[1])
-                    levels: Levels | None = with_windows(targets, encoding.decoder, met)
+                    levels: Levels | None = measure_windows(targets, encoding.decoder, met)
                     opened = replace(opened, encoding=encoding.with_levels(levels))
         if encoding and (levels := encoding.spec.levels):
             self._note(*(f"Images of {levels.describe(kind)} (--value-range, --bands)." for kind in levels.spans))

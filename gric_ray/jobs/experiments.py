@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gric_ray.data.embeddings.stored import EmbeddingFiles
-from gric_ray.data.rows import UNLABELLED, Array, Batch, unit
+from gric_ray.data.rows import UNLABELLED, Array, Batch, l2_normalise
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.evaluation.metrics import separation
 from gric_ray.detection.fitting.inputs import FitInputs
@@ -131,7 +131,7 @@ def run_experiment(
         raise InputError("--values goes with the experiments k and temperature")
     table = EXPERIMENTS[name](_open_bench(Output.at(folder)), values)
     if to:
-        tables.write_table(files.locate(to), pa.Table.from_pylist(table))
+        tables.write_table(files.normalise_path(to), pa.Table.from_pylist(table))
     return table
 
 
@@ -143,7 +143,7 @@ def _open_bench(output: Output) -> Bench:
         )
     settings, detector = replace(Settings(**fitted_with), detectors=()), Detector.load(output.detector)
     sets = {name: embeddings_of(output, name, record) for name, record in records.items()}
-    priors = Priors(lexicon=unit(detector.lexicon.embeddings) if detector.lexicon else None)
+    priors = Priors(lexicon=l2_normalise(detector.lexicon.embeddings) if detector.lexicon else None)
     if (spec := detector.encoder) and (detector.prompts or not spec.has_text):
         priors = build_fit_setup(
             describe(spec.model, spec.revision),

@@ -13,8 +13,8 @@ from gric_ray.data.rows import Array, hash_ids
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.data.sources.walk import file_info
 from gric_ray.detection.fitting.feedback import MOST_EXAMPLES, Feedback
-from gric_ray.engine.cluster.reduce import Distributed
-from gric_ray.engine.encode.model import check_alike
+from gric_ray.engine.cluster.reduce import DistributedRows
+from gric_ray.engine.encode.model import check_compatible
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.reporting.similarity import fetch
@@ -54,7 +54,7 @@ class Decisions:
 
     @classmethod
     def at(cls, path: str, output: Output) -> "Decisions":
-        url = files.locate(path)
+        url = files.normalise_path(path)
         is_result = (file_info(url) or {}).get("type") == "directory" and file_info(Output(url).state_file)
         folder = Output(url) if is_result else output
         sets = folder.state().get("sets", {}) | folder.state().get("audits", {})
@@ -99,7 +99,7 @@ class Decisions:
 
     def _embeddings(self, name: str, spec: EncoderSpec | None) -> EmbeddingFiles:
         if spec and (theirs := self.folder.encoder()):
-            check_alike(spec, theirs, f"What was reviewed in {self.folder.root}")
+            check_compatible(spec, theirs, f"What was reviewed in {self.folder.root}")
         return embeddings_of(self.folder, name, self.sets[name])
 
     def _removed_for_other_reasons(self, name: str, edits: Edits) -> set[str]:
@@ -123,4 +123,4 @@ def _vectors(embeddings: EmbeddingFiles, ids: list[str]) -> Array:
     if not ids:
         return np.zeros((0, embeddings.dimensions), np.float32)
     some = frozenset(ids[at] for at in np.argsort(hash_ids(ids))[:MOST_EXAMPLES])
-    return fetch(Distributed(replace(embeddings, only_ids=some)), some).features
+    return fetch(DistributedRows(replace(embeddings, only_ids=some)), some).features

@@ -8,8 +8,8 @@ from importlib import metadata
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.detection.detector import Detector
-from gric_ray.engine.cluster.reduce import Distributed
-from gric_ray.engine.cluster.tasks import run_for
+from gric_ray.engine.cluster.reduce import DistributedRows
+from gric_ray.engine.cluster.tasks import run_here_or_on_worker
 from gric_ray.jobs.run_log import Journal
 from gric_ray.jobs.verdicts import judge_sets
 from gric_ray.reporting import write_report
@@ -64,13 +64,15 @@ def conclude(
             counts = {name: record["scored"] for name, record in scored(sets).items()}
             new = {name for name in counts if "compared" not in sets[name] or "compared" not in sets.get(ID_TEST, {})}
             earlier = [row for row in last.get("metrics", []) if row["set"] in counts.keys() - new]
-            run["metrics"] = run_for(rows, partial(compare_sets, output, counts, earlier)) if ID_TEST in counts else []
+            run["metrics"] = (
+                run_here_or_on_worker(rows, partial(compare_sets, output, counts, earlier)) if ID_TEST in counts else []
+            )
             for name in counts:
                 sets[name]["compared"] = True
         run["detector"], run["encoder"] = describe_detector(detector), detector.encoder and detector.encoder.to_json()
     if detector or audits:
         with journal.timer("report"):
-            run_for(rows, partial(write_report, output, run, detector, Distributed))
+            run_here_or_on_worker(rows, partial(write_report, output, run, detector, DistributedRows))
     run["timings"] = dict(journal.timer.seconds) | {"total": time.time() - journal.started_at}
     lease.require()
     output.remember(sets=run["sets"], run=run | {"sets": {}})

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gric_ray.data.decoding.levels import Levels, joined
+from gric_ray.data.decoding.levels import Levels, merge_levels
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.encode.config import EncodingConfig
-from gric_ray.engine.encode.model import check_alike, describe_model
+from gric_ray.engine.encode.model import check_compatible, describe_model
 from gric_ray.engine.encode.selection import choose_encoding
 from gric_ray.errors import InputError
 from gric_ray.models.model import Model
@@ -54,7 +54,7 @@ def encoding_for(found: Mapping[str, DiscoveredSet], choice: ModelChoice, settin
     encoding = choose_encoding(choice.model, settings, earlier, binding=bool(choice.in_folder))
     levels: Levels | None = encoding.spec.levels or Levels()
     for spec, what in ((choice.recorded, "the detector or the embeddings"), (choice.in_folder, "what --out holds")):
-        levels = joined(spec.levels, levels, f"this job does not suit {what}") if spec else levels
+        levels = merge_levels(spec.levels, levels, f"this job does not suit {what}") if spec else levels
     return encoding.with_levels(levels)
 
 
@@ -86,7 +86,7 @@ def check_sets(
     for name, source in found.items():
         theirs = source.embeddings.encoder if source.embeddings else encoding and encoding.spec
         if spec and theirs:
-            yield check_alike(spec, theirs, f"The set {name}")
+            yield check_compatible(spec, theirs, f"The set {name}")
         size = source.embeddings.files.dimensions if source.embeddings else theirs and theirs.dimensions
         if size != dimensions:
             wanted = f"{spec.model} gives" if spec else "the detector takes"

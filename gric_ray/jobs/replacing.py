@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from gric_ray.detection.detector import Detector
-from gric_ray.engine.cluster.tasks import map_for
+from gric_ray.engine.cluster.tasks import parallel_map_for
 from gric_ray.io import tables
 from gric_ray.results import history
 from gric_ray.results.folder import Output, Record, scored
@@ -25,7 +25,7 @@ def adopt_detector(
     """
     state = output.state()
     earlier, same_fit = scored(state.get("sets", {})), history.holds_fit(output, detector)
-    parallel_map = map_for(sum(record["scored"] for record in earlier.values()))
+    parallel_map = parallel_map_for(sum(record["scored"] for record in earlier.values()))
     leaving = [
         name
         for name, record in earlier.items()
@@ -45,7 +45,7 @@ def drop_audits(output: Output, basis: Record, shrunk: Collection[str]) -> Itera
     earlier, sources = output.state().get("audits", {}), basis["sources"]
     replaced = {name: record for name, record in earlier.items() if name in sources}
     if any(record["basis"] != basis or name in shrunk for name, record in replaced.items()):
-        entry = history.archive_audits(output, replaced, map_for(sum(r["audited"] for r in replaced.values())))
+        entry = history.archive_audits(output, replaced, parallel_map_for(sum(r["audited"] for r in replaced.values())))
         yield f"The earlier findings of {', '.join(replaced)} are now in {entry}."
     output.remember(audits={name: record for name, record in earlier.items() if name not in sources})
     for name in sources:

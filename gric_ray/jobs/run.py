@@ -13,8 +13,8 @@ from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.calibration import shortfall
 from gric_ray.detection.methods import method_of, needs_pixels
 from gric_ray.detection.training import calibrated
-from gric_ray.engine.cluster.reduce import Distributed
-from gric_ray.engine.cluster.tasks import run_for
+from gric_ray.engine.cluster.reduce import DistributedRows
+from gric_ray.engine.cluster.tasks import run_here_or_on_worker
 from gric_ray.engine.encode.targets import EmbeddedSet, check_failures
 from gric_ray.engine.stages import pixel_scores
 from gric_ray.engine.stages.patch_bank import with_patch_banks
@@ -76,15 +76,15 @@ class Job(Auditing):
             with self._clock("fitting"):
                 log.info("Fitting on %s images", f"{done[ID].usable:,}")
                 teaching = self._teaching(decisions, opened, done, spec)
-                rows, calibration = Distributed(teaching.edited(ID, done[ID].embeddings)), None
+                rows, calibration = DistributedRows(teaching.edited(ID, done[ID].embeddings)), None
                 if CALIBRATION in done:
                     unreviewed = dict.fromkeys(teaching.edits.get(CALIBRATION, {}))
-                    calibration = Distributed(
+                    calibration = DistributedRows(
                         Teaching({CALIBRATION: unreviewed}).edited(CALIBRATION, done[CALIBRATION].embeddings)
                     )
                 fitting = partial(fit_setup.fit, rows, settings, calibration=calibration, grouping=grouping)
                 fitting = partial(fitting, feedback=teaching.feedback, reviewed=frozenset(teaching.edits.get(ID, {})))
-                fit = run_for(sum(some.embeddings.rows for some in (rows, calibration) if some), fitting)
+                fit = run_here_or_on_worker(sum(some.embeddings.rows for some in (rows, calibration) if some), fitting)
             self._note(*fit.notes)
             detector = fit.detector
             if opened.encoding and opened.has_pixels:

@@ -12,7 +12,7 @@ from gric_ray.data.sources.base import LabelCounts, printable
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.data.sources.listings import container_key
 from gric_ray.data.sources.walk import File
-from gric_ray.data.vocabulary.classes import Vocabulary, some_of
+from gric_ray.data.vocabulary.classes import Vocabulary, quote_labels
 from gric_ray.engine.encode.targets import EmbeddedSet
 from gric_ray.engine.stages.listing import count_embeddings, open_shards
 from gric_ray.engine.stages.score import Scored
@@ -33,7 +33,7 @@ def checked_sources(sources: Mapping[str, str]) -> dict[str, str]:
             raise InputError(f"a set's name is letters, digits, spaces and _ . + -, not {name!r}")
     if len({name.lower() for name in sources}) < len(sources):
         raise InputError(f"two sets have the same name but for case: {', '.join(sources)}")
-    return {name: files.locate(source) for name, source in sources.items()}
+    return {name: files.normalise_path(source) for name, source in sources.items()}
 
 
 def open_set(
@@ -96,7 +96,7 @@ def notes_on(name: str, done: EmbeddedSet) -> Iterator[str]:
         emptied = done.set_aside.keys() - done.label_counts.labels.keys() - {UNLABELLED}
         yield (
             f"{done.set_aside.total():,} images of the set {name} are gone or changed since they were encoded"
-            + f", and no image is left of {some_of(emptied)}" * bool(emptied)
+            + f", and no image is left of {quote_labels(emptied)}" * bool(emptied)
             + f". Their embeddings are kept in {SET_ASIDE}/, and serve again if they come back."
         )
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.stored import EmbeddingFiles
-from gric_ray.data.rows import Array, Batch, hash_ids, unit
+from gric_ray.data.rows import Array, Batch, hash_ids, l2_normalise
 from gric_ray.detection.detector import Lexicon
 from gric_ray.io import tables
 from gric_ray.io.parallel import ParallelMap
@@ -53,7 +53,7 @@ def _sample(flag: str, chance: float, piece: Piece) -> list[Batch]:
 def _assign(flag: str, names: Sequence[str], centres: Array, piece: Piece) -> Array:
     table, nearest = tables.read_table(piece[0]), dict[str, int]()
     for batch in _embeddings(piece, np.asarray(table["id"].filter(table[flag]))) if names else ():
-        gains = unit(batch.features) @ centres.T - (centres**2).sum(axis=1) / 2
+        gains = l2_normalise(batch.features) @ centres.T - (centres**2).sum(axis=1) / 2
         nearest |= zip(batch.ids, gains.argmax(axis=1).tolist(), strict=True)
     numbers = pa.array(nearest.values(), pa.int64()).take(pc.index_in(table["id"], pa.array(nearest, pa.string())))
     numbers = pc.if_else(table[flag], numbers, None)

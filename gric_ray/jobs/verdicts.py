@@ -10,7 +10,7 @@ from gric_ray.detection.detector import Detector, Lexicon
 from gric_ray.detection.evaluation.metrics import drift
 from gric_ray.detection.verdicts.false_discovery import Rule
 from gric_ray.detection.verdicts.sets import Verdict
-from gric_ray.engine.cluster.tasks import map_for, run_for
+from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
 from gric_ray.errors import GricRayError
 from gric_ray.io import tables
 from gric_ray.jobs.stray_groups import group_strays
@@ -34,10 +34,12 @@ def judge_sets(output: Output, detector: Detector, false_discovery_rate: float |
         for name, rule in stale.items():
             count, calibration = sets[name]["scored"], detector.calibration[detector.verdict]
             judge = partial(_judge, output, name, count, rule, detector.verdict, calibration)
-            sets[name] |= run_for(count, judge) | asdict(rule)
+            sets[name] |= run_here_or_on_worker(count, judge) | asdict(rule)
             if name not in TRUSTED:
                 mean = detector.reference.mean if detector.reference else None
-                sets[name]["groups"] = run_for(count, partial(_group, output, name, sets[name], detector.lexicon, mean))
+                sets[name]["groups"] = run_here_or_on_worker(
+                    count, partial(_group, output, name, sets[name], detector.lexicon, mean)
+                )
         output.remember(sets=sets)
 
 
@@ -55,7 +57,7 @@ def _group(output: Output, name: str, record: Record, lexicon: Lexicon | None, m
         for number, partition in enumerate(partitions)
         if (url := scores_url(output, name, number)) in urls
     ]
-    groups, centres = group_strays(pieces, "is_ood", record["flagged"], lexicon, map_for(record["scored"]))
+    groups, centres = group_strays(pieces, "is_ood", record["flagged"], lexicon, parallel_map_for(record["scored"]))
     if record.get("date") and mean is not None:
         verdict = record["verdict"]
         for group, is_new in zip(groups, remember_kinds(output, name, record["date"], centres, mean), strict=True):
@@ -65,7 +67,7 @@ def _group(output: Output, name: str, record: Record, lexicon: Lexicon | None, m
 
 
 def _judge(output: Output, name: str, count: int, rule: Rule, method: str, calibration: Array) -> Record:
-    parts, parallel_map = tables.parts(output.folder("scores", name)), map_for(count)
+    parts, parallel_map = tables.parts(output.folder("scores", name)), parallel_map_for(count)
     if name in UNJUDGED:
         return {"flagged": sum(parallel_map(partial(flag_again, rule, None), parts))}
     tally, unadapted = functools.reduce(

@@ -66,11 +66,11 @@ def is_folder(model: str) -> bool:
 def fetch(model: str, revision: str | None = None) -> Checkpoint:
     """Find a model's checkpoint, downloading or copying it to this machine if necessary."""
     if is_folder(model):
-        checkpoint = Checkpoint(files.locate(model), Path(files.locate(model)))
+        checkpoint = Checkpoint(files.normalise_path(model), Path(files.normalise_path(model)))
         if not checkpoint.folder.is_dir():
             raise InputError(f"no such model folder: {checkpoint.folder}")
     elif "://" in model:
-        checkpoint = Checkpoint(model, _copy_to_cache(files.locate(model)))
+        checkpoint = Checkpoint(model, _copy_to_cache(files.normalise_path(model)))
     else:
         name = ALIASES.get(model.lower(), model)
         folder = _find_downloaded(name, revision) or _download(name, revision)

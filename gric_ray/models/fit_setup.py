@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import Array, Rows, unit
+from gric_ray.data.rows import Array, Rows, l2_normalise
 from gric_ray.data.vocabulary.class_lists import preset
 from gric_ray.data.vocabulary.prompts import Prompt
 from gric_ray.detection.detector import Lexicon
@@ -81,10 +81,10 @@ def fit_setup_for_unknown_model(embeddings: Array, words: Sequence[str], setting
         return FitSetup()
     known = read_shipped_lexicon()
     texts = [settings.template.format(name=word) for word in words]
-    cosine = unit(unit(embeddings).mean(axis=0, keepdims=True))[0] @ known[IMAGE_DIRECTION]
+    cosine = l2_normalise(l2_normalise(embeddings).mean(axis=0, keepdims=True))[0] @ known[IMAGE_DIRECTION]
     if cosine < _MIN_DEFAULT_MODEL_COSINE or not texts or not all(map(known.__contains__, texts)):
         return FitSetup()
-    lexicon = unit(np.array([known[text] for text in texts]))
+    lexicon = l2_normalise(np.array([known[text] for text in texts]))
     return FitSetup(priors=Priors(lexicon=lexicon), lexicon=Lexicon(tuple(words), lexicon.astype(np.float16)))
 
 

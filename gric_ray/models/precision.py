@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.models import cpu
 from gric_ray.models.cache import cached, is_cached
 from gric_ray.models.encoder import Encoder
@@ -28,7 +28,7 @@ def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
 
             images = probe_images(spec.preprocessing)
             encoders = (Encoder(spec=replace(spec, precision=name), threads=threads) for name in ("fp32", "bf16"))
-            exact, half = (unit(encoder.start()(images)) for encoder in encoders)
+            exact, half = (l2_normalise(encoder.start()(images)) for encoder in encoders)
             (folder / "cosine").write_text(str((exact * half).sum(axis=1).min()))
 
     if not cpu.has_bf16() or not (found := cached("precisions", _key(spec), measure) / "cosine").exists():

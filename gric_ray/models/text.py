@@ -1,6 +1,6 @@
 """Computes text embeddings, and caches them per model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.columns import embedding_array, vectors_of
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.token_embeddings import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.data.vocabulary.wordnet import DATA
 from gric_ray.io import tables
 from gric_ray.models.cache import cache_folder
@@ -87,17 +87,17 @@ class TextCache:
             table = pa.table({"text": missing, "embedding": embedding_array(vectors)})
             tables.write_table(tables.part_url(folder, missing), table)
             known.update(zip(missing, vectors, strict=True))
-        return unit(np.reshape([known[text] for text in texts], (len(texts), self._spec.dimensions)))
+        return l2_normalise(np.reshape([known[text] for text in texts], (len(texts), self._spec.dimensions)))
 
     def _folder(self, *, rough: bool) -> str:
         return str(cache_folder() / ("rough-texts" if rough else "texts") / self._spec.fingerprint)
 
-    def _read(self, urls: Sequence[str], texts: Sequence[str]) -> dict[str, Array]:
+    def _read(self, urls: Iterable[str], texts: Sequence[str]) -> dict[str, Array]:
         found: dict[str, Array] = {}
         for url in urls:
             try:
                 table = tables.read_table(url)
-            except tables.DAMAGE:
+            except tables.DAMAGE_ERRORS:
                 continue
             table = table.filter(pc.is_in(table["text"], pa.array(texts, pa.string())))
             vectors, _ = vectors_of(table["embedding"].combine_chunks(), self._spec.dimensions)

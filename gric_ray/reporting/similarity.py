@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gric_ray.data.rows import Array, Batch, Rows, unit
+from gric_ray.data.rows import Array, Batch, Rows, l2_normalise
 from gric_ray.detection.detector import Lexicon
 
 MOST_GROUPS = 6
@@ -38,7 +38,7 @@ def fetch(rows: Rows, ids: Collection[str]) -> Batch:
 
 def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
     """For each query the id of the trusted image with the largest cosine, other than `own_ids`; or None."""
-    directions = unit(queries).astype(np.float32)
+    directions = l2_normalise(queries).astype(np.float32)
 
     def best(batch: Batch) -> tuple[Array, Array]:
         cosines = np.full((len(directions), len(batch) + 1), -2.0, np.float32)
@@ -63,7 +63,7 @@ def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
     """k-means clusters, largest first. Those that lie close, or have the same nearest words, are one group."""
     from sklearn.cluster import KMeans  # slow to import, and workers import this module
 
-    directions = unit(flagged.features)
+    directions = l2_normalise(flagged.features)
     with warnings.catch_warnings(action="ignore"):  # fewer distinct images than clusters is fine
         count = int(np.clip(len(flagged) // _IMAGES_A_GROUP, 1, MOST_GROUPS))
         clusters = KMeans(count, n_init=3, random_state=0).fit_predict(directions)

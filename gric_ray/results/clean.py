@@ -34,7 +34,7 @@ def clean(folder: str | os.PathLike[str], *, dry_run: bool = False) -> list[dict
             if own:
                 rows.append({"folder": inside, "files": len(own), "bytes": sum(size for _, size in own)})
             if not dry_run:
-                list(files.map_at(root, files.remove, (url for url, _ in own)))
+                list(files.map_requests(root, files.remove, (url for url, _ in own)))
                 _remove_empty_folders(root)
     return rows
 

@@ -42,7 +42,7 @@ def _rows(url: str) -> Iterator[Row]:
     if parquet := [file.url for file in found if file.url.lower().endswith(".parquet")]:
         try:
             table = pa.concat_tables(map(tables.read_table, parquet), promote_options="default")
-        except tables.DAMAGE as error:
+        except tables.DAMAGE_ERRORS as error:
             raise InputError(f"cannot read {url}: {first_line(error)}") from error
         table = standing([table]) if table.schema == DECISIONS else table
         own = {key: tables.column_named(table.schema, *names) for key, names in _COLUMNS.items()}

@@ -54,7 +54,9 @@ def from_audit(origin: SourceSpec) -> DiscoveredSet | None:
         notes = (
             "The audit's strays were not reviewed. Each normal image among them adds to the false alarms of a fit.",
         )
-    return DiscoveredSet(origin.url, record["root"], EMBEDDINGS, 0, notes, embeddings=found, a_file=output.state_file)
+    return DiscoveredSet(
+        origin.url, record["root"], EMBEDDINGS, 0, notes, embeddings=found, sample_file=output.state_file
+    )
 
 
 def root_of(output: Output, name: str, record: Record) -> str:

@@ -46,7 +46,7 @@ class Output:
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str]) -> "Output":
-        return cls(files.locate(folder))
+        return cls(files.normalise_path(folder))
 
     @property
     def detector(self) -> str:

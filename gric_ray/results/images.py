@@ -12,7 +12,7 @@ from gric_ray.data.sources.base import Contents, Item, to_items
 from gric_ray.data.sources.columns import Home
 from gric_ray.data.sources.kinds import SOURCES
 from gric_ray.data.sources.loose_files import LooseFiles
-from gric_ray.data.sources.walk import describe
+from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import BadImageError
 from gric_ray.io import files
 from gric_ray.results.finished import home_of, imaged_set
@@ -38,7 +38,7 @@ class Images:
         if self.home:
             return {item.id: item for listing in self.home.listings.search(paths) for item in to_items(listing)}
         known = {id_: path for id_, path in paths.items() if path and (os.path.isabs(path) or "://" in path)}
-        found = files.map_at(next(iter(known.values()), ""), lambda id_: describe(known[id_], id_), known)
+        found = files.map_requests(next(iter(known.values()), ""), lambda id_: stat_file(known[id_], id_), known)
         return {file.name: Item.of(file, file.name, None, 0, file.size, file.problem) for file in found}
 
     def read(self, items: Iterable[Item]) -> Iterator[tuple[Item, Contents]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.io import files, tables
 from gric_ray.results.folder import Output
 
@@ -29,5 +29,5 @@ def remember_kinds(output: Output, name: str, date: str, centres: Array, mean: A
     tables.write_table(url, pa.concat_tables([known, pa.Table.from_pylist(rows, _SCHEMA)]))
     earlier = known["centre"].filter(pc.less(known["date"], date)).to_pylist()
     seen = np.frombuffer(b"".join(c for c in earlier if c and len(c) == 2 * len(mean)), "<f2").reshape(-1, len(mean))
-    cosines = unit(centres.reshape(-1, len(mean)) - mean) @ unit(seen - mean).T
+    cosines = l2_normalise(centres.reshape(-1, len(mean)) - mean) @ l2_normalise(seen - mean).T
     return np.asarray((cosines.max(axis=1, initial=-1) < SAME_KIND) & bool(earlier))

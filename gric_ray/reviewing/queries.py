@@ -40,7 +40,11 @@ class ResultQueries:
         for number, (part, name) in enumerate((part, name) for part, sets in self.parts.items() for name in sets):
             urls = tables.parts(output.folder(part, name))
             self._linked[part, name] = [f"{folder}/{number}-{at}.parquet" for at in range(len(urls))]
-            list(files.map_at(output.root, lambda pair: _link(*pair), zip(urls, self._linked[part, name], strict=True)))
+            list(
+                files.map_requests(
+                    output.root, lambda pair: _link(*pair), zip(urls, self._linked[part, name], strict=True)
+                )
+            )
 
     def sets_of(self, part: str, name: str = "") -> list[str]:
         """With no name, those that a person would mean: of scores, all but the trusted sets."""

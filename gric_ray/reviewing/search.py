@@ -10,7 +10,7 @@ import numpy as np
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.embeddings.stored import EmbeddingFiles
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.errors import InputError
 from gric_ray.models.text import encode_texts, text_embeddings
 from gric_ray.results.finished import embeddings_of, trusted_set
@@ -66,7 +66,7 @@ class SimilaritySearch:
             for piece in embeddings.parts:
                 for batch, _ in replace(embeddings, parts=[piece], only_ids=frozenset([id_])).read():
                     if len(batch):
-                        return np.asarray(unit(batch.features)[0])
+                        return np.asarray(l2_normalise(batch.features)[0])
         raise InputError(f"The embedding of {id_} is no longer there.")
 
     def _nearest(self, sets: Mapping[str, EmbeddingFiles], vector: Array, count: int) -> list[Key]:

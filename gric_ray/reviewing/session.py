@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gric_ray.data.sources.walk import describe
+from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import GricRayError, InputError
 from gric_ray.io import tables
 from gric_ray.results import decisions
@@ -43,7 +43,7 @@ class ReviewSession:
 
     def __init__(self, output: Output) -> None:
         self.output, self._lock = output, threading.Lock()
-        self._version = describe(output.run_file, "").version
+        self._version = stat_file(output.run_file, "").version
         self._result = Result(output)
         self._read: set[str] = set()
         self._every = self._standing = decisions.DECISIONS.empty_table()
@@ -53,7 +53,7 @@ class ReviewSession:
 
     def result(self) -> Result:
         with self._lock:
-            run = describe(self.output.run_file, "")
+            run = stat_file(self.output.run_file, "")
             if run.problem:
                 raise BusyError(
                     "A job is writing this folder. Your decisions are safe; try again when it has finished."

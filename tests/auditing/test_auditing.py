@@ -13,11 +13,11 @@ from gric_ray.auditing.duplicate_groups import members_of
 from gric_ray.auditing.duplicate_pairs import LINK, MIN_AGREEMENT
 from gric_ray.auditing.ensemble import STRAY_THRESHOLD, FoldEnsemble
 from gric_ray.data.decoding.image_stats import IMAGE_STATS, measure
-from gric_ray.data.rows import Batch, unit
+from gric_ray.data.rows import Batch, l2_normalise
 from gric_ray.data.sources.columns import Columns
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.priors import Priors
-from gric_ray.engine.stages.duplicate_search import CopySearch
+from gric_ray.engine.stages.duplicate_search import DuplicateSearch
 from gric_ray.engine.stages.partitions import audit_partitions
 from gric_ray.io.parallel import serially
 from tests.support import data
@@ -63,7 +63,7 @@ def test_a_copy_agrees_with_its_original_either_way_round_and_with_no_other(seed
 
 def test_signatures_ignore_turns_mirrors_and_contrast():
     image = np.random.default_rng(0).uniform(0, 255, (48, 48))
-    vectors = unit(signatures(np.array([image, image.T, image[::-1], np.rot90(image), image / 2 + 40])))
+    vectors = l2_normalise(signatures(np.array([image, image.T, image[::-1], np.rot90(image), image / 2 + 40])))
     np.testing.assert_allclose(vectors @ vectors[0], 1, atol=1e-5)
 
 
@@ -93,7 +93,7 @@ def test_a_search_in_cells_finds_the_copies_and_survives_many_equal_rows(tmp_pat
     for number, some in enumerate([rows[:3000], rows[3000:], near, rows[np.full(2000, 500)]]):
         data.write_embeddings(tmp_path / f"in/{number}.parquet", some)
     shares = audit_partitions({"all": data.discover(tmp_path / "in").embeddings.files}, {"all": Columns()})
-    members = members_of(CopySearch(str(tmp_path / "work"), serially, cell_rows=500).links(shares))
+    members = members_of(DuplicateSearch(str(tmp_path / "work"), serially, cell_rows=500).links(shares))
     group = dict(members[["key", "group"]].tolist())
     assert sum(group.get(6000 + row) == row for row in range(300)) >= 291
     assert {group[key] for key in range(6300, 8300)} == {500}

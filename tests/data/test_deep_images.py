@@ -13,9 +13,9 @@ from PIL import Image, PngImagePlugin
 
 from gric_ray import InputError
 from gric_ray.data.decoding.decode import decode
-from gric_ray.data.decoding.levels import Levels, NoWindowError, joined
+from gric_ray.data.decoding.levels import Levels, NoWindowError, merge_levels
 from gric_ray.data.sources.base import to_items
-from gric_ray.data.sources.walk import describe
+from gric_ray.data.sources.walk import stat_file
 from gric_ray.data.sources.zips import Zips
 from gric_ray.errors import BadImageError
 from tests.support.data import encoded, scene, tiff
@@ -133,11 +133,11 @@ def test_a_wide_area_with_no_data_is_black():
 def test_a_few_wild_images_do_not_move_the_window_and_two_windows_never_meet():
     levels = Levels().with_window("uint16", [(100, 4000)] * 10 + [(0, 3), (5, 65535)])
     assert levels.spans["uint16"] == (0, 4095)
-    assert joined(levels, Levels(), "") == levels
-    assert joined(None, Levels(), "") is None
+    assert merge_levels(levels, Levels(), "") == levels
+    assert merge_levels(None, Levels(), "") is None
     for other in (None, Levels(given=(0, 1023)), replace(levels, windows=(("uint16", 0, 1),))):
         with pytest.raises(InputError, match="map"):
-            joined(levels, other, "")
+            merge_levels(levels, other, "")
 
 
 def test_without_levels_deep_images_mean_what_they_did():
@@ -203,6 +203,6 @@ def test_a_zip_member_unpacks_to_no_more_than_it_declares(tmp_path):
         archive.writestr("other.png", bytes(1000), zipfile.ZIP_BZIP2)
     forged = (tmp_path / "x.zip").read_bytes().replace(struct.pack("<I", 50_000_000), struct.pack("<I", 100))
     (tmp_path / "x.zip").write_bytes(forged)
-    bomb, other = to_items(next(Zips().indexes(describe(str(tmp_path / "x.zip"), "x.zip"))).items)
+    bomb, other = to_items(next(Zips().indexes(stat_file(str(tmp_path / "x.zip"), "x.zip"))).items)
     assert (bomb.size, other.problem) == (100, "the zip member is neither stored nor deflated")
     assert "damaged zip: Bad CRC" in str(next(Zips().read([bomb])))

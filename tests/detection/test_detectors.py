@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 
 from gric_ray import Detector, InputError, Settings
-from gric_ray.data.rows import Batch, unit
+from gric_ray.data.rows import Batch, l2_normalise
 from gric_ray.detection.fitting.coreset import coreset
 from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.priors import Head, Priors
@@ -71,7 +71,7 @@ def classifier_formulas():
         "pca_energy": (1 - error(h)) * energy(h),
         "pca_react": (1 - error(h.clip(max=ceiling))) * energy(h.clip(max=ceiling)),
         "mahalanobis": mahalanobis(x, h),
-        "mahalanobis_unit": mahalanobis(unit(x), unit(h)),
+        "mahalanobis_unit": mahalanobis(l2_normalise(x), l2_normalise(h)),
         "whitened_cosine": cdist((h - mean) @ root, (means - mean) @ root, "cosine").min(axis=1) - 1,
         "knn": np.sort(cdist(h, x, "cosine"), axis=1)[:, 1],
         "centred_knn": np.sort(cdist(h - mean, x - mean, "cosine"), axis=1)[:, :5].mean(axis=1),
@@ -86,7 +86,7 @@ def test_a_detector_equals_its_formula(name, expected):
 
 
 def test_the_text_detectors_equal_their_formulas():
-    h, x, detector = unit(NEW.features), unit(ROWS.features), fitted(["gric"], TEXT, k=3)
+    h, x, detector = l2_normalise(NEW.features), l2_normalise(ROWS.features), fitted(["gric"], TEXT, k=3)
     masked = h.copy()
     masked[:, detector.mask.coordinates] = 0
     unlike = TEXT.lexicon[np.argsort(np.quantile(TEXT.lexicon @ TEXT.plain.T, 0.95, axis=1))[:30]]
@@ -95,7 +95,7 @@ def test_the_text_detectors_equal_their_formulas():
     expected = {
         "mcm": -softmax(h @ TEXT.plain.T / 2, axis=1).max(axis=1),
         "mcm_informative": -softmax(h @ TEXT.informative.T / 2, axis=1).max(axis=1),
-        "gric": -softmax(unit(masked) @ TEXT.informative.T / 2, axis=1).max(axis=1),
+        "gric": -softmax(l2_normalise(masked) @ TEXT.informative.T / 2, axis=1).max(axis=1),
         "neglabel": softmax(h @ np.vstack([unlike, TEXT.plain]).T / 0.01, axis=1)[:, :30].sum(axis=1),
         "negative_words": logsumexp(h @ losers.T / 0.01, axis=1) - logsumexp(h @ prompts.T / 0.01, axis=1),
     }
@@ -113,7 +113,10 @@ def test_the_text_detectors_equal_their_formulas():
 @pytest.mark.parametrize("name", ["mos", "logitnorm"])
 def test_a_trained_head_learns_the_classes(name):
     method, test = fitted([name], Priors()).methods[name], blobs(200, 5)
-    assert np.mean(np.unique(ROWS.labels)[method.head.logits(unit(test.features)).argmax(axis=1)] == test.labels) > 0.97
+    assert (
+        np.mean(np.unique(ROWS.labels)[method.head.logits(l2_normalise(test.features)).argmax(axis=1)] == test.labels)
+        > 0.97
+    )
     both = Batch.concatenate([test, NEW])
     assert roc_auc_score(np.arange(240) >= 200, scores(name, Priors(), new=both)) > 0.85
 
@@ -181,7 +184,7 @@ def test_detectors_whiten_a_batch_once_also_when_loaded(tmp_path):
     detector = fitted(["mahalanobis", "whitened_cosine"], TEXT)
     detector.save(tmp_path)
     for methods in (detector.methods, Detector.load(tmp_path).methods):
-        features = Features(unit(NEW.features))
+        features = Features(l2_normalise(NEW.features))
         first, second = (method.whiten(features)[0] for method in methods.values())
         assert first is second
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gric_ray import Settings
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.data.vocabulary import wordnet
 from gric_ray.data.vocabulary.wordnet import DATA
 from gric_ray.detection.evaluation.metrics import separation
@@ -34,10 +34,10 @@ def priors(suite):
     words = pq.read_table(next(DATA.glob("lexicon-*.parquet")))[:-1]["embedding"].combine_chunks()
     return Priors(
         labels=tuple(prompts["labels"]),
-        head=text_head(unit(prompts["plain"]), SIGLIP_LOGIT_SCALE),
-        plain=unit(prompts["plain"]),
-        informative=unit(prompts["informative"]),
-        lexicon=unit(words.flatten().to_numpy().reshape(len(words), -1)),
+        head=text_head(l2_normalise(prompts["plain"]), SIGLIP_LOGIT_SCALE),
+        plain=l2_normalise(prompts["plain"]),
+        informative=l2_normalise(prompts["informative"]),
+        lexicon=l2_normalise(words.flatten().to_numpy().reshape(len(words), -1)),
     )
 
 

@@ -216,6 +216,6 @@ def test_a_cluster_is_asked_for_no_more_than_it_can_grant(monkeypatch):
     monkeypatch.setattr("ray.cluster_resources", lambda: {"GPU": 4})
     monkeypatch.setattr("ray.autoscaler.sdk.request_resources", lambda bundles=(): requests.append(list(bundles)))
     monkeypatch.setattr(autoscaling, "possible_workers", lambda: ({"CPU": 48, "GPU": 4},) * 3)
-    with autoscaling.asking_for(64, {"GPU": 0.5}):
+    with autoscaling.requesting_resources(64, {"GPU": 0.5}):
         processes.wait_until(lambda: requests)
     assert (requests[0], requests[-1]) == ([{"GPU": 0.5}] * 24, [])

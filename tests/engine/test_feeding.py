@@ -26,7 +26,7 @@ def test_batches_are_full_whatever_the_shards_and_their_bad_images(clip, tmp_pat
 import json, sys
 import ray, gric_ray
 from benchmarks import feeding
-from gric_ray.pipeline.session import start_local
+from gric_ray.engine.cluster.session import start_local
 from tests.support import data
 
 start_local(num_cpus=2, num_gpus=1, log_to_driver=False)
@@ -98,7 +98,7 @@ def test_an_encoders_warning_reaches_the_log_once_and_the_record(local_ray, imag
 
 def test_a_librarys_warning_comes_back_from_a_task(local_ray):
     heard = []
-    with worker_warnings.told_to(heard.append):
+    with worker_warnings.reporting_to(heard.append):
         tasks.run_on_worker(lambda: warnings.warn("so far, so odd", RuntimeWarning, stacklevel=1))
     assert heard == ["On a worker, RuntimeWarning: so far, so odd"]
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import gric_ray
 from gric_ray import InputError, Settings
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from tests.support import data, processes
 
 
@@ -35,7 +35,7 @@ def test_the_field_cases_need_no_flags(local_ray, settings, tmp_path):
         assert (len(table), result.run["sets"][name]["failed"]) == (expected["rows"], 0), name
         assert Counter(table["label"].drop_null().to_pylist()) == expected.get("labels", {}), name
         if "like" in expected:
-            ours, theirs = (unit(t["embedding"].to_pylist()) for t in (table, stored(result, expected["like"])))
+            ours, theirs = (l2_normalise(t["embedding"].to_pylist()) for t in (table, stored(result, expected["like"])))
             assert (ours * theirs).sum(axis=1).min() > 0.98, name
 
 

@@ -203,7 +203,7 @@ def test_the_distributed_statistics_equal_numpys(tmp_path):
     rows = data.blobs(700)
     for number, piece in enumerate(np.split(np.random.default_rng(0).permutation(700), [1, 90, 91, 300, 520])):
         data.write_embeddings(tmp_path / f"{number}.parquet", rows[piece], row_group_size=64)
-    embeddings = reduce.Distributed(discover(str(tmp_path)).embeddings.files, fewest_rows=1, fan_in=2)
+    embeddings = reduce.DistributedRows(discover(str(tmp_path)).embeddings.files, min_rows_per_task=1, fan_in=2)
     found = embeddings.reduce(lambda batch: Statistics.of(batch.features, batch.labels), Statistics.merge)
     np.testing.assert_allclose(found.covariance, np.cov(rows.features.T.astype(float), bias=True), atol=1e-12)
 

@@ -20,7 +20,7 @@ from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.decoding.gpu import decode_jpegs
 from gric_ray.data.decoding.resize import resize
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.detection.fitting.mask import Mask
 from gric_ray.detection.methods.masked import Masked
 from gric_ray.detection.methods.odin import Odin
@@ -59,7 +59,7 @@ def processed(folder):
 
 
 def least_cosine(a, b):
-    return (unit(a) * unit(b)).sum(axis=1).min()
+    return (l2_normalise(a) * l2_normalise(b)).sum(axis=1).min()
 
 
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["plain", "torch"])

@@ -6,7 +6,7 @@ import pytest
 from gric_ray import Settings
 from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.data.vocabulary import wordnet
 from gric_ray.data.vocabulary.classes import Vocabulary
 from gric_ray.models.encoder import Encoder
@@ -17,7 +17,7 @@ from tests.support.data import SHARED, needs_shared, shared_rows
 def test_the_shipped_lexicon_is_whole_and_is_what_the_model_gives(real_model):
     texts = [Settings().template.format(name=word) for word in wordnet.lexicon()]
     shipped = text_embeddings(real_model.spec, texts, lambda missing: pytest.fail(f"not shipped: {missing[:3]}"))
-    assert (shipped[::499] * unit(encode_texts(real_model.spec, texts[::499], 2))).sum(axis=1).min() > 0.99999
+    assert (shipped[::499] * l2_normalise(encode_texts(real_model.spec, texts[::499], 2))).sum(axis=1).min() > 0.99999
 
 
 @needs_shared
@@ -25,7 +25,7 @@ def test_photos_match_the_reference_embeddings(real_model):
     rows, decode = shared_rows("grocery", "fit")[::70], Decoder(real_model.spec.preprocessing, 10**8, 10**8)
     images = [decode((SHARED / "data/grocery/fit" / id_).read_bytes()) for id_ in rows.ids]
     found = Encoder(spec=real_model.spec, threads=2).start()(images)
-    assert (unit(found) * unit(rows.features)).sum(axis=1).min() > 0.9999
+    assert (l2_normalise(found) * l2_normalise(rows.features)).sum(axis=1).min() > 0.9999
 
 
 @needs_shared
@@ -34,7 +34,7 @@ def test_prompts_match_the_reference_embeddings(real_model):
     expected = np.load(folder / "prompts.npz")
     prompts = Vocabulary(Settings(classes=folder / "classes.csv")).prompts(set(expected["labels"]), {})
     found = encode_texts(real_model.spec, [prompt.informative for prompt in prompts], 2)
-    assert (unit(found) * unit(expected["informative"])).sum(axis=1).min() > 0.99999
+    assert (l2_normalise(found) * l2_normalise(expected["informative"])).sum(axis=1).min() > 0.99999
 
 
 @needs_shared
@@ -44,4 +44,4 @@ def test_quicker_precisions_keep_their_cosine_on_photos(real_model, precision, l
     images = [decode((SHARED / "data/grocery/fit" / id_).read_bytes()) for id_ in rows.ids]
     recipe = NATIVE_INT8 if precision == "int8" else FIRST_RECIPE
     found = Encoder(spec=replace(real_model.spec, precision=precision, recipe=recipe), threads=2).start()(images)
-    assert (unit(found) * unit(rows.features)).sum(axis=1).min() > least
+    assert (l2_normalise(found) * l2_normalise(rows.features)).sum(axis=1).min() > least

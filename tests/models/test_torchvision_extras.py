@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.errors import BadImageError
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
@@ -48,6 +48,6 @@ def test_jpegs_decoded_on_the_device_match_pillows(clip):
     usual, on_device = (
         runtime(list(map(Decoder(spec.preprocessing, 10**8, 10**8, leave), files))) for leave in (False, True)
     )
-    assert (unit(usual) * unit(on_device)).sum(axis=1).min() > 0.9999
+    assert (l2_normalise(usual) * l2_normalise(on_device)).sum(axis=1).min() > 0.9999
     with pytest.raises(BadImageError):
         runtime([np.frombuffer(files[0][:200], np.uint8)])

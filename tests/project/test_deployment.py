@@ -71,7 +71,7 @@ def test_both_roles_reach_the_bucket_and_only_the_head_adds_workers(launch):
 def test_a_job_can_learn_which_nodes_the_cluster_may_add(launch):
     assert "--autoscaling-config=~/ray_bootstrap_config.yaml" in launch["ray_start_commands"][-1]
     assert "~/ray_bootstrap_config.yaml" in launch["file_mounts"]
-    assert [(node["GPU"], node["CPU"]) for node in autoscaling.workers_in(launch["config"])] == [(4, 48)] * 8
+    assert [(node["GPU"], node["CPU"]) for node in autoscaling.workers_in_config(launch["config"])] == [(4, 48)] * 8
 
 
 def test_the_cluster_file_is_valid_installs_once_and_keeps_the_dashboard_private():

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from gric_ray.data.embeddings.columns import embedding_array
-from gric_ray.data.rows import Batch, unit
+from gric_ray.data.rows import Batch, l2_normalise
 from gric_ray.data.sources import discovery
 from gric_ray.data.sources.base import to_items
 from gric_ray.data.sources.kinds import SOURCES
@@ -89,13 +89,13 @@ def blobs(n, seed=0, *, d=16, classes=4, world=0):
 def blob_priors(d=16, classes=4):
     random = np.random.default_rng(7)
     centres = np.random.default_rng(1000).normal(size=(classes, d)) * 2 + 1
-    plain, informative = (unit(centres + random.normal(size=centres.shape) * noise) for noise in (1, 0.5))
+    plain, informative = (l2_normalise(centres + random.normal(size=centres.shape) * noise) for noise in (1, 0.5))
     return Priors(
         labels=tuple(f"c{label}" for label in range(classes)),
         head=text_head(plain, 20),
         plain=plain,
         informative=informative,
-        lexicon=unit(random.normal(size=(60, d))),
+        lexicon=l2_normalise(random.normal(size=(60, d))),
     )
 
 

@@ -51,7 +51,7 @@ def decode(
     box = data.box if isinstance(data, Region) else None
     picture, size, orientation = load(data, None if box else side, Limits(max_pixels, max_bytes), levels)
     if isinstance(picture, Raster):
-        picture = picture.picture(_window_of(picture, levels), levels.bands if levels and picture.needs_window else ())
+        picture = picture.to_image(_window_of(picture, levels), levels.bands if levels and picture.needs_window else ())
     image = to_rgb(picture if orientation is None else picture.transpose(orientation))
     if box:
         left, top, right, bottom = (
@@ -94,7 +94,7 @@ def _load_with_pillow(
         try:
             image.load()
         except OSError as error:
-            if not (image.format in ("JPEG", "MPO") and "truncated" in str(error) and jpeg_ends.is_whole(data)):
+            if not (image.format in ("JPEG", "MPO") and "truncated" in str(error) and jpeg_ends.is_complete(data)):
                 raise
             return _load_with_pillow(data + jpeg_ends.END, side, max_pixels)
         return image, size, _exif_transpose(image)

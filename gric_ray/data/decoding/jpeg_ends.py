@@ -12,7 +12,7 @@ END = b"\xff\xd9"
 _FILLER = b"\x5a\xa5\x3c" * 64
 
 
-def is_whole(data: bytes) -> bool:
+def is_complete(data: bytes) -> bool:
     """Tell whether a JPEG has all its image data. If it has, appending junk does not change its pixels."""
 
     def pixels(ending: bytes) -> bytes:

@@ -85,7 +85,7 @@ class Raster:
         low, high = np.quantile(values.astype(np.float64), [_CLIPPED_FRACTION, 1 - _CLIPPED_FRACTION])
         return float(low), float(high)
 
-    def picture(self, span: Span, bands: Sequence[int]) -> Image.Image:
+    def to_image(self, span: Span, bands: Sequence[int]) -> Image.Image:
         """Convert to 8-bit RGB, with the ends of `span` as black and white.
 
         No-data pixels are black, except in thin gaps: those are filled, since a model would take them for lines.
@@ -166,7 +166,7 @@ class Levels:
         return f"{kind}: {f'of bands {bands}, ' * (count > 1)}{low:.6g} is black and {high:.6g} white"
 
 
-def joined(a: Levels | None, b: Levels | None, what: str) -> Levels | None:
+def merge_levels(a: Levels | None, b: Levels | None, what: str) -> Levels | None:
     """Merge two `Levels`, or raise an error that starts with `what` if they would map some image differently.
 
     Levels without a window have not met an image that needs one, so they conflict with nothing.

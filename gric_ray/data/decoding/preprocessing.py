@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gric_ray.io.serialisation import added
+from gric_ray.io.serialisation import added_field
 
 SHAPE_BASE = 100  # a patch grid's rows and columns are each packed as two uint8 digits in this base
 
@@ -24,7 +24,7 @@ class Preprocessing:
     resample: int  # a Pillow filter
     mean: tuple[float, ...]  # in grey levels, 0 to 255
     std: tuple[float, ...]
-    patch: int | None = added(None)
+    patch: int | None = added_field(None)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:

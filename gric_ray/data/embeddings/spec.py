@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.decoding.preprocessing import Preprocessing
-from gric_ray.io.serialisation import added
+from gric_ray.io.serialisation import added_field
 
 # How a precision is reached. int8's two ways differ from each other as much as from fp32, so a record keeps its own.
 FIRST_RECIPE, NATIVE_INT8 = 1, 2
@@ -22,8 +22,8 @@ class EncoderSpec:
     dimensions: int
     preprocessing: Preprocessing
     precision: str = "fp32"
-    levels: Levels | None = added(None)
-    recipe: int = added(FIRST_RECIPE)
+    levels: Levels | None = added_field(None)
+    recipe: int = added_field(FIRST_RECIPE)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if (key, value) != ("recipe", FIRST_RECIPE)}

@@ -91,8 +91,8 @@ class EmbeddingFiles:
                         here = slice(done, done + len(table))
                         yield _usable(named[here], wanted[here], *vectors_of(table.column(0), self.dimensions))
                         done = here.stop
-                problem = tables.SHORT
-            except tables.DAMAGE as error:
+                problem = tables.TRUNCATED_REASON
+            except tables.DAMAGE_ERRORS as error:
                 problem = first_line(error)
             lost = done + np.flatnonzero(wanted[done:])
             if len(lost):

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from gric_ray.data.sources import file_lists
-from gric_ray.data.sources.base import CELLS
+from gric_ray.data.sources.base import METADATA_COLUMN
 from gric_ray.data.sources.folders import split_of
 from gric_ray.errors import InputError, first_line
 from gric_ray.io import files, text
@@ -20,7 +20,8 @@ _LABEL_FIELDS = ("label", "class", "classname", "cls", "category")
 
 # A row for each image, or for each of its boxes. Its path starts with `scope` and ends with `name`.
 ANNOTATIONS = pa.schema(
-    dict.fromkeys(["base", "name", "scope", "split", "label", CELLS], pa.string()) | {"box": pa.list_(pa.float64())}
+    dict.fromkeys(["base", "name", "scope", "split", "label", METADATA_COLUMN], pa.string())
+    | {"box": pa.list_(pa.float64())}
 )
 
 Row = dict[str, Any]
@@ -38,8 +39,8 @@ def label_in(fields: Mapping[str, Any], column: str | None) -> str | None:
     return None if str(label).strip() in ("", "-1") else str(label).strip()
 
 
-def cells_of(fields: Mapping[str, Any]) -> str:
-    """Serialise the scalar fields of a JSON object for a listing's `CELLS` column."""
+def metadata_json(fields: Mapping[str, Any]) -> str:
+    """Serialise the scalar fields of a JSON object for a listing's `METADATA_COLUMN` column."""
     return json.dumps({name: str(value) for name, value in fields.items() if isinstance(value, str | int | float)})
 
 
@@ -52,13 +53,13 @@ def read_metadata(url: str, scope: str, column: str | None) -> Iterator[Row]:
             for fields in (fields for fields in objects if isinstance(fields, dict) and "file_name" in fields):
                 yield _row(str(fields["file_name"]), scope) | {
                     "label": label_in(fields, column),
-                    CELLS: cells_of(fields),
+                    METADATA_COLUMN: metadata_json(fields),
                 }
         except json.JSONDecodeError as error:
             raise InputError(f"{url} has a line that is not JSON: {error.doc[:60]!r}") from error
     elif text.table(contents, {"path": ("filename",)}, required="path") is not None:
         for path, label, cells in file_lists.entries_of(url, column):
-            yield _row(path, scope) | {"label": label, CELLS: cells}
+            yield _row(path, scope) | {"label": label, METADATA_COLUMN: cells}
 
 
 def read_coco(url: str, scope: str) -> Iterator[Row]:
@@ -92,7 +93,7 @@ def _row(name: str, scope: str) -> Row:
     return {"base": posixpath.basename(name), "name": name, "scope": scope}
 
 
-def rows_about(name: str, candidates: list[Row]) -> list[Row]:
+def annotations_for(name: str, candidates: list[Row]) -> list[Row]:
     """Select the rows that describe the image `name`, from the `candidates` with its base name.
 
     If several splits have an image of that name, the rows of its own split are chosen.

@@ -21,7 +21,7 @@ from gric_ray.io import files
 
 UNREADABLE = "cannot read"
 BOX = "\0box "  # in an item's version, separates the file's version from the box to crop
-CELLS = "cells"  # an optional column of a listing: each image's other metadata, as JSON
+METADATA_COLUMN = "cells"  # an optional column of a listing: each image's other metadata, as JSON
 
 _BATCH_ROWS = 16_384
 
@@ -87,7 +87,7 @@ def to_items(table: pa.Table) -> list[Item]:
     return [Item(*row) for row in zip(*(table[name].to_pylist() for name in Item._fields), strict=True)]
 
 
-class Numbering:
+class UniqueNames:
     """Makes names unique: a repeat gets #2, #3 and so on."""
 
     def __init__(self) -> None:
@@ -177,7 +177,7 @@ class Container(Source):
     def indexes(self, file: File) -> Iterator[Index]:
         """List the file's images, as one index for each of its shards."""
 
-    def stands(self, index: Index) -> bool:
+    def is_reusable(self, index: Index) -> bool:
         """Tell whether a saved index may be reused. An incomplete one may not, as its cause may have been transient."""
         return not index.incomplete
 

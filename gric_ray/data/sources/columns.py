@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import Array, Batch
-from gric_ray.data.sources.base import CELLS, to_items
+from gric_ray.data.sources.base import METADATA_COLUMN, to_items
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.data.sources.kinds import SOURCES
 from gric_ray.data.sources.listings import Listings
@@ -79,14 +79,16 @@ class Columns:
         for listing in self.home.listings.search(set(ids), shards):
             if isinstance(SOURCES[self.home.kind], ParquetImages):
                 pieces += _of_parquet(listing, self.names)
-            elif CELLS in listing.column_names:
+            elif METADATA_COLUMN in listing.column_names:
                 pieces.append(_of_cells(listing, self.names))
         table = pa.concat_tables(pieces, promote_options="permissive")
         return table.take(pc.index_in(pa.array(ids, pa.string()), table[""].combine_chunks()))
 
 
 def _of_cells(listing: pa.Table, names: Sequence[str]) -> pa.Table:
-    rows = [{heading(k): v for k, v in json.loads(cells or "{}").items()} for cells in listing[CELLS].to_pylist()]
+    rows = [
+        {heading(k): v for k, v in json.loads(cells or "{}").items()} for cells in listing[METADATA_COLUMN].to_pylist()
+    ]
     present = [name for name in names if any(heading(name) in row for row in rows)]
     columns = {name: pa.array([row.get(heading(name)) or None for row in rows], pa.string()) for name in present}
     return pa.table({"": listing["id"]} | columns)

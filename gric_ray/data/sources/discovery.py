@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.sources import file_lists
 from gric_ray.data.sources.base import Index, LabelCounts, Shard
-from gric_ray.data.sources.file_ranges import MOST_FILES, FileRange, file_ranges
+from gric_ray.data.sources.file_ranges import MAX_SHARD_FILES, FileRange, file_ranges
 from gric_ray.data.sources.inventory import Inventory, InventoryBuilder
 from gric_ray.data.sources.kinds import EMBEDDINGS
 from gric_ray.data.sources.layouts import MARKER, LabelOptions, Layout
@@ -46,10 +46,10 @@ class SourceSpec:
         if not resolved.is_pattern and resolved.files and url.lower().endswith((".json", ".yaml", ".yml")):
             coco = url if url.lower().endswith(".json") else None
             resolved = resolve(resolved.root.removesuffix("/annotations"))
-        is_list = not (resolved.branches or resolved.is_pattern) and files.plain(url).lower().endswith(
+        is_list = not (resolved.branches or resolved.is_pattern) and files.without_query(url).lower().endswith(
             file_lists.SUFFIXES
         )
-        root = files.locate(list_root) if is_list and list_root else resolved.root
+        root = files.normalise_path(list_root) if is_list and list_root else resolved.root
         return cls(
             url,
             root,
@@ -81,7 +81,7 @@ class DiscoveredSet:
     shards: Sequence[Shard] = ()
     containers: Sequence[File] = ()
     embeddings: FoundEmbeddings | None = None
-    a_file: str | None = None  # a sample, to check that workers can open the source
+    sample_file: str | None = None  # a sample, to check that workers can open the source
     unsaved: dict[str, Index] = field(default_factory=dict)  # indexes that are still to be saved, by shard key
 
     @property
@@ -102,7 +102,7 @@ def discover_if_small(source: SourceSpec) -> DiscoveredSet | None:
     total = Inventory()
     for count, inventory in enumerate(_inventories(source, None, serially)):
         total.add(inventory)
-        if total.files > MOST_FILES or count > MOST_FILES // 64:
+        if total.files > MAX_SHARD_FILES or count > MAX_SHARD_FILES // 64:
             return None
     return _choose_kind(source, total)
 
@@ -122,8 +122,8 @@ def _inventories(source: SourceSpec, listings: Listings | None, parallel_map: Pa
     resolved = source.resolved
     if source.is_list:
         yield from parallel_map(
-            partial(InventoryBuilder(listings).of_sheet, source.url, source.root),
-            file_lists.sheets(source.url, source.options.label_column),
+            partial(InventoryBuilder(listings).of_list_shard, source.url, source.root),
+            file_lists.list_shards(source.url, source.options.label_column),
         )
         return
     is_one_file = not (resolved.branches or resolved.is_pattern)
@@ -187,10 +187,10 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
             notes=(*notes, *_layout_notes(source, inventory)),
             label_counts=inventory.label_counts,
             shards=inventory.shards,
-            a_file=inventory.readable_image,
+            sample_file=inventory.readable_image,
             unsaved=inventory.unsaved,
         )
-    found = replace(found, a_file=containers[kind][0].url)
+    found = replace(found, sample_file=containers[kind][0].url)
     contents = _parquet_contents(containers[kind]) if kind == Arrays.name else contents
     if kind not in (ParquetImages.name, Arrays.name) or contents == "images":
         return replace(found, containers=containers[kind])
@@ -205,7 +205,7 @@ def _layout_notes(source: SourceSpec, inventory: Inventory) -> Iterator[str]:
     """Yield the notes that tell the user how a folder's labels and annotations were read."""
     layout = source.layout
     yield from layout.notes
-    if (missing := layout.described_images - inventory.described) > 0 and not source.resolved.is_pattern:
+    if (missing := layout.annotated_images - inventory.described) > 0 and not source.resolved.is_pattern:
         images = "1 image that is" if missing == 1 else f"{missing:,} images that are"
         yield f"The annotations of {source.url} name {images} not there."
     if source.options.crop_boxes and not layout.has_boxes:
@@ -233,6 +233,6 @@ def _parquet_contents(found: Sequence[File]) -> str | None:
                     return EMBEDDINGS
                 if image_column(parquet.schema_arrow):
                     return "images"
-        except tables.DAMAGE:
+        except tables.DAMAGE_ERRORS:
             continue
     return None

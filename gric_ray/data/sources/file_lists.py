@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from gric_ray.data.decoding.formats import is_image_by_name
-from gric_ray.data.sources.base import CELLS, Index, printable
-from gric_ray.data.sources.file_ranges import MOST_FILES, cut
+from gric_ray.data.sources.base import METADATA_COLUMN, Index, printable
+from gric_ray.data.sources.file_ranges import MAX_SHARD_FILES, split_into_ranges
 from gric_ray.data.sources.loose_files import index_of, path_of
-from gric_ray.data.sources.walk import describe
+from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import InputError
 from gric_ray.io import files, text
 from gric_ray.io.sorting import external_sort
@@ -22,7 +22,7 @@ _COLUMNS: dict[str, tuple[str, ...]] = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image", "url", "uri", "imageurl"),
     "label": ("label", "class", "classname", "category"),
 }
-_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string(), CELLS: pa.string()})
+_ENTRIES = pa.schema({"path": pa.string(), "label": pa.string(), METADATA_COLUMN: pa.string()})
 _NAME_THEN_TEXT = re.compile(r'"?(.+\.[A-Za-z]\w{1,3})"?\s*[,;\s]\s*"?([^/\\]+?)"?')
 _BACKSLASH = re.compile(r"\\(?!x[89a-f][0-9a-f])")
 _PATH_THEN_NUMBER = re.compile(r"(.+?)\s+(-?\d+)")
@@ -31,10 +31,10 @@ _PATH_THEN_NUMBER = re.compile(r"(.+?)\s+(-?\d+)")
 Entry = tuple[str, str | None, str | None]  # path, label, cells
 
 
-def sheets(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
+def list_shards(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
     """Split a list's entries into shards. They are sorted by path first, so a shuffled list gives the same shards."""
     entries = entries_of(url, label_column)
-    batches = iter(lambda: list(itertools.islice(entries, MOST_FILES)), [])
+    batches = iter(lambda: list(itertools.islice(entries, MAX_SHARD_FILES)), [])
     unsorted = (pa.table(list(map(list, zip(*batch, strict=True))), schema=_ENTRIES) for batch in batches)
     ordered = (
         entry
@@ -42,20 +42,24 @@ def sheets(url: str, label_column: str | None = None) -> Iterator[list[Entry]]:
         for entry in zip(*(column.to_pylist() for column in table.columns), strict=True)
     )
     repeats = (list(same) for _, same in itertools.groupby(ordered, lambda entry: entry[0]))
-    return ([entry for same in shard for entry in same] for shard in cut(repeats, lambda same: same[0][0]))
+    return (
+        [entry for same in shard for entry in same] for shard in split_into_ranges(repeats, lambda same: same[0][0])
+    )
 
 
-def index_sheet(url: str, root: str, entries: list[Entry]) -> Index:
+def index_list_shard(url: str, root: str, entries: list[Entry]) -> Index:
     """Build the index of one shard of a list. An image's id is its path as listed; a repeated path counts once."""
     labels: dict[str, str | None] = {}
     for path, label, _ in entries:
         if labels.setdefault(path, label) != label:
             raise InputError(f"{url} lists {path} twice, labelled {labels[path]} and {label}")
     urls = {path: os.fsdecode(files.name_on_disk(path_of(root, path, listed=True))) for path in labels}
-    map_paths = map if all(map(files.is_local, urls.values())) else files.in_flight
-    found = list(map_paths(lambda path: describe(urls[path], path), labels))
+    map_paths = map if all(map(files.is_local, urls.values())) else files.threaded_map
+    found = list(map_paths(lambda path: stat_file(urls[path], path), labels))
     cells = {path: metadata for path, _, metadata in reversed(entries)}
-    items = index_of(found, labels.values()).items.append_column(CELLS, pa.array(map(cells.get, labels), pa.string()))
+    items = index_of(found, labels.values()).items.append_column(
+        METADATA_COLUMN, pa.array(map(cells.get, labels), pa.string())
+    )
     return Index(items, ignored=len(entries) - len(labels))
 
 
@@ -63,9 +67,11 @@ def entries_of(url: str, label_column: str | None) -> Iterator[Entry]:
     """Yield the path, label and other cells of each entry, in the list's order."""
     contents = text.Text.at(url)
     columns = _COLUMNS | ({"label": (text.heading(label_column),)} if label_column else {})
-    rows = text.table(contents, columns, required="path", rest=CELLS)
+    rows = text.table(contents, columns, required="path", rest=METADATA_COLUMN)
     plain = ((*_split_line(line), None) for line in text.lines(contents))
-    for written, given, cells in plain if rows is None else ((r["path"], r.get("label", ""), r[CELLS]) for r in rows):
+    for written, given, cells in (
+        plain if rows is None else ((r["path"], r.get("label", ""), r[METADATA_COLUMN]) for r in rows)
+    ):
         path = written if "://" in written else printable(_BACKSLASH.sub("/", written).removeprefix("./"))
         if not path:
             raise InputError(f"{url} has a row with the label {given!r} and no path")

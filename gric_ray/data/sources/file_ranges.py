@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from gric_ray.data.sources.patterns import Branch, Resolved, resolve
-from gric_ray.data.sources.walk import File, describe, file_info, file_of, local_names, remote_files
+from gric_ray.data.sources.walk import File, file_info, file_of, local_names, remote_files, stat_file
 from gric_ray.io import files
 
 T = TypeVar("T")
 
-FEWEST_FILES, USUAL_FILES, MOST_FILES = 1024, 4096, 8192
+MIN_SHARD_FILES, TARGET_SHARD_FILES, MAX_SHARD_FILES = 1024, 4096, 8192
 
 
 class FileRange(Protocol):
@@ -22,24 +22,24 @@ class FileRange(Protocol):
         """List the range's files. Also returns new ranges for any part of it that is left to other tasks."""
 
 
-def is_cut(name: str, count: int) -> bool:
+def is_boundary(name: str, count: int) -> bool:
     """Tell whether a range that has `count` files should end at the file `name`.
 
     A hash of the name decides (content-defined chunking), so adding a file moves no other boundary.
     """
-    return count >= MOST_FILES or (count >= FEWEST_FILES and _name_hash(name) % USUAL_FILES == 0)
+    return count >= MAX_SHARD_FILES or (count >= MIN_SHARD_FILES and _name_hash(name) % TARGET_SHARD_FILES == 0)
 
 
 def _name_hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2s(os.fsencode(name), digest_size=4).digest())
 
 
-def cut(entries: Iterable[T], name: Callable[[T], str]) -> Iterator[list[T]]:
-    """Split sorted entries into ranges, at the boundaries that `is_cut` chooses."""
+def split_into_ranges(entries: Iterable[T], name: Callable[[T], str]) -> Iterator[list[T]]:
+    """Split sorted entries into ranges, at the boundaries that `is_boundary` chooses."""
     group: list[T] = []
     for entry in entries:
         group.append(entry)
-        if is_cut(name(entry), len(group)):
+        if is_boundary(name(entry), len(group)):
             yield group
             group = []
     if group:
@@ -64,7 +64,7 @@ class LocalNames:
     names: list[str]
 
     def open(self) -> tuple[list[File], Sequence[FileRange]]:
-        return [describe(f"{self.root}/{name}", name) for name in self.names], ()
+        return [stat_file(f"{self.root}/{name}", name) for name in self.names], ()
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,12 @@ class KeyRange:
         found: list[File] = []
         for file in self._objects():
             found.append(file)
-            if is_cut(file.name, len(found)):
+            if is_boundary(file.name, len(found)):
                 rest = self._split_rest(found[0].name, file.name)
                 break
         else:
             rest = []
-        return [file for file in found if not file.name.endswith("/") and self.branch.takes(file.name)], rest
+        return [file for file in found if not file.name.endswith("/") and self.branch.matches(file.name)], rest
 
     def _split_rest(self, first: str, reached: str) -> list["KeyRange"]:
         """Split the keys after `reached` into ranges that can be listed in parallel.
@@ -122,7 +122,7 @@ class KeyRange:
 
 def file_ranges(source: Resolved) -> Iterator[FileRange]:
     """Split a resolved source into its first ranges. Opening those may give more."""
-    yield from map(ListedFiles, cut(source.files, lambda file: file.name))
+    yield from map(ListedFiles, split_into_ranges(source.files, lambda file: file.name))
     for branch in source.branches:
         root, folder = branch.root, branch.prefix[: branch.prefix.rfind("/") + 1]
         url = f"{root}/{folder}"
@@ -131,11 +131,11 @@ def file_ranges(source: Resolved) -> Iterator[FileRange]:
         elif (file_info(url) or {}).get("type") != "directory":
             continue
         elif files.is_local(url):
-            for names in cut(filter(branch.takes, local_names(root, folder, branch.enters)), str):
+            for names in split_into_ranges(filter(branch.matches, local_names(root, folder, branch.may_contain)), str):
                 yield LocalNames(root, names)
         else:
-            found = (file for file in remote_files(root, folder, branch.enters) if branch.takes(file.name))
-            yield from map(ListedFiles, cut(found, lambda file: file.name))
+            found = (file for file in remote_files(root, folder, branch.may_contain) if branch.matches(file.name))
+            yield from map(ListedFiles, split_into_ranges(found, lambda file: file.name))
 
 
 def every_file(source: str) -> list[File]:

@@ -20,7 +20,7 @@ def split_of(name: str) -> str | None:
     return match[1] if match else None
 
 
-def above_classes(children: Children) -> list[list[str]]:
+def folders_above_classes(children: Children) -> list[list[str]]:
     """Find the folders above the class folders: the path prefixes at each level, from the root down."""
     levels, children = [[""]], functools.cache(children)
     while len(levels) <= _MAX_DEPTH:
@@ -40,7 +40,7 @@ def above_classes(children: Children) -> list[list[str]]:
     return levels
 
 
-def level_among(names: Iterable[str]) -> int:
+def class_level_of(names: Iterable[str]) -> int:
     """Find the depth of the class folders from the image paths in an archive. The top folder is level 1."""
     folders, images = dict[str, set[str]](), dict[str, int]()
     for name in names:
@@ -49,7 +49,7 @@ def level_among(names: Iterable[str]) -> int:
             folders.setdefault(prefix, set()).add(step)
             prefix += f"{step}/"
         images[prefix] = images.get(prefix, 0) + 1
-    return len(above_classes(lambda prefix: (sorted(folders.get(prefix, ())), images.get(prefix, 0))))
+    return len(folders_above_classes(lambda prefix: (sorted(folders.get(prefix, ())), images.get(prefix, 0))))
 
 
 def class_folder(name: str, level: int) -> str | None:

@@ -14,7 +14,7 @@ from gric_ray.data.sources.file_ranges import FileRange
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.data.sources.layouts import MARKER, Layout
 from gric_ray.data.sources.listings import Listings
-from gric_ray.data.sources.loose_files import images_among
+from gric_ray.data.sources.loose_files import select_images
 from gric_ray.data.sources.walk import File, file_info, is_system_file
 from gric_ray.io import tables
 
@@ -76,7 +76,7 @@ class InventoryBuilder:
         visible = [file for file in found if self.takes_all or not is_system_file(file.name)]
         results = {} if self.takes_all else {file.name: file for file in visible if self._is_result_file(file)}
         visible = [file for file in visible if file.name not in results]
-        images = images_among(visible)
+        images = select_images(visible)
         index, described = self.layout.index(images)
         inventory = self._of_images(replace(index, ignored=0))
         inventory.files = len(found) + len(index.items) - (len(images) - index.ignored)  # each crop counts as a file
@@ -86,8 +86,8 @@ class InventoryBuilder:
             inventory.containers[name] = [file for file in visible if file.name.lower().endswith(source.suffixes)]
         return inventory
 
-    def of_sheet(self, url: str, root: str, entries: list[file_lists.Entry]) -> Inventory:
-        return self._of_images(file_lists.index_sheet(url, root, entries))
+    def of_list_shard(self, url: str, root: str, entries: list[file_lists.Entry]) -> Inventory:
+        return self._of_images(file_lists.index_list_shard(url, root, entries))
 
     def _is_result_file(self, file: File) -> bool:
         """Tell whether a file is the output of an earlier gric-ray job."""

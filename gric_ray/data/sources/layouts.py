@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from gric_ray.data.decoding.formats import is_image_by_name
 from gric_ray.data.sources import annotations, yolo
 from gric_ray.data.sources.annotations import ANNOTATIONS, Row
-from gric_ray.data.sources.base import BOX, CELLS, Index, Item, printable, to_table
-from gric_ray.data.sources.folders import above_classes, class_folder
+from gric_ray.data.sources.base import BOX, METADATA_COLUMN, Index, Item, printable, to_table
+from gric_ray.data.sources.folders import class_folder, folders_above_classes
 from gric_ray.data.sources.walk import FIRST_ENTRIES, File, file_info, first_entries
 from gric_ray.io import files
 from gric_ray.settings import Settings
@@ -43,14 +43,14 @@ class LabelOptions:
 class Layout:
     """The way a folder labels its images: class folders at depth `level`, a table of annotations, or YOLO files.
 
-    With `only_described`, images without annotations are left out of the set.
+    With `only_annotated`, images without annotations are left out of the set.
     """
 
     level: int = 1
     described: pa.Table | None = None
     yolo_names: dict[int, str] | None = None
     crop_boxes: bool = False
-    only_described: bool = False
+    only_annotated: bool = False
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -60,7 +60,7 @@ class Layout:
         `coco` is an annotation file that the user named.
         """
         entries = functools.cache(functools.partial(_list_folder, root, output))
-        levels = above_classes(functools.partial(_children, entries))
+        levels = folders_above_classes(functools.partial(_children, entries))
         level, notes = options.class_level or len(levels), []
         prefixes = [prefix for group in levels for prefix in group]
         # A lone split, or a folder called images, may hold annotations too.
@@ -85,7 +85,7 @@ class Layout:
         return cls(level, pa.concat_tables(pieces) if pieces else None, names, options.crop_boxes, bool(coco), notes)
 
     @property
-    def described_images(self) -> int:
+    def annotated_images(self) -> int:
         """The number of distinct images that the annotations name."""
         return 0 if self.described is None else len(self.described.group_by(["name", "scope", "split"]).aggregate([]))
 
@@ -109,7 +109,7 @@ class Layout:
                 image_items = [
                     _whole_image_item(file._replace(problem=f"its YOLO labels cannot be read: {rows}"), None)
                 ]
-            elif self.only_described and not rows:
+            elif self.only_annotated and not rows:
                 image_items = []
             elif self.crop_boxes and self.has_boxes:
                 image_items = [
@@ -119,20 +119,20 @@ class Layout:
                 image_items = [
                     _whole_image_item(file, _main_label(rows) if has_labels else class_folder(file.name, self.level))
                 ]
-            cells += [rows[0].get(CELLS) if isinstance(rows, list) and rows else None] * len(image_items)
+            cells += [rows[0].get(METADATA_COLUMN) if isinstance(rows, list) and rows else None] * len(image_items)
             items += image_items
             described, ignored = described + bool(rows), ignored + (not image_items)
-        return Index(to_table(items).append_column(CELLS, pa.array(cells, pa.string())), ignored), described
+        return Index(to_table(items).append_column(METADATA_COLUMN, pa.array(cells, pa.string())), ignored), described
 
     def _annotation_rows(self, images: Sequence[File]) -> Iterator[list[Row] | ValueError]:
         """Yield the annotation rows of each image, or the error from parsing its YOLO file."""
         if self.described is None:
-            return files.map_at(images[0].url if images else "", self._boxes, images)
+            return files.map_requests(images[0].url if images else "", self._boxes, images)
         names, by_base = [printable(file.name) for file in images], dict[str, list[Row]]()
         bases = pa.array(map(posixpath.basename, names), pa.string())
         for row in self.described.filter(pc.is_in(self.described["base"], bases)).to_pylist():
             by_base.setdefault(row["base"], []).append(row)
-        return (annotations.rows_about(name, by_base.get(posixpath.basename(name), [])) for name in names)
+        return (annotations.annotations_for(name, by_base.get(posixpath.basename(name), [])) for name in names)
 
     def _boxes(self, image: File) -> list[Row] | ValueError:
         try:

@@ -60,7 +60,7 @@ class Listings:
 
         if shards is not None:
             return (items.filter(pc.is_in(items["id"], wanted)) for items in (self.load(key).items for key in shards))
-        return filter(len, files.map_at(self.folder, lambda part: rows(*part), tables.parts(self.folder).items()))
+        return filter(len, files.map_requests(self.folder, lambda part: rows(*part), tables.parts(self.folder).items()))
 
     def keys(self) -> set[str]:
         return {url.removesuffix(".parquet").rpartition("-")[2] for url in tables.parts(self.folder)}
@@ -68,7 +68,7 @@ class Listings:
     def keep_only(self, shards: Iterable[Shard]) -> None:
         tables.remove_leftovers(self.folder)
         stale = tables.parts(self.folder).keys() - {self._url(shard.key) for shard in shards}
-        list(files.map_at(self.folder, files.remove, stale))
+        list(files.map_requests(self.folder, files.remove, stale))
 
     def _url(self, key: str) -> str:
         return f"{self.folder}/part-{key}.parquet"
@@ -76,14 +76,14 @@ class Listings:
     def _saved(self, key: str) -> Index | None:
         try:
             table = tables.read_table(self._url(key))
-        except tables.DAMAGE:
+        except tables.DAMAGE_ERRORS:
             return None
         return Index(table.replace_schema_metadata(), **json.loads(table.schema.metadata[b"index"]))
 
     def _standing(self, source: Container, file: File) -> Iterator[Index]:
         url = os.fsencode(file.url)
         for key in (container_key(file, number) for number in itertools.count()):
-            if (index := self._saved(key)) is None or not source.stands(index):
+            if (index := self._saved(key)) is None or not source.is_reusable(index):
                 return
             if index.items["url"][:1].to_pylist() not in ([url], []):  # the file was moved
                 urls = pa.repeat(url, len(index.items))

@@ -26,10 +26,10 @@ class LooseFiles(Source):
 
         if all(b"://" not in item.url for item in items):
             return map(read, items)
-        return files.in_flight(read, items, lambda item: item.size)
+        return files.threaded_map(read, items, lambda item: item.size)
 
 
-def images_among(found: Sequence[File]) -> list[File]:
+def select_images(found: Sequence[File]) -> list[File]:
     """Select the image files, by name where that is enough, and otherwise by their first bytes."""
 
     def starts_like_an_image(file: File) -> bool:
@@ -39,7 +39,7 @@ def images_among(found: Sequence[File]) -> list[File]:
     verdicts = [is_image_by_name(file.name) for file in found]
     unclear = [file for file, verdict in zip(found, verdicts, strict=True) if verdict is None]
     is_local = all(files.is_local(file.url) for file in unclear)
-    sniffed = map(starts_like_an_image, unclear) if is_local else files.in_flight(starts_like_an_image, unclear)
+    sniffed = map(starts_like_an_image, unclear) if is_local else files.threaded_map(starts_like_an_image, unclear)
     images = [f for f, verdict in zip(found, verdicts, strict=True) if (next(sniffed) if verdict is None else verdict)]
     # Arrays count only where there are no other images; beside images, they are masks or features.
     arrays = [file for file in found if file.name.lower().endswith(".npy")]
@@ -70,4 +70,4 @@ def index_of(images: Sequence[File], labels: Iterable[str | None]) -> Index:
 
 def path_of(root: str, id_: str, *, listed: bool) -> str:
     """Return the path or URL of an image from its id. Only in a file list may an id be an absolute path or a URL."""
-    return files.locate(id_) if listed and ("://" in id_ or os.path.isabs(id_)) else f"{root}/{id_}"
+    return files.normalise_path(id_) if listed and ("://" in id_ or os.path.isabs(id_)) else f"{root}/{id_}"

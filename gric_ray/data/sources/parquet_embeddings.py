@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gric_ray.data.decoding.levels import joined
+from gric_ray.data.decoding.levels import merge_levels
 from gric_ray.data.embeddings.columns import ENCODER_KEY, FORMAT, FORMAT_KEY
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.embeddings.stored import EmbeddingFiles, Failure, Part
@@ -42,14 +42,14 @@ class FoundEmbeddings:
 
 
 def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
-    footers = list(files.map_at(source, _read_footer, found))
+    footers = list(files.map_requests(source, _read_footer, found))
     encoders = {footer.encoder.identity: footer.encoder for footer in footers if footer.encoder}
     if len(encoders) > 1:
         raise InputError(f"{source} mixes embeddings of {' and '.join(map(str, encoders.values()))}")
     encoder = next(iter(encoders.values()), None)
     if encoder:
         every = {footer.encoder.levels for footer in footers if footer.encoder}
-        levels = functools.reduce(lambda a, b: joined(a, b, f"{source} mixes embeddings"), every)
+        levels = functools.reduce(lambda a, b: merge_levels(a, b, f"{source} mixes embeddings"), every)
         encoder = replace(encoder, levels=levels)
     dimensions = sum((footer.dimensions for footer in footers), Counter[int]())
     damaged = [(printable(f.name), footer.problem) for f, footer in zip(found, footers, strict=True) if footer.problem]
@@ -86,7 +86,7 @@ def _read_footer(file: File) -> _Footer:
             return _Footer(
                 _parts(file, parquet), _lengths(file, parquet, column), encoder, class_names(schema, file.label_column)
             )
-    except tables.DAMAGE as error:
+    except tables.DAMAGE_ERRORS as error:
         return _Footer(problem=f"damaged Parquet file: {first_line(error)}")
 
 
@@ -120,6 +120,6 @@ def _lengths(file: File, parquet: pq.ParquetFile, column: str) -> Counter[int]:
             lists = getattr(batch.column(0), "storage", batch.column(0))
             if lengths := Counter(filter(None, pc.list_value_length(lists).to_pylist())):
                 return Counter({lengths.most_common(1)[0][0]: rows})
-    except tables.DAMAGE:
+    except tables.DAMAGE_ERRORS:
         pass  # reading the rows reports it, and keeps the row groups that are whole
     return Counter()

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gric_ray.data.embeddings.columns import hub_features, id_strings, label_column, label_strings
-from gric_ray.data.sources.base import UNREADABLE, Container, Index, Item, Numbering, printable, to_table
-from gric_ray.data.sources.file_ranges import USUAL_FILES
+from gric_ray.data.sources.base import UNREADABLE, Container, Index, Item, UniqueNames, printable, to_table
+from gric_ray.data.sources.file_ranges import TARGET_SHARD_FILES
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import numpy_files, tables
@@ -55,7 +55,7 @@ class ParquetImages(Container):
         try:
             with tables.open_parquet(file.url, file.size) as parquet:
                 yield from self._indexes(file, parquet)
-        except tables.DAMAGE as error:
+        except tables.DAMAGE_ERRORS as error:
             item = Item.of(file, file.name, None, 0, 0, f"damaged Parquet file: {first_line(error)}")
             yield Index(to_table([item]), incomplete=[item.id])
 
@@ -65,14 +65,14 @@ class ParquetImages(Container):
         if image is None:
             yield Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
             return
-        unique, numbers, items = Numbering(), itertools.count(), list[Item]()
+        unique, numbers, items = UniqueNames(), itertools.count(), list[Item]()
 
         def index(*, continues: bool) -> Index:
             incomplete = [printable(file.name)] if any(item.problem for item in items) else []
             return Index(to_table(items), 0, incomplete, class_names(schema, file.label_column), continues)
 
         for group in range(parquet.num_row_groups):
-            if len(items) >= USUAL_FILES:
+            if len(items) >= TARGET_SHARD_FILES:
                 yield index(continues=True)
                 items.clear()
             for row, number in zip(_describe_rows(parquet, group, image, file.label_column), numbers, strict=False):
@@ -88,7 +88,7 @@ class ParquetImages(Container):
                     for data in _read_rows(parquet, rows):
                         yield data
                         done += 1
-            except tables.DAMAGE as error:
+            except tables.DAMAGE_ERRORS as error:
                 yield from [BadImageError(f"{UNREADABLE}: {first_line(error)}")] * (len(rows) - done)
 
 
@@ -119,7 +119,7 @@ def _describe_rows(parquet: pq.ParquetFile, group: int, image: str, labels: str 
     try:
         ids, paths = id_strings(column(tables.column_named(schema, "id"))), id_strings(column(path))
         return list(map(_Row, ids, paths, label_strings(column(label_column(schema, labels))).to_pylist()))
-    except tables.DAMAGE as error:
+    except tables.DAMAGE_ERRORS as error:
         return [_Row(problem=f"damaged Parquet file: {first_line(error)}")] * count
 
 
@@ -138,7 +138,7 @@ def _read_rows(parquet: pq.ParquetFile, rows: list[int]) -> Iterator[bytes | Bad
                 first += len(batch)
                 if not wanted:
                     break
-            reason = tables.SHORT
-        except tables.DAMAGE as error:
+            reason = tables.TRUNCATED_REASON
+        except tables.DAMAGE_ERRORS as error:
             reason = first_line(error)
         yield from [BadImageError(f"damaged Parquet file: {reason}")] * len(wanted)

@@ -32,11 +32,11 @@ class Branch:
         inside = [f"{pattern}/**" for pattern in self.patterns if not pattern.endswith("**")]
         return re.compile("|".join(map(glob_translate, [*self.patterns, *inside])))
 
-    def takes(self, name: str) -> bool:
+    def matches(self, name: str) -> bool:
         """Tell whether the file `name` belongs to the branch."""
         return self._regex.match(name) is not None
 
-    def enters(self, folder: str) -> bool:
+    def may_contain(self, folder: str) -> bool:
         """Tell whether a folder may contain matching files, and so must be walked."""
         steps = folder.rstrip("/").split("/")
         fixed = (itertools.takewhile("**".__ne__, pattern.split("/")) for pattern in self.patterns)
@@ -75,7 +75,9 @@ def resolve(source: str) -> Resolved:
 
     patterns, named = [name for name in names if _WILDCARD.search(name)], []
     literal = [name for name in names if not _WILDCARD.search(name)]
-    for name, info in zip(literal, files.map_at(source, lambda n: file_info(f"{root}/{n}"), literal), strict=True):
+    for name, info in zip(
+        literal, files.map_requests(source, lambda n: file_info(f"{root}/{n}"), literal), strict=True
+    ):
         if info is None:
             raise InputError(f"no such file or folder: {root}/{name}")
         if info["type"] == "directory":
@@ -83,13 +85,13 @@ def resolve(source: str) -> Resolved:
         else:
             named.append(file_of(f"{root}/{name}", name, info))
     branches = _branches(root, patterns)
-    others = tuple(file for file in named if not any(branch.takes(file.name) for branch in branches))
+    others = tuple(file for file in named if not any(branch.matches(file.name) for branch in branches))
     return Resolved(root, others, branches, is_pattern=True)
 
 
 def _resolve_http(source: str) -> Resolved:
     """Resolve an HTTP URL. Brace ranges work, but globs do not: nothing can be listed, and ? starts the query."""
-    address = files.plain(source)
+    address = files.without_query(source)
     root, query = address.partition("{")[0].rpartition("/")[0], source[len(address) :]
 
     def find(url: str) -> File:
@@ -101,7 +103,7 @@ def _resolve_http(source: str) -> Resolved:
         urls = sorted(set(braceexpand.braceexpand(address)))
     except ValueError as error:
         raise InputError(f"no such file or folder: {address}") from error
-    return Resolved(root, tuple(files.in_flight(find, urls)), is_pattern=len(urls) > 1)
+    return Resolved(root, tuple(files.threaded_map(find, urls)), is_pattern=len(urls) > 1)
 
 
 def _branches(root: str, patterns: list[str]) -> tuple[Branch, ...]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import IO, cast
 
 from gric_ray.data.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
-from gric_ray.data.sources.annotations import cells_of, label_in
-from gric_ray.data.sources.base import Item, Numbering
-from gric_ray.data.sources.folders import class_folder, level_among
+from gric_ray.data.sources.annotations import label_in, metadata_json
+from gric_ray.data.sources.base import Item, UniqueNames
+from gric_ray.data.sources.folders import class_folder, class_level_of
 from gric_ray.data.sources.walk import File, is_system_file
 
 _MAX_LABEL_BYTES, _MAX_JSON_BYTES = 1024, 1 << 16
@@ -18,7 +18,7 @@ _MAX_LABEL_BYTES, _MAX_JSON_BYTES = 1024, 1 << 16
 _Extent = tuple[int, int]  # position, size
 
 
-class Scan:
+class TarScan:
     """One pass over a tar, which collects its images, labels and metadata.
 
     It also detects damage, since tarfile itself stops silently at a truncation or a bad header.
@@ -27,7 +27,7 @@ class Scan:
     def __init__(self, file: File) -> None:
         self.ignored = 0
         self.damage: str | None = None
-        self._file, self._unique = file, Numbering()
+        self._file, self._unique = file, UniqueNames()
         self._images: list[tuple[str, str, str]] = []  # id, name, and the name that a link leads to
         self._extents_by_id: dict[str, _Extent] = {}
         self._extents_by_name: dict[str, _Extent] = {}
@@ -52,7 +52,7 @@ class Scan:
 
     def items(self) -> list[Item]:
         """Return the images found so far, with their labels and with links resolved."""
-        items, level = [], level_among(name for _, name, _ in self._images)
+        items, level = [], class_level_of(name for _, name, _ in self._images)
         for id_, name, target in self._images:
             extent = self._extents_by_id.get(id_) or self._extents_by_name.get(target)
             where = (*extent, None) if extent else (0, 0, "the link leads out of its shard")
@@ -97,7 +97,7 @@ class Scan:
         if suffix.lower() == "json":
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(fields := json.loads(read(0, _MAX_JSON_BYTES)), dict):
-                    self._metadata |= dict.fromkeys([stem, _sample_key(name)], cells_of(fields))
+                    self._metadata |= dict.fromkeys([stem, _sample_key(name)], metadata_json(fields))
                     if (given := label_in(fields, self._file.label_column)) is not None:
                         own = dict.fromkeys([stem, _sample_key(name)], given)
                         self._labels.update(

@@ -12,7 +12,7 @@ from typing import IO, cast
 import pyarrow as pa
 
 from gric_ray.data.sources.base import (
-    CELLS,
+    METADATA_COLUMN,
     Contents,
     Index,
     Item,
@@ -22,7 +22,7 @@ from gric_ray.data.sources.base import (
     to_table,
     unreadable,
 )
-from gric_ray.data.sources.tar_scan import Scan
+from gric_ray.data.sources.tar_scan import TarScan
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
@@ -41,7 +41,7 @@ class Tars(Sequential):
     suffixes = (".tar", ".tar.gz", ".tgz")
 
     def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
-        scan = Scan(file)
+        scan = TarScan(file)
         try:
             with _open(file.url, file.size) as stream:
                 for item, data in scan.run(stream, wants):
@@ -54,10 +54,10 @@ class Tars(Sequential):
             items.append(Item.of(file, file.name, None, 0, 0, problem))
         table, cells = to_table(items), scan.cells()
         if cells:
-            table = table.append_column(CELLS, pa.array(cells + [None] * bool(problem), pa.string()))
+            table = table.append_column(METADATA_COLUMN, pa.array(cells + [None] * bool(problem), pa.string()))
         return Index(table, scan.ignored, [items[-1].id] if problem else [])
 
-    def stands(self, index: Index) -> bool:
+    def is_reusable(self, index: Index) -> bool:
         """Reuse a saved index unless a transient error cut it short. A damaged tar would only fail again."""
         return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
 
@@ -67,7 +67,7 @@ class Tars(Sequential):
             if _is_compressed(os.fsdecode(url)):
                 yield from _read_compressed(os.fsdecode(url), size, members)
                 continue
-            for pieces in files.in_flight(_read_run, _coalesce(members), lambda run: sum(item.size for item in run)):
+            for pieces in files.threaded_map(_read_run, _coalesce(members), lambda run: sum(item.size for item in run)):
                 yield from pieces
 
 
@@ -77,7 +77,7 @@ def _reason(error: Exception) -> str:
 
 
 def _is_compressed(url: str) -> bool:
-    return files.plain(url).lower().endswith("gz")
+    return files.without_query(url).lower().endswith("gz")
 
 
 @contextmanager

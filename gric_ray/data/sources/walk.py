@@ -44,7 +44,7 @@ def is_system_file(name: str) -> bool:
     )
 
 
-def describe(url: str, name: str) -> File:
+def stat_file(url: str, name: str) -> File:
     """Look up one file's size and version. A failure is recorded as the file's `problem` instead of ending the job."""
     try:
         info = file_info(url)
@@ -76,7 +76,7 @@ def file_of(url: str, name: str, info: dict[str, Any]) -> File:
     version = str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
     # A time in whole seconds, as unpacked archives have, is too coarse to identify a file, so the path is added.
     is_coarse = not version or version.endswith("000000000")
-    return File(url, name, info["size"] or 0, version + ascii(files.plain(url)) * is_coarse)
+    return File(url, name, info["size"] or 0, version + ascii(files.without_query(url)) * is_coarse)
 
 
 def local_names(

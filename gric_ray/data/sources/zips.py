@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from gric_ray.data.decoding.formats import is_image_by_name
-from gric_ray.data.sources.base import Container, Contents, Index, Item, Numbering, to_table, unreadable
-from gric_ray.data.sources.file_ranges import USUAL_FILES
-from gric_ray.data.sources.folders import class_folder, level_among
+from gric_ray.data.sources.base import Container, Contents, Index, Item, UniqueNames, to_table, unreadable
+from gric_ray.data.sources.file_ranges import TARGET_SHARD_FILES
+from gric_ray.data.sources.folders import class_folder, class_level_of
 from gric_ray.data.sources.walk import File, is_system_file
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
@@ -44,8 +44,8 @@ class Zips(Container):
             yield Index(to_table([item]), incomplete=[item.id])
             return
         images = [(name, m) for m in members if is_image_by_name(name := _name(m)) and not is_system_file(name)]
-        level, unique = level_among(name for name, _ in images), Numbering()
-        for at in range(0, max(len(images), 1), USUAL_FILES):
+        level, unique = class_level_of(name for name, _ in images), UniqueNames()
+        for at in range(0, max(len(images), 1), TARGET_SHARD_FILES):
             items = (
                 Item.of(
                     file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}"),
@@ -55,10 +55,12 @@ class Zips(Container):
                     m.file_size,
                     _problem(m),
                 )
-                for name, m in images[at : at + USUAL_FILES]
+                for name, m in images[at : at + TARGET_SHARD_FILES]
             )
             yield Index(
-                to_table(items), 0 if at else len(members) - len(images), continues=at + USUAL_FILES < len(images)
+                to_table(items),
+                0 if at else len(members) - len(images),
+                continues=at + TARGET_SHARD_FILES < len(images),
             )
 
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:

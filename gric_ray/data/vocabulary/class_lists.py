@@ -55,7 +55,7 @@ def read_class_list(source: str) -> ClassList:
     """Read a class list from a file, or by the name of a preset."""
     if source.lower() in PRESETS:
         return _of_synsets(source.lower(), [Entry(id_) for id_ in preset(source.lower())])
-    url = files.locate(source)
+    url = files.normalise_path(source)
     contents = text.Text.at(url)
     rows = text.table(contents, _COLUMNS, required="label")
     entries = [_from_line(line) for line in text.lines(contents)] if rows is None else [_from_row(url, r) for r in rows]

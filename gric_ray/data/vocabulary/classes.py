@@ -77,7 +77,7 @@ class Vocabulary:
         kept = frozenset(match(self._keep, labels, given_names))
         if not kept:
             raise InputError(
-                f"no label of the set {name} is in {self._keep.source}; it has {some_of(labels) or 'none'}"
+                f"no label of the set {name} is in {self._keep.source}; it has {quote_labels(labels) or 'none'}"
             )
         return kept
 
@@ -85,7 +85,7 @@ class Vocabulary:
         """Raise an error if the set `name` has a label that --classes does not list."""
         if self._classes and (unknown := set(labels) - match(self._classes, labels, given_names).keys()):
             raise InputError(
-                f"unknown label in the set {name}: {some_of(unknown)} not in {self._classes.source}; "
+                f"unknown label in the set {name}: {quote_labels(unknown)} not in {self._classes.source}; "
                 "list it there, or drop it with --keep-classes"
             )
 
@@ -116,7 +116,7 @@ class Vocabulary:
             unseen = {label: unseen[label] for label in match(self._keep, unseen)}
         if seen and unseen:
             hint = " Its lines are numbered from 0, so check that it has no title line." if numeric else ""
-            names = some_of([entry.label for entry in unseen.values()])
+            names = quote_labels([entry.label for entry in unseen.values()])
             self.notes.append(f"{listed.source} has classes with no trusted image: {names}.{hint}")
         return seen | unseen
 
@@ -134,13 +134,13 @@ def _read_lexicon(source: str | None) -> list[str]:
         return wordnet.lexicon()
     if source.lower() == NONE:
         return []
-    words = list(dict.fromkeys(text.lines(text.Text.at(files.locate(source)))))
+    words = list(dict.fromkeys(text.lines(text.Text.at(files.normalise_path(source)))))
     if not words:
         raise InputError(f"{source} contains no words")
     return words
 
 
-def some_of(labels: Collection[str]) -> str:
+def quote_labels(labels: Collection[str]) -> str:
     """Quote the first three labels for a message, and count the rest."""
     first = ", ".join(map(repr, sorted(labels)[:3]))
     return f"{first} and {len(labels) - 3} more" if len(labels) > 3 else first

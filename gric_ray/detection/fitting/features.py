@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, on_sphere
+from gric_ray.data.rows import Array, ensure_normalised
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Features:
             self._views[key] = Features((self.h - mean.array) @ whitening.array)
         return self._views[key] or self
 
-    def on_sphere(self) -> "Features":
+    def normalised(self) -> "Features":
         """Return the features scaled to unit length."""
         if b"sphere" not in self._views:
-            scaled = on_sphere(self.h)
+            scaled = ensure_normalised(self.h)
             self._views[b"sphere"] = None if scaled is self.h else Features(scaled)
         return self._views[b"sphere"] or self

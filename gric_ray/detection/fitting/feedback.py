@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, hash_vectors, unit
+from gric_ray.data.rows import Array, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.axes import Whitening
 
 MOST_EXAMPLES, TRUSTED_ROWS = 500, 1000
@@ -52,7 +52,9 @@ class FeedbackShift:
         `kept_excess` says how many standard deviations each kept image scored above the trusted mean.
         """
         trusted, removed = trusted[:TRUSTED_ROWS], len(feedback.removed)
-        points = unit(whitening(unit(np.concatenate([trusted, feedback.kept, feedback.removed])) - mean))
+        points = l2_normalise(
+            whitening(l2_normalise(np.concatenate([trusted, feedback.kept, feedback.removed])) - mean)
+        )
         targets = np.zeros((len(points), 2))
         targets[len(trusted) : len(points) - removed, 1] = np.maximum(kept_excess, 0)
         targets[len(points) - removed :, 0] = 1
@@ -66,7 +68,9 @@ class FeedbackShift:
         return cls(mean, whitening, points, weights, centre, spread, strength)
 
     def __call__(self, h: Array) -> Array:
-        like_removed, reduction = (_kernel(unit(self.whitening(unit(h) - self.mean)), self.points) @ self.weights).T
+        like_removed, reduction = (
+            _kernel(l2_normalise(self.whitening(l2_normalise(h) - self.mean)), self.points) @ self.weights
+        ).T
         rise = np.logaddexp(0, (like_removed - self.centre) / self.spread) - np.log(2)
         return np.asarray(np.minimum(self.strength * rise, 20) - np.maximum(reduction, 0))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, T, unit
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, T, l2_normalise
 from gric_ray.detection.fitting.folds import SAMPLE_ROWS, Split
 from gric_ray.detection.fitting.mask import Mask
 from gric_ray.detection.fitting.priors import Head, Need, Priors
@@ -119,7 +119,7 @@ class FitInputs:
 
     @cached_property
     def _normalised(self) -> "FitInputs":
-        return self.parent.normalised.without(self.fold) if self.parent else self._followed_by(unit)
+        return self.parent.normalised.without(self.fold) if self.parent else self._followed_by(l2_normalise)
 
     def _followed_by(self, step: Transform) -> "FitInputs":
         """Add a step to the transform. The statistics are computed again, because normalising is not linear."""

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.detection.fitting.statistics import Statistics
 from gric_ray.errors import InputError
 
@@ -46,4 +46,4 @@ class Mask:
         """Return a float64 copy of the features with the masked coordinates zeroed."""
         masked = np.array(features, dtype=np.float64)
         masked[:, self.coordinates] = 0
-        return unit(masked) if renormalise else masked
+        return l2_normalise(masked) if renormalise else masked

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import BATCH_ROWS, Array, lengths, unit
+from gric_ray.data.rows import BATCH_ROWS, Array, l2_normalise, row_norms
 
 EXACT_UP_TO = 12_000
 SKETCH_DIMENSIONS = 128
@@ -59,7 +59,7 @@ class Cells:
         import faiss
 
         means = faiss.Kmeans(sample.shape[1], min(count, len(sample)), niter=8, min_points_per_centroid=1)
-        means.train(unit(sample).astype(np.float32))
+        means.train(l2_normalise(sample).astype(np.float32))
         cells = cls(np.asarray(means.centroids), 0)
         return replace(cells, margin=float(np.quantile(cells._nearest_two(sample)[1], _BORDER_SHARE)))
 
@@ -73,14 +73,14 @@ class Cells:
         """Return each row's two nearest cells, and its distance to the border between them."""
         import faiss
 
-        squares, cells = faiss.knn(unit(vectors).astype(np.float32), self.centres, 2)
-        centre_distances = lengths(self.centres[cells[:, 0]] - self.centres[cells[:, 1]].astype(np.float64))
+        squares, cells = faiss.knn(l2_normalise(vectors).astype(np.float32), self.centres, 2)
+        centre_distances = row_norms(self.centres[cells[:, 0]] - self.centres[cells[:, 1]].astype(np.float64))
         return cells, (squares[:, 1] - squares[:, 0]) / (2 * centre_distances)
 
 
 def centred_sketch(vectors: Array, dimensions: int) -> Array:
     """Compute a `sketch` of the rows after centring them, which keeps small distances precise in float32."""
-    return sketch(vectors, dimensions, unit(vectors[:BATCH_ROWS]).mean(axis=0))
+    return sketch(vectors, dimensions, l2_normalise(vectors[:BATCH_ROWS]).mean(axis=0))
 
 
 def sketch(vectors: Array, dimensions: int, centre: Array | float = 0.0) -> Array:
@@ -89,7 +89,7 @@ def sketch(vectors: Array, dimensions: int, centre: Array | float = 0.0) -> Arra
     The seed is fixed, so every process uses the same projection.
     """
     d, starts = vectors.shape[1], range(0, max(len(vectors), 1), BATCH_ROWS)
-    pieces = ((unit(vectors[at : at + BATCH_ROWS]) - centre).astype(np.float32) for at in starts)
+    pieces = ((l2_normalise(vectors[at : at + BATCH_ROWS]) - centre).astype(np.float32) for at in starts)
     if d <= dimensions:
         return np.concatenate(list(pieces))
     projection = np.linalg.qr(np.random.default_rng(0).normal(size=(d, dimensions)))[0] * math.sqrt(d / dimensions)

@@ -6,7 +6,7 @@ from enum import Enum
 import numpy as np
 from scipy.special import logsumexp
 
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Priors:
 
 def prepare(embeddings: Array, *, unit_length: bool) -> Array:
     """Convert stored embeddings to float64 features, optionally of unit length."""
-    return unit(embeddings) if unit_length else np.asarray(embeddings, dtype=np.float64)
+    return l2_normalise(embeddings) if unit_length else np.asarray(embeddings, dtype=np.float64)
 
 
 def text_head(prompts: Array, logit_scale: float) -> Head:

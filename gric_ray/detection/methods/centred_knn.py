@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.methods.base import Method
 from gric_ray.detection.methods.knn import nearest_cosines
@@ -27,7 +27,7 @@ class CentredKnn(Method):
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
         mean = fit_inputs.statistics.mean
-        return cls(mean, unit(fit_inputs.sample.features - mean).astype(np.float32))
+        return cls(mean, l2_normalise(fit_inputs.sample.features - mean).astype(np.float32))
 
     def score(self, h: Array) -> Array:
         return 1 - nearest_cosines(h - self.mean, self.bank, self.k).mean(axis=1)

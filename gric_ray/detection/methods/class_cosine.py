@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, lengths, unit
+from gric_ray.data.rows import Array, l2_normalise, row_norms
 from gric_ray.detection.fitting.axes import Whitening
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Need
@@ -42,7 +42,7 @@ class ClassCosine(Method):
         scatter = (
             whitening.scale**2 * axes.values @ gains**2 * statistics.count / max(statistics.count - len(counts), 1)
         )
-        squares = lengths(centres) ** 2
+        squares = row_norms(centres) ** 2
         true_lengths = np.sqrt(np.maximum(squares - scatter / counts, np.maximum(squares / 2, 1e-300)))
         return cls(statistics.mean, whitening, centres / true_lengths[:, None])
 
@@ -51,4 +51,4 @@ class ClassCosine(Method):
 
     def cosines(self, h: Array) -> Array:
         """Return the (n, centres) cosines of each row to each centre."""
-        return unit(self.whitening(h - self.mean)) @ self.directions.T
+        return l2_normalise(self.whitening(h - self.mean)) @ self.directions.T

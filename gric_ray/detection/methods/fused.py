@@ -68,7 +68,7 @@ class Fused(SharingMethod):
         )
 
     def score_shared(self, features: Features) -> Array:
-        views = (features, features.on_sphere())
+        views = (features, features.normalised())
         scores = np.column_stack(
             [p.score_shared(views[int(s)]) for p, s in zip(self.parts, self.on_sphere, strict=True)]
         )

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.methods.base import Method
 
@@ -13,7 +13,7 @@ from gric_ray.detection.methods.base import Method
 def nearest_cosines(h: Array, bank: Array, count: int) -> Array:
     """Return each row's `count` largest cosines to the unit-length `bank`, as (n, count) with the smallest first."""
     count = min(count, len(bank))
-    return np.partition(unit(h) @ bank.T, -count, axis=1)[:, -count:]
+    return np.partition(l2_normalise(h) @ bank.T, -count, axis=1)[:, -count:]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Knn(Method):
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
-        bank = unit(fit_inputs.sample.features).astype(np.float32)
+        bank = l2_normalise(fit_inputs.sample.features).astype(np.float32)
         return cls(bank, fit_inputs.settings.neighbours or max(1, len(bank) // 200))
 
     def score(self, h: Array) -> Array:

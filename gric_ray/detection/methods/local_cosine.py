@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import unit
+from gric_ray.data.rows import l2_normalise
 from gric_ray.detection.fitting.axes import Axes
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE, ClassCosine
@@ -24,7 +24,7 @@ class LocalCosine(ClassCosine):
         mean = fit_inputs.statistics.mean
         centred = fit_inputs.sample.features - mean
         # A neighbourhood that took in most of a small set would lie at the mean, and have no direction.
-        size, directions = min(NEIGHBOURS, len(centred) // 8) + 1, unit(centred).astype(np.float32)
+        size, directions = min(NEIGHBOURS, len(centred) // 8) + 1, l2_normalise(centred).astype(np.float32)
         nearest = np.concatenate(
             [
                 np.argpartition(some @ directions.T, -size, axis=1)[:, -size:].copy()
@@ -34,4 +34,4 @@ class LocalCosine(ClassCosine):
         centres = np.array([centred[rows].mean(axis=0) for rows in np.sort(nearest, axis=1)])
         axes = Axes.of_rows((centred[:MAX_CENTRES] - centres) / np.sqrt(len(centres)))
         whitening = (axes if axes.values.any() else Axes.isotropic(len(mean))).whitening(SHRINKAGE, MAX_AXES)
-        return cls(mean, whitening, unit(whitening(centres)))
+        return cls(mean, whitening, l2_normalise(whitening(centres)))

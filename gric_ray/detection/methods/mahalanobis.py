@@ -60,7 +60,7 @@ class MahalanobisUnit(Mahalanobis):
         return super().fit(fit_inputs.normalised)
 
     def whiten(self, features: Features) -> tuple[Array, Array]:
-        return super().whiten(features.on_sphere())
+        return super().whiten(features.normalised())
 
 
 class MahalanobisLog(Mahalanobis):

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, classes_of, unit
+from gric_ray.data.rows import Array, classes_of, l2_normalise
 from gric_ray.detection.fitting.heads import train_head
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Head, Need
@@ -35,7 +35,7 @@ class Mos(Method):
         if "" in names or len(names) < 2:
             from scipy.cluster.hierarchy import cut_tree, linkage
 
-            tree = linkage(unit(fit_inputs.statistics.class_offsets), "ward")
+            tree = linkage(l2_normalise(fit_inputs.statistics.class_offsets), "ward")
             groups = cut_tree(tree, math.ceil(math.sqrt(len(labels))))[:, 0]
         return cls(Head(np.zeros(0), np.zeros(0)), tuple(labels), groups).refit(fit_inputs)
 

@@ -1,6 +1,6 @@
 """A detector that measures the angle to the nearest class mean, after full whitening."""
 
-from gric_ray.data.rows import Array, lengths
+from gric_ray.data.rows import Array, row_norms
 from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.mahalanobis import Mahalanobis
@@ -17,4 +17,4 @@ class WhitenedCosine(Mahalanobis):
 
     def score_shared(self, features: Features) -> Array:
         z, products = self.whiten(features)
-        return -(products / lengths(self.centres)).max(axis=1) / lengths(z)
+        return -(products / row_norms(self.centres)).max(axis=1) / row_norms(z)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import Array, lengths
+from gric_ray.data.rows import Array, row_norms
 from gric_ray.detection.fitting.inputs import WORD_COSINE_ROWS, FitInputs
 from gric_ray.detection.fitting.priors import Need
 from gric_ray.detection.methods.base import Method
@@ -52,4 +52,4 @@ class WordKnn(Method):
 def _sqrt_softmax(cosines: Array) -> Array:
     """Return the square roots of each row's softmax."""
     roots = np.exp(cosines / (2 * TEMPERATURE))
-    return roots / lengths(roots)[:, None]
+    return roots / row_norms(roots)[:, None]

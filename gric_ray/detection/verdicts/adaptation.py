@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy.special import expit
 
-from gric_ray.data.rows import Array, hash_vectors, unit
+from gric_ray.data.rows import Array, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.axes import Whitening
 from gric_ray.detection.fitting.calibration import one_score_per_unit
 
@@ -38,7 +38,7 @@ class Reference:
 
     def points(self, embeddings: Array) -> Array:
         """Map embeddings to the neighbour-search space: centred, whitened and of unit length."""
-        return unit(self.whitening(unit(embeddings) - self.mean))
+        return l2_normalise(self.whitening(l2_normalise(embeddings) - self.mean))
 
     @property
     def _is_positive(self) -> bool:

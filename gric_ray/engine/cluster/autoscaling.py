@@ -45,11 +45,11 @@ def _read_autoscaler_config(gcs_address: str) -> tuple[Resources, ...]:
         is_ours = options.get("--gcs-address", "").rpartition(":")[2] == gcs_address.rpartition(":")[2]
         if is_ours and (path := options.get("--autoscaling-config")):
             with contextlib.suppress(OSError, psutil.Error):
-                return workers_in(yaml.safe_load(Path(process.cwd(), Path(path).expanduser()).read_bytes()))
+                return workers_in_config(yaml.safe_load(Path(process.cwd(), Path(path).expanduser()).read_bytes()))
     return ()
 
 
-def workers_in(config: Mapping) -> tuple[Resources, ...]:
+def workers_in_config(config: Mapping) -> tuple[Resources, ...]:
     """List the resources of each worker that a cluster config, as `ray up` completes it, allows.
 
     If `max_workers` does not let them all run at once, those with GPUs are preferred.
@@ -70,7 +70,7 @@ def _has_room(count: int, each: Resources) -> bool:
 
 
 @contextlib.contextmanager
-def asking_for(count: int, each: Resources) -> Iterator[None]:
+def requesting_resources(count: int, each: Resources) -> Iterator[None]:
     """Ask the autoscaler for `count` bundles of `each` while the block runs.
 
     Ray Data by itself would scale up only a little at a time.

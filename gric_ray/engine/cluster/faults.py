@@ -16,7 +16,7 @@ _MIN_FREE_BYTES = 4 << 20
 _POLL_SECONDS = 10
 
 
-def require_room_for_ray() -> None:
+def require_ray_disk_space() -> None:
     """Raise an error if Ray's temporary folder is full.
 
     On a full disk, Ray's processes die while writing their logs and do not report the cause.
@@ -27,7 +27,7 @@ def require_room_for_ray() -> None:
 
 
 @contextmanager
-def watching_the_disk() -> Iterator[None]:
+def disk_monitor() -> Iterator[None]:
     """Stop the block with a `StorageError` if Ray's temporary folder fills up.
 
     When a new worker cannot open its log, Ray waits for it for ever, and only an interrupt ends that wait.
@@ -37,7 +37,7 @@ def watching_the_disk() -> Iterator[None]:
     def watch() -> None:
         while not (found or ended.wait(_POLL_SECONDS)):
             try:
-                require_room_for_ray()
+                require_ray_disk_space()
             except StorageError as error:
                 found.append(error)
                 _thread.interrupt_main()
@@ -55,7 +55,7 @@ def watching_the_disk() -> Iterator[None]:
 
 
 @contextmanager
-def in_one_line() -> Iterator[None]:
+def translating_ray_errors() -> Iterator[None]:
     """Translate Ray's exceptions: unwrap our own errors from tasks, and report lost workers in one line.
 
     Any other exception is a bug, and keeps its traceback.
@@ -66,7 +66,7 @@ def in_one_line() -> Iterator[None]:
         causes = [cause for cause in _causes(error) if not isinstance(cause, RayTaskError | UserCodeException)]
         if ours := next((cause for cause in causes if isinstance(cause, GricRayError)), None):
             raise type(ours)(*ours.args) from None  # a fresh one, without the notes that Ray adds
-        require_room_for_ray()
+        require_ray_disk_space()
         if causes and isinstance(causes[0], RayError | MemoryError):
             reason = first_line(causes[0]).rstrip(".")
             raise GricRayError(f"Ray lost part of the job ({reason}); the same command goes on from here") from error

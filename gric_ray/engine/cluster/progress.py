@@ -44,10 +44,10 @@ def progress(
                 done = count()
                 bar.update(done - bar.n)
                 if done > before:
-                    stall.end()
+                    stall.reset()
                     before = done
                 elif waits_for:
-                    stall.say(waits_for)
+                    stall.warn_if_due(waits_for)
                     continue
                 if not on_terminal and time.monotonic() - last_logged > _LOG_INTERVAL_SECONDS:
                     last_logged = time.monotonic()

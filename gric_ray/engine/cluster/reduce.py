@@ -12,23 +12,25 @@ from gric_ray.data.embeddings.stored import EmbeddingFiles, divide
 from gric_ray.data.rows import Batch, T
 from gric_ray.engine.cluster.resources import cpu_count
 from gric_ray.engine.cluster.stalls import fetch
-from gric_ray.engine.cluster.tasks import FEW_ROWS, as_task
+from gric_ray.engine.cluster.tasks import MAX_DRIVER_ROWS, as_task
 
 FAN_IN = 8
 
 
 @dataclass(frozen=True)
-class Distributed:
+class DistributedRows:
     """Stored embeddings as `Rows` that are reduced on the cluster, or in this process if there are few."""
 
     embeddings: EmbeddingFiles
-    fewest_rows: int = FEW_ROWS  # per task
+    min_rows_per_task: int = MAX_DRIVER_ROWS  # per task
     fan_in: int = FAN_IN
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
-        if self.embeddings.rows <= self.fewest_rows:
+        if self.embeddings.rows <= self.min_rows_per_task:
             return self.embeddings.reduce(summarise, merge, features=features)
-        partitions = divide(self.embeddings, max(self.fewest_rows, math.ceil(self.embeddings.rows / (2 * cpu_count()))))
+        partitions = divide(
+            self.embeddings, max(self.min_rows_per_task, math.ceil(self.embeddings.rows / (2 * cpu_count())))
+        )
         task, shared = as_task(_summarise), ray.put(summarise)
         return merge_in_tree([task(partition, shared, merge, features) for partition in partitions], merge, self.fan_in)
 

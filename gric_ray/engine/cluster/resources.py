@@ -23,25 +23,28 @@ _PROCESS_BYTES = 800 << 20
 class Pool:
     """The size of the encoder actor pool, and the resources of each actor.
 
-    It starts with `fewest` actors, which fit now, and may grow to `most`. If `wanted` is set, the autoscaler is asked
-    at once to make room for that many.
+    It starts with `min_actors`, which fit now, and may grow to `max_actors`. If `requested_actors` is set, the
+    autoscaler is asked at once to make room for that many.
     """
 
-    fewest: int
-    most: int
+    min_actors: int
+    max_actors: int
     cpus: int  # per actor
     gpus: float  # per actor
-    wanted: int = 0
+    requested_actors: int = 0
 
     @property
     def needs(self) -> dict[str, float]:
         """The resource that limits the number of actors, and how much of it each takes."""
         return {"GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
 
-    def for_at_most(self, pieces: int) -> "Pool":
+    def capped_at(self, pieces: int) -> "Pool":
         """Cap the pool at one actor for each piece of work."""
         return replace(
-            self, fewest=min(self.fewest, pieces), most=min(self.most, pieces), wanted=min(self.wanted, pieces)
+            self,
+            min_actors=min(self.min_actors, pieces),
+            max_actors=min(self.max_actors, pieces),
+            requested_actors=min(self.requested_actors, pieces),
         )
 
 
@@ -113,7 +116,7 @@ def cpu_count() -> int:
     return max(1, int(ray.cluster_resources().get("CPU", 0)))
 
 
-def most_cpus_of_a_node() -> int:
+def max_node_cpus() -> int:
     return max(1, *(int(node["Resources"].get("CPU", 0)) for node in _nodes()))
 
 

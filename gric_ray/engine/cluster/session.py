@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from gric_ray.engine.cluster.fast_start import nothing, quick_start, replaced
-from gric_ray.engine.cluster.faults import in_one_line, require_room_for_ray, watching_the_disk
+from gric_ray.engine.cluster.faults import disk_monitor, require_ray_disk_space, translating_ray_errors
 from gric_ray.engine.cluster.start_errors import guarded_local_start, join_error
 from gric_ray.errors import InputError
 
@@ -66,7 +66,7 @@ def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> No
     """
     from ray._private import node, ray_constants
 
-    require_room_for_ray()
+    require_ray_disk_space()
     with (
         environment("local"),
         _with_variables({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
@@ -85,7 +85,7 @@ def start_local(meanwhile: Callable[[], object] = nothing, **options: Any) -> No
     _own_sessions.add(ray.get_runtime_context().get_session_name())
 
 
-def is_ours() -> bool:
+def is_own_session() -> bool:
     """Tell whether `start_local` started this Ray, in which case no pipeline of the user's shares it."""
     return ray.get_runtime_context().get_session_name() in _own_sessions
 
@@ -99,8 +99,8 @@ def session(address: str | None, *, encodes: bool = False) -> Iterator[None]:
             with _no_stderr():
                 _connect(cluster_address(address), partial(importlib.import_module, "ray.data") if encodes else nothing)
             if cluster_address(address) is None:
-                stack.enter_context(watching_the_disk())
-        stack.enter_context(in_one_line())
+                stack.enter_context(disk_monitor())
+        stack.enter_context(translating_ray_errors())
         yield
 
 

@@ -21,7 +21,7 @@ _timeout = ContextVar("timeout", default=DEFAULT_STALL_TIMEOUT)
 
 
 @contextmanager
-def at_most(seconds: float) -> Iterator[None]:
+def stall_timeout(seconds: float) -> Iterator[None]:
     """Set the stall timeout within the block."""
     token = _timeout.set(seconds)
     try:
@@ -35,9 +35,9 @@ class Stall:
 
     def __init__(self) -> None:
         self.timeout = _timeout.get()
-        self.end()
+        self.reset()
 
-    def end(self) -> None:
+    def reset(self) -> None:
         """Restart the timer, because the job has made progress."""
         self._since, self._next_warning = time.monotonic(), min(_FIRST_WARNING_SECONDS, self.timeout / 2)
 
@@ -45,7 +45,7 @@ class Stall:
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
-    def say(self, what: Callable[[], str]) -> None:
+    def warn_if_due(self, what: Callable[[], str]) -> None:
         """Log `what` the job is waiting for, if a warning is due. One is due each time the wait has doubled."""
         if self.seconds > self._next_warning:
             log.warning(
@@ -59,7 +59,7 @@ class Stall:
         return GricRayError(f"{waited}; the same command goes on from here")
 
 
-def room_for(needs: Mapping[str, float]) -> str:
+def describe_resource_wait(needs: Mapping[str, float]) -> str:
     """Describe the resources that the job is waiting for, and how much of them the cluster has."""
     total, free = ray.cluster_resources(), ray.available_resources()
     has = (f"{total.get(kind, 0):g} {kind}s, {free.get(kind, 0):g} free" for kind in needs)
@@ -75,10 +75,10 @@ def fetch(results: Sequence[Any], needs: Mapping[str, float] | None = None) -> l
     stall, wanted = Stall(), needs or {"CPU": 1}
     while ray.wait(list(results), num_returns=len(results), timeout=_POLL_SECONDS)[1]:
         if not needs and ray.cluster_resources().get("CPU"):
-            stall.end()
+            stall.reset()
         if stall.seconds > stall.timeout:
             for result in results:
                 ray.cancel(result)
-            raise stall.error(room_for(wanted))
-        stall.say(lambda: room_for(wanted))
+            raise stall.error(describe_resource_wait(wanted))
+        stall.warn_if_due(lambda: describe_resource_wait(wanted))
     return ray.get(list(results))

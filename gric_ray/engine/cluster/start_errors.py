@@ -8,7 +8,7 @@ from ray._common.utils import get_default_system_temp_dir
 from ray.exceptions import AuthenticationError
 
 from gric_ray.engine.cluster.fast_start import replaced
-from gric_ray.engine.cluster.faults import require_room_for_ray
+from gric_ray.engine.cluster.faults import require_ray_disk_space
 from gric_ray.errors import GricRayError, InputError, first_line
 
 
@@ -37,7 +37,7 @@ def guarded_local_start() -> Iterator[None]:
                 node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
         if not isinstance(error, Exception):
             raise
-        require_room_for_ray()
+        require_ray_disk_space()
         raise GricRayError(_local_message(error, getattr(nodes[0], "_logs_dir", None) if nodes else None)) from error
 
 

@@ -15,7 +15,7 @@ from gric_ray.io.parallel import ParallelMap, serially
 T = TypeVar("T")
 R = TypeVar("R")
 
-FEW_ROWS = 8192  # the driver finishes this many before a worker would have imported its libraries
+MAX_DRIVER_ROWS = 8192  # the driver finishes this many before a worker would have imported its libraries
 
 _RETRIES = 8
 _TASKS_PER_CPU = 3
@@ -39,9 +39,9 @@ def map_on_workers(action: Callable[[T], R], work: Iterable[T], /) -> Iterator[R
         yield _fetch_result(waiting.popleft())
 
 
-def map_for(rows: int) -> ParallelMap:
+def parallel_map_for(rows: int) -> ParallelMap:
     """Choose a `ParallelMap` for this many rows: serial for a few, and on the cluster otherwise."""
-    return serially if rows <= FEW_ROWS else map_on_workers
+    return serially if rows <= MAX_DRIVER_ROWS else map_on_workers
 
 
 def run_on_worker(action: Callable[[], R], *, gpus: float = 0, alone: bool = False) -> R:
@@ -64,9 +64,9 @@ def wait_for_a_worker(*, gpus: float = 0) -> None:
         fetch([task.remote(int)], needs)
 
 
-def run_for(rows: int, action: Callable[[], R]) -> R:
+def run_here_or_on_worker(rows: int, action: Callable[[], R]) -> R:
     """Run `action` here if it covers few rows, and otherwise on a worker, to keep the driver's memory small."""
-    return action() if rows <= FEW_ROWS else run_on_worker(action)
+    return action() if rows <= MAX_DRIVER_ROWS else run_on_worker(action)
 
 
 def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:
@@ -75,11 +75,11 @@ def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:
 
 def _call(action: Callable[[], R]) -> tuple[R, list[str]]:
     """Run `action`, and return its result with the warnings that it raised."""
-    worker_warnings.listen()
+    worker_warnings.start_capture()
     return action(), worker_warnings.collect()
 
 
 def _fetch_result(task: Any) -> Any:
     ((result, warnings),) = fetch([task])
-    worker_warnings.tell(*warnings)
+    worker_warnings.report(*warnings)
     return result

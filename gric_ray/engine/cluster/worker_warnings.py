@@ -13,7 +13,7 @@ from gric_ray.errors import first_line
 
 log = logging.getLogger(__name__)
 
-MOST = 20  # distinct warnings kept from one task or one encoding pass
+MAX_WARNINGS = 20  # distinct warnings kept from one task or one encoding pass
 
 _handler: ContextVar[Callable[[str], None]] = ContextVar("handler", default=log.warning)
 _captured: dict[str, None] = {}
@@ -25,12 +25,12 @@ class _CaptureHandler(logging.Handler):
 
 
 def _capture(message: str) -> None:
-    if len(_captured) < MOST:
+    if len(_captured) < MAX_WARNINGS:
         _captured[message] = None
 
 
 @functools.cache
-def listen() -> None:
+def start_capture() -> None:
     """Start capturing our warnings and those of libraries for `collect`. It does nothing on the driver."""
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         logging.getLogger("gric_ray").addHandler(_CaptureHandler(logging.WARNING))
@@ -47,14 +47,14 @@ def collect() -> list[str]:
     return messages
 
 
-def tell(*messages: str | None) -> None:
+def report(*messages: str | None) -> None:
     """Report warnings on the driver, skipping any that are None."""
     for message in filter(None, messages):
         _handler.get()(message)
 
 
 @contextmanager
-def told_to(handler: Callable[[str], None]) -> Iterator[None]:
+def reporting_to(handler: Callable[[str], None]) -> Iterator[None]:
     """Send reported warnings to `handler` instead of the log, within the block."""
     token = _handler.set(handler)
     try:

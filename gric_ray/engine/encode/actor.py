@@ -64,9 +64,9 @@ def actor_options(pool: Pool, cpus: float, *, queues: bool = True) -> dict[str, 
     concurrency = _GPU_CONCURRENCY if pool.gpus else 1
     threads: dict[str, Any] = {"max_concurrent_calls_per_actor": concurrency, "enable_true_multi_threading": True}
     compute = ray.data.ActorPoolStrategy(
-        min_size=pool.fewest,
-        max_size=pool.most,
-        max_tasks_in_flight_per_actor=concurrency * (2 if queues or pool.fewest < pool.most else 1),
+        min_size=pool.min_actors,
+        max_size=pool.max_actors,
+        max_tasks_in_flight_per_actor=concurrency * (2 if queues or pool.min_actors < pool.max_actors else 1),
         **threads if pool.gpus else {},
     )
     return {"compute": compute, "num_cpus": cpus, "num_gpus": pool.gpus or None, "batch_format": "pyarrow"}
@@ -129,14 +129,14 @@ class EncodingActor:
             vectors = with_retries(lambda: runtime(images), "the model", Exception)
         except BadImageError:  # the device's JPEG decoder cannot tell its own faults from the file's
             log.warning("The GPU failed to decode some JPEGs, so their batches were decoded on the CPU (--gpu-decode).")
-            return self._embed(runtime, [self.decoded_here(image) for image in batch])
+            return self._embed(runtime, [self.decode_on_cpu(image) for image in batch])
         if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):  # once more, in case it was the device
             vectors = with_retries(lambda: runtime(images), "the model", Exception)
             reasons = zip(vectors, unusable(vectors), strict=True)
             return _replace_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
         return _replace_images(batch, vectors)
 
-    def decoded_here(self, image: Outcome) -> Outcome:
+    def decode_on_cpu(self, image: Outcome) -> Outcome:
         """Decode on the CPU a JPEG that was left for the GPU. Anything else is returned as it is."""
         if isinstance(image, BadImageError) or image.ndim > 1:
             return image

@@ -35,7 +35,7 @@ class Totals:
     is_stopped: bool = False
     no_window: tuple[Any, ...] | None = None  # the arguments of the error that stopped the pass
     encoders: int = 0  # how many have loaded the model
-    notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -71,7 +71,7 @@ class AttemptTracker:
         task.is_stopped = self._totals.is_stopped
         return task
 
-    def hold(self, name: str, fingerprint: int | None) -> None:
+    def set_current_image(self, name: str, fingerprint: int | None) -> None:
         """Record the image that a task is working on, or None between images."""
         self._tasks.setdefault(name, _TaskHistory()).current_image = fingerprint
 
@@ -91,14 +91,14 @@ class AttemptTracker:
 
     def note(self, warnings: list[str]) -> None:
         """Keep workers' warnings for the driver to report."""
-        self._totals.notices = list(dict.fromkeys([*self._totals.notices, *warnings]))[: worker_warnings.MOST]
+        self._totals.warnings = list(dict.fromkeys([*self._totals.warnings, *warnings]))[: worker_warnings.MAX_WARNINGS]
 
     def ready(self, encoder: str) -> None:
         """Record that an encoder has loaded the model."""
         self._encoders.add(encoder)
         self._totals.encoders = len(self._encoders)
 
-    def under_way(self) -> set[str]:
+    def running_steps(self) -> set[str]:
         """Return the steps that have a running task: "read", "decode" or "encode"."""
         return {name.partition(" ")[0] for name in self._tasks}
 
@@ -138,7 +138,7 @@ class Attempt:
 
     def __init__(self, tracker: Any, name: str) -> None:
         self._tracker, self._name = tracker, name
-        worker_warnings.listen()
+        worker_warnings.start_capture()
         task: _TaskHistory = ray.get(tracker.begin.remote(name))
         if task.unexplained_crashes >= _MAX_UNEXPLAINED_CRASHES:
             raise GricRayError(
@@ -147,10 +147,10 @@ class Attempt:
         self.is_retry, self.given_up, self._restarts = task.unexplained_crashes > 0, task.given_up, task.restarts
         self.is_stopped = task.is_stopped
 
-    def hold(self, fingerprint: int | None) -> None:
+    def set_current_image(self, fingerprint: int | None) -> None:
         """Report the image that is about to be processed. Only a retry pays for this round trip."""
         if self.is_retry:
-            ray.get(self._tracker.hold.remote(self._name, fingerprint))
+            ray.get(self._tracker.set_current_image.remote(self._name, fingerprint))
 
     def abandon(self, fingerprint: int, reason: str) -> None:
         """Give up on an image and end this process, which is the only way out of a codec that hangs."""

@@ -94,7 +94,7 @@ def encode_chunk(tracker: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
     if "pixels" in items.column_names:
         images = from_pixel_columns(items, actor.decoder)
         if attempt.is_retry:  # a JPEG that was left for the device may have been the cause
-            images = map(actor.decoded_here, images)
+            images = map(actor.decode_on_cpu, images)
     else:
         images = _decoded(items, actor.decoder, attempt, timer, image_stats)
     try:
@@ -149,7 +149,7 @@ def _decoded(
 
     def decoded(item: Item, fingerprint: int, watchdog: Watchdog) -> Outcome:
         if b"://" not in item.url:  # a request to a store has a patience of its own
-            watchdog.time(partial(attempt.abandon, fingerprint, f"{UNREADABLE}: no answer for {limit}"))
+            watchdog.start_step(partial(attempt.abandon, fingerprint, f"{UNREADABLE}: no answer for {limit}"))
         with timer("reading"):
             try:
                 data = next(contents)
@@ -157,7 +157,7 @@ def _decoded(
                 raise MachineFaultError(f"reading {item.id} keeps failing (MemoryError); lower --max-bytes") from error
         if isinstance(data, BadImageError):
             return data
-        watchdog.time(partial(attempt.abandon, fingerprint, f"the image hangs its decoder: {limit}"))
+        watchdog.start_step(partial(attempt.abandon, fingerprint, f"the image hangs its decoder: {limit}"))
         try:
             with timer("decoding"):
                 what = f"decoding {item.id}, which a lower --max-pixels would skip,"
@@ -174,8 +174,8 @@ def _decoded(
                 yield refusal
                 continue
             # Held for the decoder alone: the model sees pixels of one shape, so its faults are no image's.
-            attempt.hold(fingerprint)
+            attempt.set_current_image(fingerprint)
             outcome = decoded(item, fingerprint, watchdog)
-            watchdog.rest()
-            attempt.hold(None)
+            watchdog.end_step()
+            attempt.set_current_image(None)
             yield outcome

@@ -53,15 +53,17 @@ class EncodingConfig:
 
     def pool(self) -> Pool:
         pool = Cluster.now().plan_pool(self.settings, gpus=self.gpus, weight_bytes=self.weight_bytes)
-        if (asked := self.settings.actor_range) and pool.most < asked[0]:
-            worker_warnings.tell(f"--actors asks for {asked[0]} encoders, and this machine has room for {pool.most}.")
+        if (asked := self.settings.actor_range) and pool.max_actors < asked[0]:
+            worker_warnings.report(
+                f"--actors asks for {asked[0]} encoders, and this machine has room for {pool.max_actors}."
+            )
         return pool
 
-    def fills(self, pool: Pool) -> int | None:
+    def gpu_batch_size(self, pool: Pool) -> int | None:
         return self.settings.batch_size if pool.gpus else None
 
     def starter(self, pool: Pool, images: int) -> Callable[[], Runtime]:
-        is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.most
+        is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.max_actors
         encoder = Encoder(
             spec=self.spec,
             threads=max(pool.cpus, 1),

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gric_ray.data.decoding.levels import joined
+from gric_ray.data.decoding.levels import merge_levels
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array
 from gric_ray.data.vocabulary.classes import Vocabulary
@@ -34,7 +34,7 @@ def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
     return model
 
 
-def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
+def check_compatible(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
     """Check that embeddings from `theirs` suit a detector fitted on `ours`. `what` names them in messages.
 
     Another model, other levels, or int8 against floats raise an error. Two float precisions, or two int8 recipes,
@@ -42,7 +42,7 @@ def check_alike(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None
     """
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
         raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
-    joined(ours.levels, theirs.levels, f"{what} does not suit the detector")
+    merge_levels(ours.levels, theirs.levels, f"{what} does not suit the detector")
     if ours.precision != theirs.precision:
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
     if ours.recipe != theirs.recipe:

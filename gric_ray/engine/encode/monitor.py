@@ -8,11 +8,11 @@ import ray
 from ray.data.exceptions import ExecutionTimeoutError
 
 from gric_ray.engine.cluster import worker_warnings
-from gric_ray.engine.cluster.autoscaling import asking_for
-from gric_ray.engine.cluster.faults import in_one_line
+from gric_ray.engine.cluster.autoscaling import requesting_resources
+from gric_ray.engine.cluster.faults import translating_ray_errors
 from gric_ray.engine.cluster.progress import progress
 from gric_ray.engine.cluster.resources import Pool
-from gric_ray.engine.cluster.stalls import Stall, room_for
+from gric_ray.engine.cluster.stalls import Stall, describe_resource_wait
 from gric_ray.engine.encode.attempts import Totals
 
 
@@ -23,34 +23,38 @@ def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[N
 
     def count() -> int:
         totals: Totals = ray.get(tracker.totals.remote())
-        worker_warnings.tell(*(message for message in totals.notices if message not in reported))
-        reported.update(totals.notices)
+        worker_warnings.report(*(message for message in totals.warnings if message not in reported))
+        reported.update(totals.warnings)
         return totals.images
 
     def waits_for() -> str:
-        return _stall_reason(ray.get(tracker.under_way.remote()), ray.get(tracker.totals.remote()), pool)
+        return _stall_reason(ray.get(tracker.running_steps.remote()), ray.get(tracker.totals.remote()), pool)
 
     try:
         with (
-            asking_for(pool.wanted, pool.needs),
+            requesting_resources(pool.requested_actors, pool.needs),
             progress("Encoding", known, count, unlisted=unlisted, waits_for=waits_for),
-            in_one_line(),
+            translating_ray_errors(),
         ):
             yield
     except ExecutionTimeoutError:
         raise Stall().error(waits_for()) from None
-    if count() and (used := ray.get(tracker.totals.remote()).encoders) < pool.wanted:
-        worker_warnings.tell(
-            f"Only {used} of the {pool.wanted} encoders that --actors asks for could start before the work ran out."
+    if count() and (used := ray.get(tracker.totals.remote()).encoders) < pool.requested_actors:
+        worker_warnings.report(
+            f"Only {used} of the {pool.requested_actors} encoders of --actors started before the work ran out."
         )
 
 
-def _stall_reason(under_way: set[str], totals: Totals, pool: Pool) -> str:
+def _stall_reason(running_steps: set[str], totals: Totals, pool: Pool) -> str:
     """Describe what a stalled pass is waiting for, from the steps that have running tasks."""
-    if "encode" in under_way:
+    if "encode" in running_steps:
         return "the encoders to finish their images" if totals.encoders else "the model to be fetched and loaded"
-    if "decode" in under_way:
+    if "decode" in running_steps:
         return "images to be read and decoded"
-    if "read" in under_way and all(map(ray.cluster_resources().get, pool.needs)):
+    if "read" in running_steps and all(map(ray.cluster_resources().get, pool.needs)):
         return "the sources to be read" if totals.encoders else "the sources to be read, or an encoder to start"
-    return f"the output to be written, or {room_for(pool.needs)}" if totals.encoders else room_for(pool.needs)
+    return (
+        f"the output to be written, or {describe_resource_wait(pool.needs)}"
+        if totals.encoders
+        else describe_resource_wait(pool.needs)
+    )

@@ -17,9 +17,9 @@ import ray.data
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.engine.cluster import resources
 from gric_ray.engine.cluster.fast_start import lone_data
-from gric_ray.engine.cluster.session import is_ours
+from gric_ray.engine.cluster.session import is_own_session
 from gric_ray.engine.cluster.stalls import Stall
-from gric_ray.engine.cluster.tasks import FEW_ROWS
+from gric_ray.engine.cluster.tasks import MAX_DRIVER_ROWS
 from gric_ray.engine.encode.actor import EncodingActor, actor_options
 from gric_ray.engine.encode.attempts import Totals, running_tracker
 from gric_ray.engine.encode.chunks import decode_chunk, encode_chunk
@@ -39,18 +39,18 @@ _LIGHT_TASK_CPUS = 0.05
 
 
 @dataclass(frozen=True)
-class Pass:
+class EncodingPass:
     """The outcome of an encoding pass: its totals, and the pool and device that it ran on."""
 
     totals: Totals
     pool: resources.Pool
-    asked_at: float
+    requested_at: float
     device: str
 
-    def facts(self, images: int) -> dict[str, Any]:
+    def summary(self, images: int) -> dict[str, Any]:
         """Summarise the pass's speed and bottleneck for run.json."""
         totals, pool = self.totals, self.pool
-        started, actors = min(totals.started, time.time()), min(max(totals.encoders, 1), pool.most)
+        started, actors = min(totals.started, time.time()), min(max(totals.encoders, 1), pool.max_actors)
         decoders = max(resources.cpu_count() - actors * pool.cpus, 1) if pool.gpus else actors
         load = {stage: totals.seconds[stage] / decoders for stage in ("reading", "decoding")}
         load["model"] = totals.seconds["model"] / actors
@@ -59,7 +59,7 @@ class Pass:
             "actors": actors,
             "device": "cpu" if self.device == CPU else "gpu",
             "started_at": started,
-            "start_up_seconds": started - self.asked_at,
+            "start_up_seconds": started - self.requested_at,
             "images_per_second": totals.images / max(totals.finished - started, 1e-6),
             "worker_seconds": dict(totals.seconds),
             "limit": max(load, key=load.__getitem__),
@@ -68,23 +68,25 @@ class Pass:
 
 def run_pass(
     work: Sequence[ShardTask], known: int, encoding: EncodingConfig, tolerated: Mapping[str, float], lease: Lease
-) -> Pass:
+) -> EncodingPass:
     """Read, embed and store the pending images of `work`, of which `known` are in shards that are already listed.
 
     The pass ends early if a set has more failures than `tolerated`, or if an image needs a new intensity window.
     """
-    estimated_images, unlisted, pool = work[0].left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
+    estimated_images, unlisted, pool = work[0].images_left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
     chunking = _chunking(encoding, pool, estimated_images)
     chunks = max(len(work), math.ceil(estimated_images / min(chunking.smallest, chunking.largest)))
     if not unlisted:
-        pool = pool.for_at_most(chunks)
+        pool = pool.capped_at(chunks)
     has_containers = any(task.target.kind in CONTAINERS for task in work)
-    decoders = max(pool.most, resources.cpu_count() // 2) if pool.gpus else pool.most
+    decoders = max(pool.max_actors, resources.cpu_count() // 2) if pool.gpus else pool.max_actors
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_containers else 1 << 20
-    asked_at = time.time()
+    requested_at = time.time()
 
     with running_tracker() as tracker, _data_context((24 if pool.gpus else 8) * decoders * chunk_bytes, pool):
-        if estimated_images <= FEW_ROWS and not has_containers:  # a short listing is not worth starting a read task for
+        if (
+            estimated_images <= MAX_DRIVER_ROWS and not has_containers
+        ):  # a short listing is not worth starting a read task for
             dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
         else:
             source = ShardSource(work, chunking, encoding.settings.max_bytes, tracker)
@@ -106,11 +108,11 @@ def run_pass(
                 encoding.starter(pool, estimated_images),
                 encoding.decoder,
                 partial(encode_chunk, tracker),
-                encoding.fills(pool),
+                encoding.gpu_batch_size(pool),
             ],
             batch_size=1,
             # With few chunks, the first actor to be ready would queue another's share.
-            **actor_options(pool, _minus_light_tasks(pool.cpus), queues=chunks > 2 * pool.most),
+            **actor_options(pool, _minus_light_tasks(pool.cpus), queues=chunks > 2 * pool.max_actors),
         )
         stores = {task.target.name: task.target.store for task in work}
         sink = ShardSink(
@@ -120,7 +122,7 @@ def run_pass(
             dataset.write_datasink(
                 sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(decoders / 2)
             )
-        return Pass(ray.get(tracker.totals.remote()), pool, asked_at, encoding.device)
+        return EncodingPass(ray.get(tracker.totals.remote()), pool, requested_at, encoding.device)
 
 
 def _minus_light_tasks(cpus: int) -> float:
@@ -137,11 +139,11 @@ def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Ch
         np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _MAX_CHUNK_IMAGES)
     )
     if pool.gpus:
-        return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.most)
+        return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.max_actors)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
     largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MAX_WRITES)
     stall_limit = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
-    return Chunking(smallest, int(min(largest, stall_limit, _MAX_CHUNK_IMAGES)), pool.most)
+    return Chunking(smallest, int(min(largest, stall_limit, _MAX_CHUNK_IMAGES)), pool.max_actors)
 
 
 @contextlib.contextmanager
@@ -152,7 +154,7 @@ def _data_context(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
     context.target_max_block_size = context.target_min_block_size = 1
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=waiting_bytes)
-    if pool.wanted:  # these actors were asked for by number, so they start as room comes, busy or not
+    if pool.requested_actors:  # these actors were asked for by number, so they start as room comes, busy or not
         context.autoscaling_config = replace(
             context.autoscaling_config,
             actor_pool_util_upscaling_threshold=1e-3,
@@ -169,7 +171,7 @@ def _data_context(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
     try:
         with (
             ray.data.DataContext.current(context),
-            lone_data() if is_ours() else contextlib.nullcontext(),
+            lone_data() if is_own_session() else contextlib.nullcontext(),
             warnings.catch_warnings(),
         ):
             # Its advice, when there are fewer shards than workers, is for whoever wrote the plan.

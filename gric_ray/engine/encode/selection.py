@@ -6,7 +6,7 @@ from functools import partial
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8, EncoderSpec
 from gric_ray.engine.cluster import resources, worker_warnings
-from gric_ray.engine.cluster.autoscaling import asking_for
+from gric_ray.engine.cluster.autoscaling import requesting_resources
 from gric_ray.engine.cluster.tasks import run_on_worker, wait_for_a_worker
 from gric_ray.engine.encode.config import SMALL_MODEL_BYTES, EncodingConfig
 from gric_ray.errors import InputError
@@ -34,16 +34,16 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
     if precision == "auto":
         precision = "fp16" if device != CPU else "fp32" if model.weight_bytes < SMALL_MODEL_BYTES else _best(spec)
     elif settings.precision == "auto" and precision == "fp16" and device == CPU and not binding:
-        precision = "fp32"  # fp16 would only be imitated; `check_alike` notes the change
+        precision = "fp32"  # fp16 would only be imitated; `check_compatible` notes the change
     spec = replace(spec, precision=precision)
     if precision == "int8":
         newest = NATIVE_INT8 if is_native(checkpoint_of(spec).folder) else FIRST_RECIPE
         spec = replace(spec, recipe=earlier.recipe if earlier and earlier.precision == "int8" else newest)
 
     if settings.gpu_decode and (device != CUDA or spec.preprocessing.patch):
-        worker_warnings.tell("--gpu-decode needs an NVIDIA GPU and a model with a fixed input size, so CPUs decode.")
+        worker_warnings.report("--gpu-decode needs an NVIDIA GPU and a model with a fixed input size, so CPUs decode.")
     if settings.compile == "on" and device != CUDA:
-        worker_warnings.tell("--compile needs an NVIDIA GPU, so the model is not compiled.")
+        worker_warnings.report("--compile needs an NVIDIA GPU, so the model is not compiled.")
     if settings.value_range or settings.bands:
         spec = replace(spec, levels=Levels(bands=settings.bands, given=settings.value_range))
     return EncodingConfig(spec, model.weight_bytes, gpus, settings, device=device)
@@ -51,7 +51,7 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
 
 def threads_for_one_task() -> int:
     """One CPU is asked for and more are used, as nothing else of the job runs yet."""
-    return min(resources.most_cpus_of_a_node(), _MOST_THREADS)
+    return min(resources.max_node_cpus(), _MOST_THREADS)
 
 
 def _hardware(settings: Settings) -> tuple[float, str]:
@@ -59,7 +59,7 @@ def _hardware(settings: Settings) -> tuple[float, str]:
     known = resources.Cluster.now()
     gpus = known.gpu_share(settings)
     if not known.local and not known.total("GPU" if gpus else "CPU"):
-        with asking_for((settings.actor_range or (1,))[0], {"GPU": gpus} if gpus else {"CPU": 1}):
+        with requesting_resources((settings.actor_range or (1,))[0], {"GPU": gpus} if gpus else {"CPU": 1}):
             wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
         gpus = resources.Cluster.now().gpu_share(settings)  # a cluster that names no node types may have sent a GPU
     if not gpus:
@@ -67,7 +67,7 @@ def _hardware(settings: Settings) -> tuple[float, str]:
     wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
     device, why_not = run_on_worker(usable_gpu, gpus=min(gpus, SLIVER_OF_A_GPU))
     if why_not:
-        worker_warnings.tell(f"Ray sees a GPU that torch cannot use ({why_not}), so the model runs on CPUs.")
+        worker_warnings.report(f"Ray sees a GPU that torch cannot use ({why_not}), so the model runs on CPUs.")
         return settings.gpus_per_actor or 0, CPU
     return gpus, device
 
@@ -77,5 +77,5 @@ def _best(spec: EncoderSpec) -> str:
         name, note = on_cpu.best_on_cpu(spec)
     else:
         name, note = run_on_worker(partial(on_cpu.best_on_cpu, spec, threads_for_one_task()), alone=True)
-    worker_warnings.tell(note)
+    worker_warnings.report(note)
     return name

@@ -62,7 +62,7 @@ def chunks_of(work: Sequence[ShardTask], chunking: Chunking, max_bytes: int) -> 
     """Yield the pending images of some shards as chunks, each a table of one row."""
     for task in work:
         since = time.perf_counter()
-        for number, items in enumerate(_pieces(task, chunking.sizes(task.left), max_bytes)):
+        for number, items in enumerate(_pieces(task, chunking.sizes(task.images_left), max_bytes)):
             seconds = {"reading": time.perf_counter() - since}
             yield Chunk(task.target.name, task.shard.key, number, items, seconds).to_row()
             since = time.perf_counter()

@@ -26,7 +26,7 @@ class EncodeTarget:
 
 @dataclass(frozen=True)
 class ShardTask:
-    """One shard to encode. `left` estimates how many images the pass still has to do when it reaches this shard.
+    """One shard to encode. `images_left` estimates how many images the pass still has to do when it reaches this shard.
 
     `shard_files` is fixed at the start, so that a retried task yields the same chunks, as Ray requires.
     """
@@ -34,7 +34,7 @@ class ShardTask:
     target: EncodeTarget
     shard: Shard
     shard_files: ShardFiles
-    left: int
+    images_left: int
 
 
 @dataclass(frozen=True)

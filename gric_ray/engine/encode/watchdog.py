@@ -25,15 +25,15 @@ class Watchdog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.rest()
+        self.end_step()
         self._ended.set()
         self._thread.join()
 
-    def time(self, expired: Callable[[], None]) -> None:
+    def start_step(self, expired: Callable[[], None]) -> None:
         """Start timing a step."""
         self._step = time.monotonic() + self._seconds, expired
 
-    def rest(self) -> None:
+    def end_step(self) -> None:
         """Stop timing, because the step has finished."""
         self._step = None
 

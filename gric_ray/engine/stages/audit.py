@@ -19,8 +19,8 @@ from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, hash_ids
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.folds import POOL_ROWS, SAMPLE_ROWS
 from gric_ray.detection.fitting.priors import Priors
-from gric_ray.engine.cluster.tasks import map_for
-from gric_ray.engine.stages.duplicate_search import CopySearch
+from gric_ray.engine.cluster.tasks import parallel_map_for
+from gric_ray.engine.stages.duplicate_search import DuplicateSearch
 from gric_ray.engine.stages.partitions import Partition
 from gric_ray.io import tables
 from gric_ray.results.audits import findings_url
@@ -53,7 +53,7 @@ class Audit:
 
     def find_copies(self) -> None:
         tables.remove_parts(self.output.work)
-        members = members_of(CopySearch(self.output.work, map_for(self.rows)).links(self.partitions))
+        members = members_of(DuplicateSearch(self.output.work, parallel_map_for(self.rows)).links(self.partitions))
         tables.remove_parts(self.output.work)
         tables.write_table(self._work("members"), pa.table({name: members[name] for name in MEMBER.names or ()}))
 
@@ -66,7 +66,7 @@ class Audit:
         feedback: Feedback | None,
     ) -> tuple[dict[str, Audited], bool]:
         """Also returns whether there were images enough to look for strays and wrong labels."""
-        parallel_map, light = map_for(self.rows), replace(self, partitions=())
+        parallel_map, light = parallel_map_for(self.rows), replace(self, partitions=())
         members = tables.read_table(self._work("members"))
         keys = members["key"].to_numpy()
         work = [(partition, _own(members, partition.span(keys))) for partition in self.partitions]
@@ -104,7 +104,7 @@ class Audit:
         )
         chances = {label: max(fair, each / count) for label, count in labels.items()}
         sizes = sum((Counter({partition.set_name: partition.embeddings.rows}) for partition, _ in work), Counter[str]())
-        drawn = list(map_for(self.rows)(partial(_draw, chances, sizes, seed), work))
+        drawn = list(parallel_map_for(self.rows)(partial(_draw, chances, sizes, seed), work))
         image_stats, groups = dict[str, Array](), dict[int, str]()
         for name in groupings:
             own = [some for (partition, _), some in zip(work, drawn, strict=True) if partition.set_name == name]

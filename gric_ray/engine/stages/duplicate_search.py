@@ -28,7 +28,7 @@ _Files = list[tuple[str, int]]  # each file's URL and rows
 
 
 @dataclass(frozen=True)
-class CopySearch:
+class DuplicateSearch:
     """A distributed search for duplicates. Its temporary files go in `folder`, which every worker must reach."""
 
     folder: str
@@ -79,7 +79,7 @@ class CopySearch:
             found.append(links)
             for inner, cell_files in zip(cells, assigned, strict=False):
                 inner += cell_files
-        list(files.map_at(self.folder, files.remove, (url for url, _ in cell)))
+        list(files.map_requests(self.folder, files.remove, (url for url, _ in cell)))
         for inner in cells:
             yield from self._split_cell(inner, found) if _row_count(inner) < rows else self._bundles(inner)
 
@@ -123,7 +123,7 @@ def _points(table: pa.Table) -> Array:
 
 def _read(cell: _Files) -> Batch:
     table = pa.concat_tables(
-        files.map_at(cell[0][0], lambda file: tables.read_table(file[0]), cell), promote_options="default"
+        files.map_requests(cell[0][0], lambda file: tables.read_table(file[0]), cell), promote_options="default"
     )
     return Batch(table["key"].to_numpy(), table["label"].to_numpy(), _points(table), table.select([STATS_COLUMN]))
 

@@ -11,7 +11,7 @@ from gric_ray.data.decoding.levels import NoWindowError
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.sources.base import LabelCounts, Shard
 from gric_ray.data.sources.discovery import DiscoveredSet
-from gric_ray.engine.cluster.tasks import map_for
+from gric_ray.engine.cluster.tasks import parallel_map_for
 from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.targets import EmbeddedSet, EncodeTarget, ShardTask, check_failures
 from gric_ray.errors import GricRayError, InputError
@@ -60,7 +60,7 @@ def encode_sets(
         progress.target.name: progress.result(progress.done - done)
         for progress, done in zip(progresses, before, strict=True)
     }
-    return results, first.facts(sum(result.encoded for result in results.values())) if first else {}
+    return results, first.summary(sum(result.encoded for result in results.values())) if first else {}
 
 
 class _SetProgress:
@@ -82,9 +82,9 @@ class _SetProgress:
         guess = (
             found.label_counts.images + sum(s.unlisted.size for s in found.shards if s.unlisted) // _GUESSED_IMAGE_BYTES
         )
-        self._parallel_map: ParallelMap = map_for(max(guess, stored // (4 * store.encoder.dimensions)))
+        self._parallel_map: ParallelMap = parallel_map_for(max(guess, stored // (4 * store.encoder.dimensions)))
         self._compact(self._shards, files_by_shard, keep_transient=False)
-        lacking = {key: status for key, status in self.statuses.items() if status.lacking}
+        lacking = {key: status for key, status in self.statuses.items() if status.missing}
         orphaned = [shard_files for key, shard_files in files_by_shard.items() if key not in self._shards]
         resharded = reshard(store, target.listings, lacking, orphaned, self._parallel_map)
         self._set_aside += resharded.set_aside

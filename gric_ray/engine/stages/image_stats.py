@@ -13,14 +13,14 @@ from gric_ray.data.decoding.image_stats import STATS_COLUMN
 from gric_ray.data.embeddings.stored import EmbeddingFiles, Part
 from gric_ray.data.sources.base import to_items
 from gric_ray.data.sources.kinds import SOURCES
-from gric_ray.engine.cluster.tasks import map_for
+from gric_ray.engine.cluster.tasks import parallel_map_for
 from gric_ray.engine.encode.targets import EncodeTarget
 from gric_ray.errors import BadImageError
 from gric_ray.io import files, tables
 
 
 def with_stats(embeddings: EmbeddingFiles, target: EncodeTarget, decoder: Decoder) -> EmbeddingFiles:
-    parallel_map = map_for(embeddings.rows)
+    parallel_map = parallel_map_for(embeddings.rows)
     return replace(embeddings, parts=list(parallel_map(partial(_measure, target, decoder), embeddings.parts)))
 
 

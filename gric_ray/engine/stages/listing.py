@@ -16,7 +16,7 @@ from gric_ray.data.sources.discovery import DiscoveredSet, SourceSpec, discover
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.data.sources.listings import Listings
 from gric_ray.data.sources.walk import File
-from gric_ray.engine.cluster.tasks import map_for, map_on_workers, run_on_worker
+from gric_ray.engine.cluster.tasks import map_on_workers, parallel_map_for, run_on_worker
 from gric_ray.errors import InputError
 from gric_ray.io.parallel import serially
 from gric_ray.io.sorting import external_sort
@@ -59,7 +59,7 @@ def count_embeddings(embeddings: EmbeddingFiles) -> tuple[Counter[str], int]:
     labels = Counter[str]()
 
     def hashes() -> Iterator[Array]:
-        for counted, id_hashes in map_for(embeddings.rows)(_count, divide(embeddings, _ROWS_PER_TASK)):
+        for counted, id_hashes in parallel_map_for(embeddings.rows)(_count, divide(embeddings, _ROWS_PER_TASK)):
             labels.update(counted)
             yield id_hashes
 
@@ -92,7 +92,7 @@ def _require_unique_ids(found: DiscoveredSet, listings: Listings) -> None:
 
     Hashes find the candidates, and the ids themselves decide, since hashes can collide among billions of images.
     """
-    parallel_map = map_for(found.label_counts.images)
+    parallel_map = parallel_map_for(found.label_counts.images)
     hashes = parallel_map(lambda shard: hash_ids(_ids(listings, shard)), found.shards)
     if suspects := list(itertools.islice(itertools.chain.from_iterable(_repeated(hashes)), 1000)):
 

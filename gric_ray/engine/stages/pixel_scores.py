@@ -16,7 +16,7 @@ from gric_ray.detection.fitting.folds import FOLDS
 from gric_ray.detection.fitting.held_out import HeldOut
 from gric_ray.detection.methods import Method, pixel_method_of
 from gric_ray.detection.methods.masked import Masked
-from gric_ray.engine.cluster.reduce import Distributed
+from gric_ray.engine.cluster.reduce import DistributedRows
 from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.targets import EncodeTarget
 from gric_ray.engine.stages.encode import encode_sets
@@ -43,7 +43,7 @@ class PixelScores:
         scores, ids = {}, frozenset(held_out.ids)
         for name, by_shard in self.parts.items():
             method, parts = pixel_method_of(name), [part for some in by_shard.values() for part in some]
-            rows = Distributed(EmbeddingFiles(parts, method.width, only_ids=ids))
+            rows = DistributedRows(EmbeddingFiles(parts, method.width, only_ids=ids))
             scores[name] = method.out_of_fold(_Lookup({name: rows}).numbers(name, held_out.ids), held_out.folds)
         return scores
 

@@ -14,8 +14,8 @@ from gric_ray.data.sources.columns import Columns
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.verdicts.adaptation import Adaptation
 from gric_ray.engine.cluster.progress import progress
-from gric_ray.engine.cluster.reduce import Distributed
-from gric_ray.engine.cluster.tasks import map_for, run_for
+from gric_ray.engine.cluster.reduce import DistributedRows
+from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
 from gric_ray.results.failures import cause, write_failures
 from gric_ray.results.folder import Output
 from gric_ray.results.scores import GROUP, scores_url, write_scores
@@ -67,12 +67,16 @@ def score_sets(
     turns = [[name for name in sets if name not in adapted], *([name] for name in adapted)]
     with progress("Scoring", total, lambda: sum(count.scored for count in counts.values())):
         for number, names in enumerate(turns):
-            adaptation = run_for(total, partial(detector.adaptation, Distributed(sets[names[0]]))) if number else None
+            adaptation = (
+                run_here_or_on_worker(total, partial(detector.adaptation, DistributedRows(sets[names[0]])))
+                if number
+                else None
+            )
             work, score = (
                 [partition for name in names for partition in partitions(name)],
                 partial(_score, detector, adaptation, output),
             )
-            for partition, scored in zip(work, map_for(total)(score, work), strict=True):
+            for partition, scored in zip(work, parallel_map_for(total)(score, work), strict=True):
                 counts[partition.set_name] += scored
     return counts
 

@@ -20,7 +20,9 @@ from gric_ray.errors import BadImageError
 _SAMPLED_SHARDS, _SAMPLED_IMAGES = 16, 128
 
 
-def with_windows(sets: Sequence[tuple[EncodeTarget, DiscoveredSet]], decoder: Decoder, error: NoWindowError) -> Levels:
+def measure_windows(
+    sets: Sequence[tuple[EncodeTarget, DiscoveredSet]], decoder: Decoder, error: NoWindowError
+) -> Levels:
     """Return the decoder's levels with the missing windows added, measured on a sample of each set.
 
     Each kind gets its window from the first set that has it, and the trusted set comes first. If the sample misses the

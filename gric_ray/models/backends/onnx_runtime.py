@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import Array, unit
+from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.errors import InputError, first_line
 from gric_ray.models.cache import cached
 
@@ -71,7 +71,7 @@ def _export(spec: EncoderSpec, folder: Path) -> None:
             example = (torch.from_numpy(probe),)
             torch.onnx.export(tower, example, folder / _MODEL, input_names=["pixels"], dynamo=True, verbose=False)
         converted, original = OnnxRuntime(folder / _MODEL, 1)(list(probe)), tower(*example).numpy()
-        if not (unit(converted) * unit(original)).sum() > 0.99999:
+        if not (l2_normalise(converted) * l2_normalise(original)).sum() > 0.99999:
             raise ValueError("the converted model gives other embeddings")
     except (OSError, MemoryError):
         raise

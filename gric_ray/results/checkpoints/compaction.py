@@ -13,7 +13,7 @@ from gric_ray.data.embeddings.stored import Part
 from gric_ray.data.rows import UNLABELLED, Array
 from gric_ray.data.sources.base import Index, LabelCounts
 from gric_ray.io import files, tables
-from gric_ray.results.checkpoints.matching import STALE, RowMatcher, unreadable_among
+from gric_ray.results.checkpoints.matching import STALE, RowMatcher, unreadable_mask
 from gric_ray.results.checkpoints.store import SetStore, ShardFiles, StoredFile
 from gric_ray.results.failures import cause
 
@@ -24,14 +24,14 @@ PART_ROWS = 8192  # smaller parts of a shard are merged until they have this man
 class ShardStatus:
     """The stored files and image counts of one shard after compaction.
 
-    `lacking` counts all images without a row, including those that are not wanted this time.
+    `missing` counts all images without a row, including those that are not wanted this time.
     """
 
     shard_files: ShardFiles
     parts: tuple[Part, ...] = ()
     wanted: int = 0
     done: int = 0
-    lacking: int = 0
+    missing: int = 0
     unreadable: int = 0
 
     @property
@@ -76,8 +76,8 @@ def compact(
         tuple(Part(*part, part.url.rpartition("/")[2], ((0, 0, rows),)) for part, rows in embeddings.items()),
         wanted=int(matcher.wanted.sum()),
         done=int((matcher.wanted & matcher.done).sum()),
-        lacking=int((~matcher.done).sum()),
-        unreadable=int((unreadable_among(index.items) & ~matcher.done).sum()),
+        missing=int((~matcher.done).sum()),
+        unreadable=int((unreadable_mask(index.items) & ~matcher.done).sum()),
     )
     return Compacted(status, index.label_counts, failures, aside)
 
@@ -106,7 +106,7 @@ def _compact_embeddings(
             continue
         kept, kept_positions = [], []
         for part, positions, _ in (entry for entry in group if entry[0].url not in written):
-            table = tables.read_own(*part) if len(positions) else None
+            table = tables.read_unless_damaged(*part) if len(positions) else None
             if table is None:  # damaged, so its images are encoded again
                 matcher.done[positions[positions >= 0]] = False
                 continue
@@ -121,7 +121,7 @@ def _compact_embeddings(
             new = store.write_embeddings(key, merged)
             written.add(new.url)
             yield new, len(merged)
-        list(files.map_at(store.embeddings, files.remove, {part.url for part, *_ in group} - written))
+        list(files.map_requests(store.embeddings, files.remove, {part.url for part, *_ in group} - written))
 
 
 def _as_listed(rows: pa.Table, positions: Array, items: pa.Table) -> pa.Table:
@@ -131,7 +131,7 @@ def _as_listed(rows: pa.Table, positions: Array, items: pa.Table) -> pa.Table:
     """
     order = np.argsort(positions)
     rows, listed = rows.take(order), items.take(positions[order])
-    fingerprints = pc.if_else(unreadable_among(listed), rows[FINGERPRINT], listed[FINGERPRINT])
+    fingerprints = pc.if_else(unreadable_mask(listed), rows[FINGERPRINT], listed[FINGERPRINT])
     stored = dict(zip(rows.column_names, rows.columns, strict=True))
     return pa.table(stored | {"id": listed["id"], "label": listed["label"], FINGERPRINT: fingerprints})
 
@@ -153,5 +153,7 @@ def _compact_errors(
     if len(parts) < 2 and not dropped:
         return parts, failures
     remaining = [store.write_errors(key, pa.concat_tables(kept).sort_by("id"))] if kept else []
-    list(files.map_at(store.errors, files.remove, {part.url for part in parts} - {part.url for part in remaining}))
+    list(
+        files.map_requests(store.errors, files.remove, {part.url for part in parts} - {part.url for part in remaining})
+    )
     return remaining, failures

@@ -12,10 +12,10 @@ from gric_ray.data.sources.base import UNREADABLE, to_items
 from gric_ray.io import tables
 from gric_ray.results.checkpoints.store import ShardFiles, StoredFile
 
-STALE, DOUBLE = -1, -2
+STALE, DUPLICATE = -1, -2
 
 
-def wanted_among(items: pa.Table, keep: frozenset[str] | None) -> Array:
+def wanted_mask(items: pa.Table, keep: frozenset[str] | None) -> Array:
     """Return a mask of the listed images whose label is in `keep`, or of all images if that is None.
 
     The row for a damaged shard is always wanted, since its classes are unknown.
@@ -26,7 +26,7 @@ def wanted_among(items: pa.Table, keep: frozenset[str] | None) -> Array:
     return np.asarray(pc.or_(pc.is_in(items["label"], pa.array(list(keep), pa.string())), unknown))
 
 
-def unreadable_among(items: pa.Table) -> Array:
+def unreadable_mask(items: pa.Table) -> Array:
     """Return a mask of the listed files whose size and time could not be read.
 
     Nothing shows that they have changed, so their stored embeddings remain valid.
@@ -37,14 +37,14 @@ def unreadable_among(items: pa.Table) -> Array:
 class RowMatcher:
     """Matches stored rows to the images in `items` by fingerprint. Each image takes the first row that matches.
 
-    A row's position is the index of its image in `items`, `STALE` if it has none, or `DOUBLE` if that already has a
+    A row's position is the index of its image in `items`, `STALE` if it has none, or `DUPLICATE` if that already has a
     row.
     """
 
     def __init__(self, items: pa.Table, attempt: int, keep: frozenset[str] | None) -> None:
-        self.items, self.wanted = items, wanted_among(items, keep)
+        self.items, self.wanted = items, wanted_mask(items, keep)
         self.done = np.zeros(len(items), dtype=bool)
-        self._attempt, self._unreadable = attempt, unreadable_among(items)
+        self._attempt, self._unreadable = attempt, unreadable_mask(items)
 
     @classmethod
     def of(cls, items: pa.Table, shard_files: ShardFiles, attempt: int, keep: frozenset[str] | None) -> "RowMatcher":
@@ -63,7 +63,7 @@ class RowMatcher:
 
     def embeddings(self, part: StoredFile) -> tuple[Array, bool]:
         """Match a file of embeddings. Returns each row's position, and whether the file needs no rewrite."""
-        rows = tables.read_own(*part, [FINGERPRINT, "id"] if self._unreadable.any() else [FINGERPRINT])
+        rows = tables.read_unless_damaged(*part, [FINGERPRINT, "id"] if self._unreadable.any() else [FINGERPRINT])
         if rows is None:
             return np.zeros(0, np.int64), False
         fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy()
@@ -80,7 +80,7 @@ class RowMatcher:
         Transient errors match only with `keep_transient`. The error row of an image that is not wanted this time is
         stale, although its embedding would be kept.
         """
-        rows = tables.read_own(*part)
+        rows = tables.read_unless_damaged(*part)
         if rows is None or not len(self.items):
             return np.zeros(0, np.int64), None
         found = np.full(len(rows), STALE)
@@ -100,13 +100,13 @@ class RowMatcher:
         return pa.array([item._replace(label=None).fingerprint for item in to_items(self.items)], pa.int64())
 
     def _mark_done(self, positions: Array) -> Array:
-        """Mark the matched images as done, and set the position of any further row for them to `DOUBLE`."""
+        """Mark the matched images as done, and set the position of any further row for them to `DUPLICATE`."""
         is_first = np.zeros(len(positions), dtype=bool)
         is_first[np.unique(positions, return_index=True)[1]] = True
         known = positions >= 0
         is_first[known] &= ~self.done[positions[known]]
         self.done[positions[known]] = True
-        return np.where(known & ~is_first, DOUBLE, positions)
+        return np.where(known & ~is_first, DUPLICATE, positions)
 
 
 def _positions(values: Array | pa.ChunkedArray, among: pa.Array | pa.ChunkedArray) -> Array:

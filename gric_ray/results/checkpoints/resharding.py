@@ -20,7 +20,7 @@ from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
 from gric_ray.io.sorting import external_sort
 from gric_ray.results.checkpoints.compaction import ShardStatus
-from gric_ray.results.checkpoints.matching import RowMatcher, unreadable_among
+from gric_ray.results.checkpoints.matching import RowMatcher, unreadable_mask
 from gric_ray.results.checkpoints.store import SetStore, ShardFiles, StoredFile
 
 _MISSING_IMAGE = -1  # an image's stand-in for a part number, so that it sorts before the stored rows with its key
@@ -89,7 +89,7 @@ def _missing_image_keys(store: SetStore, listings: Listings, shard: tuple[int, t
     number, (key, shard_files) = shard
     items = listings.load(key).items
     items = items.filter(~RowMatcher.of(items, shard_files, store.attempt, None).done)
-    keys, unreadable = items[FINGERPRINT].to_numpy().copy(), unreadable_among(items)
+    keys, unreadable = items[FINGERPRINT].to_numpy().copy(), unreadable_mask(items)
     keys[unreadable] = _id_keys(items["id"].filter(unreadable))
     return _join_rows(keys, _MISSING_IMAGE, np.full(len(keys), number))
 
@@ -102,7 +102,7 @@ def _stored_row_keys(store: SetStore, by_id: bool, numbered: tuple[int, StoredFi
     """
     number, part = numbered
     by_id = by_id and _is_in(store.embeddings, part)
-    rows = tables.read_own(*part, [FINGERPRINT, "id"] if by_id else [FINGERPRINT])
+    rows = tables.read_unless_damaged(*part, [FINGERPRINT, "id"] if by_id else [FINGERPRINT])
     if rows is None:
         return _join_rows(np.zeros(0, np.int64), number, np.zeros(0))
     fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ (store.attempt if _is_in(store.errors, part) else 0)
@@ -139,7 +139,7 @@ def _move(store: SetStore, move: tuple[StoredFile, dict[str, Array]]) -> Reshard
     part, targets = move
     done = Resharded(set(targets), Counter())
     try:
-        rows = tables.read_own(*part)
+        rows = tables.read_unless_damaged(*part)
     except FileNotFoundError:  # an earlier attempt at this task finished the move
         return done
     write: Callable[[str, pa.Table], StoredFile] = store.write_embeddings

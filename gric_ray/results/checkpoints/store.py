@@ -74,7 +74,7 @@ class SetStore:
 
 def read_rows(parts: Iterable[StoredFile], columns: list[str]) -> list[pa.Table]:
     """Damaged parts hold no rows."""
-    return [table for part in parts if (table := tables.read_own(*part, columns)) is not None]
+    return [table for part in parts if (table := tables.read_unless_damaged(*part, columns)) is not None]
 
 
 def _write(folder: str, shard: str | None, table: pa.Table) -> StoredFile:

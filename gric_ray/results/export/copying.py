@@ -22,7 +22,7 @@ _LONGEST_BYTES = 200
 
 def copy_images(selection: Selection, to: str | os.PathLike[str]) -> int:
     """Several sets get a folder each. Returns the number of images."""
-    root, output = files.locate(to), selection.output
+    root, output = files.normalise_path(to), selection.output
     _require_free(root, selection)
     wanted, copied, lost = 0, 0, None
     for name, record in selection.records.items():

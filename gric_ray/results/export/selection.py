@@ -159,7 +159,7 @@ def _decided(
 ) -> pa.Table:
     """A table's rows come first, and so overrule the folder's."""
     stored = decisions.standing_in(output, records)
-    if path is None or (url := files.locate(path)) == output.root:
+    if path is None or (url := files.normalise_path(path)) == output.root:
         return stored
     every = (
         (name, table)
