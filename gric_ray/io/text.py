@@ -50,7 +50,9 @@ class Text:
             return cls(url, size, "utf_8_sig")
         if len(sample) == _BLOCK_BYTES and (whole := _WHOLE_CHARACTERS.match(sample)):
             sample = whole[0]
-        best = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+        matches = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+        # Its ranking suits prose: it puts Windows-1252 above UTF-8 for a list of Chinese file names.
+        best = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
         if best is None or "\0" in str(best):
             raise InputError(f"{url} is not a text file; save it as CSV in UTF-8")
         return cls(url, size, best.encoding)

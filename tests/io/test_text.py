@@ -18,3 +18,10 @@ def test_the_encoding_is_found_from_one_block(tmp_path, monkeypatch, contents, e
     monkeypatch.setattr(text, "_BLOCK_BYTES", 64)
     (tmp_path / "list.txt").write_bytes(contents.encode(encoding, "surrogateescape"))
     assert "".join(text.Text.at(str(tmp_path / "list.txt"))) == contents
+
+
+@pytest.mark.parametrize("folder", ["猫", "ねこ", "кот", "قطة", "chât"])
+def test_valid_utf8_is_read_as_such_however_little_it_looks_like_prose(tmp_path, folder):
+    contents = "".join(f"{folder}/{number}.jpg 1\n" for number in range(50))
+    (tmp_path / "list.txt").write_text(contents, "utf-8")
+    assert "".join(text.Text.at(str(tmp_path / "list.txt"))) == contents
