@@ -85,15 +85,12 @@ class Stem:
 
 @dataclass(frozen=True)
 class TokenPool:
-    """Pools by normalising one token and projecting it. `gather` runs on each input, and `finish` on a batch."""
+    """Pools by normalising one token and projecting it."""
 
     projection: Affine
 
-    def gather(self, tokens: Array, shape: Shape) -> Array:
-        return standardised(tokens[0], shape.epsilon)
-
-    def finish(self, gathered: Array, shape: Shape) -> Array:
-        return self.projection(gathered)
+    def __call__(self, tokens: Array, shape: Shape) -> Array:
+        return self.projection(standardised(tokens[0], shape.epsilon))
 
     def rotated(self, rotation: Array) -> Self:
         return replace(self, projection=replace(self.projection, weight=self.projection.weight @ rotation))
@@ -101,7 +98,7 @@ class TokenPool:
 
 @dataclass(frozen=True)
 class AttentionPool:
-    """SigLIP's attention pooling head. `gather` runs on each input, and `finish` on a batch.
+    """SigLIP's attention pooling head.
 
     Its query is a constant, so each head weighs the tokens along one direction, and projects only their weighted mean.
     """
@@ -113,15 +110,12 @@ class AttentionPool:
     up: Affine
     down: Affine
 
-    def gather(self, tokens: Array, shape: Shape) -> Array:
+    def __call__(self, tokens: Array, shape: Shape) -> Array:
         tokens = standardised(tokens, shape.epsilon)
         logits = self.directions @ tokens.T
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return weights / weights.sum(axis=1, keepdims=True) @ tokens
-
-    def finish(self, gathered: Array, shape: Shape) -> Array:
-        by_head = self.value.weight.reshape(shape.heads, -1, gathered.shape[2])
-        values = (gathered.swapaxes(0, 1) @ by_head.mT).swapaxes(0, 1).reshape(len(gathered), -1)
+        means = weights / weights.sum(axis=1, keepdims=True) @ tokens
+        values = (self.value.weight.reshape(shape.heads, -1, means.shape[1]) @ means[:, :, None]).ravel()
         x = self.out(values + self.value.bias)
         h = self.up(self.norm(standardised(x, shape.epsilon)))
         return x + self.down(h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h * h * h))))

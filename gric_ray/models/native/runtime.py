@@ -13,7 +13,7 @@ from gric_ray.models.native.layers import Transformer
 
 Blocks = Callable[[Array], Array]  # (n, tokens, width) in and out; only the pooled token comes out, if there is one
 
-_POOL_BATCH = 16
+_IMAGES_PER_CALL = 16
 
 
 class TowerRunner:
@@ -28,10 +28,8 @@ class TowerRunner:
     def __call__(self, batches: Iterable[Array]) -> Array:
         with self._threads.limit(limits=1):
             outputs = (tokens for batch in batches for tokens in self._blocks(self._stem(batch, self._shape)))
-            gathered = np.stack([self._pool.gather(tokens, self._shape) for tokens in outputs])
-            # Padded to a fixed batch size, so that BLAS takes one code path and no embedding depends on the batch.
-            groups = np.resize(gathered, (-(-len(gathered) // _POOL_BATCH), _POOL_BATCH, *gathered.shape[1:]))
-            return np.concatenate([self._pool.finish(group, self._shape) for group in groups])[: len(gathered)]
+            # One at a time: on AVX2, BLAS rounds a row differently depending on its place in a batch.
+            return np.stack([self._pool(tokens, self._shape) for tokens in outputs])
 
 
 class Patchifier:
@@ -61,7 +59,7 @@ class NativeRuntime:
     One image's activations stay in a core's cache, and no embedding depends on the others in its batch.
     """
 
-    batch_size = _POOL_BATCH
+    batch_size = _IMAGES_PER_CALL
 
     def __init__(self, runner: TowerRunner, patchify: Patchifier) -> None:
         self._runner, self._patchify = runner, patchify
