@@ -15,7 +15,7 @@ PNG = data.strays(1)["000.png"]
 
 @pytest.fixture
 def small_file_ranges(monkeypatch):
-    for name, value in {"FEWEST_FILES": 4, "USUAL_FILES": 16, "MOST_FILES": 32}.items():
+    for name, value in {"MIN_SHARD_FILES": 4, "TARGET_SHARD_FILES": 16, "MAX_SHARD_FILES": 32}.items():
         monkeypatch.setattr(file_ranges, name, value)
 
 

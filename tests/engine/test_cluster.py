@@ -194,8 +194,8 @@ GIB = 1 << 30
     ],
 )
 def test_the_pool_sizes_itself(machines, options, expected):
-    resources = [{"CPU": cpus, "GPU": gpus, "memory": memory * GIB} for cpus, gpus, memory in machines]
-    machine, settings = resources.Cluster(tuple(resources)), Settings(**options)
+    nodes = [{"CPU": cpus, "GPU": gpus, "memory": memory * GIB} for cpus, gpus, memory in machines]
+    machine, settings = resources.Cluster(tuple(nodes)), Settings(**options)
     pool = machine.plan_pool(settings, gpus=machine.gpu_share(settings), weight_bytes=800 << 20)
     assert pool == resources.Pool(*expected)
 

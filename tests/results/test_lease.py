@@ -13,7 +13,7 @@ from tests.support import processes
 
 HOLD = """
 import sys, time
-from gric_ray.storage.lease import leased
+from gric_ray.results.lease import leased
 with leased(sys.argv[1], patience=1):
     print(flush=True)
     time.sleep(600)
