@@ -38,7 +38,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: ray-head
-              image: &image registry.example.com/gric-ray:0.1.0
+              image: &image registry.example.com/gric-ray:0.2.0
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {cpu: "4", memory: 16Gi}

@@ -103,7 +103,8 @@ class Settings:
     decoding: str = _option(
         "auto",
         ENCODE,
-        "exact gives the model's own pixels; auto is exact where the model takes far longer than decoding",
+        "exact gives the model's own pixels; auto follows the detector or the folder, "
+        "and else is exact where the model takes far longer than decoding",
         choices=("auto", "exact", "fast"),
     )
     value_range: tuple[float, float] | None = _option(
@@ -227,21 +228,24 @@ class Settings:
             raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {getattr(self, name)!r}")
 
 
-def _day(text: str) -> str:
-    """As YYYY-MM-DD. Whatever depends on a guess, such as a missing year or the order of day and month, is refused."""
+def possible_days(text: str) -> set[str]:
+    """Return the days, as YYYY-MM-DD, that a typed date may mean: two if its year or its order must be guessed."""
     from dateutil.parser import parse
 
     is_year_first = text.strip()[:4].isdecimal()
+    guesses = ((datetime(2001, 1, 1), False), (datetime(2002, 3, 2), not is_year_first))
     try:
-        days = {
-            parse(text, default=datetime(2001 + n, 1 + 2 * n, 1 + n), dayfirst=bool(n) and not is_year_first).date()
-            for n in (0, 1)
-        }
+        return {parse(text, default=day, dayfirst=dayfirst).date().isoformat() for day, dayfirst in guesses}
     except (ValueError, OverflowError):
-        raise InputError(f"--date must be a day such as 2026-03-31, not {text!r}") from None
+        return set()
+
+
+def _day(text: str) -> str:
+    if not (days := possible_days(text)):
+        raise InputError(f"--date must be a day such as 2026-03-31, not {text!r}")
     if len(days) > 1:
-        raise InputError(f"--date {text} could be {' or '.join(sorted(map(str, days)))}; write it as YYYY-MM-DD")
-    return days.pop().isoformat()
+        raise InputError(f"--date {text} could be {' or '.join(sorted(days))}; write it as YYYY-MM-DD")
+    return days.pop()
 
 
 def _fields(template: str) -> set[str]:

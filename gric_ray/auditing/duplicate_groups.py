@@ -10,7 +10,13 @@ from gric_ray.detection.fitting.near_duplicates import components
 
 MEMBER = np.dtype([("key", np.int64), ("group", np.int64), ("equals", np.int64), ("score", np.float32)])
 _MAX_HOPS = 4
-_BEST_FIRST = [("group", "ascending"), ("faults", "ascending"), ("pixels", "descending"), ("bytes", "descending")]
+_BEST_FIRST = [
+    ("group", "ascending"),
+    ("is_removed", "ascending"),
+    ("faults", "ascending"),
+    ("pixels", "descending"),
+    ("bytes", "descending"),
+]
 
 
 def members_of(links: Array) -> Array:
@@ -53,7 +59,7 @@ def _bounded_components(pairs: Array, count: int) -> Array:
 def choose_best_copies(members: pa.Table) -> pa.Table:
     """Pick the copy to keep in each group, and return every member's duplicate findings, sorted by key.
 
-    `members` has the columns of `MEMBER`, plus set, id, label, faults, pixels and bytes.
+    `members` has the columns of `MEMBER`, plus set, id, label, is_removed, faults, pixels and bytes.
     """
     table = members.sort_by([*_BEST_FIRST, ("key", "ascending")])
     best = table.take(_first_with_same(table["group"].to_numpy()))

@@ -27,7 +27,7 @@ from gric_ray.settings import Settings
 
 FOLDS, ROUNDS, TRIMMED_SHARE = 5, 3, 0.1
 STRAY_THRESHOLD = 1.75
-FEWEST_ROWS = 10
+MIN_ROWS = 10
 # The weights of the stray score's parts: local_cosine, log mahalanobis, a knn with many neighbours, negative_words,
 # class_cosine, and how badly the image fits its own label.
 _WEIGHTS = np.array([1, 0.35, 0.5, 1, 1, 1])
@@ -110,12 +110,12 @@ class FoldEnsemble:
         feedback: Feedback | None = None,
     ) -> Self | None:
         """Fit on a sample of the collection. Returns None if it is too small to tell what a typical image is."""
-        if len(sample) < FEWEST_ROWS:
+        if len(sample) < MIN_ROWS:
             return None
         priors = replace(priors, unit_length=True)
         full_inputs = FitInputs.gather(sample, priors, replace(settings, k=0), calibrates=False, grouping=grouping)
         pool, folds = full_inputs.split.pool, full_inputs.split.folds % FOLDS
-        if len(pool) < FEWEST_ROWS:
+        if len(pool) < MIN_ROWS:
             return None
         folds = folds if len(np.unique(folds)) > 1 else np.arange(len(pool)) % FOLDS
         labels, by_class = tuple(sorted(set(pool.labels) - {UNLABELLED})), has_classes(full_inputs)

@@ -1,6 +1,7 @@
 """Builds an audit's findings table: a row for each image, with every score and flag and the reasons in words."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,6 +127,20 @@ def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:
     reasons[has_reason] = [_reason(row, set_name) for row in table.filter(has_reason).to_pylist()]
     columns |= {"is_clean": ~is_flagged, "reason": pa.array(reasons, _TEXT), "stray_group": pa.nulls(len(table), _TEXT)}
     return pa.table([columns[name] for name in FINDINGS.names], schema=FINDINGS)
+
+
+def with_decisions(findings: pa.Table, kept: Collection[str], removed: Collection[str]) -> pa.Table:
+    """Overrule the findings of the images that a person has decided on. Their scores and duplicate groups stay."""
+    if not (kept or removed):
+        return findings
+    is_kept, is_removed = (pc.is_in(findings["id"], pa.array(ids, _TEXT)) for ids in (kept, removed))
+    columns = dict(zip(findings.column_names, findings.columns, strict=True))
+    columns |= {flag: pc.and_not(findings[flag], is_kept) for flag in ("is_stray", "is_wrong_label", "is_duplicate")}
+    columns["quality"] = pc.if_else(is_kept, pa.scalar([], FINDINGS.field("quality").type), findings["quality"])
+    columns["is_clean"] = pc.or_(is_kept, pc.and_not(findings["is_clean"], is_removed))
+    reasons = pc.if_else(pc.and_(is_removed, findings["is_clean"]), "removed by a decision", findings["reason"])
+    columns["reason"] = pc.if_else(is_kept, None, reasons)
+    return pa.table(columns, schema=FINDINGS)
 
 
 def _reason(row: dict[str, Any], set_name: str) -> str:

@@ -1,4 +1,4 @@
-"""The command line: a thin skin over the Python API."""
+"""The command line, which parses arguments, calls the Python API and prints a summary."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""One function a command."""
+"""Carries out each command. A function here has the name of its command."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ from gric_ray.cli import summary
 from gric_ray.cli.parser import IMAGENET_OOD_SETS
 from gric_ray.errors import AbnormalError, InputError
 from gric_ray.settings import Settings
+from gric_ray.wording import counted
 
 
 def _settings(arguments: Namespace, **defaults: Any) -> Settings:
@@ -83,7 +84,10 @@ def report(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     settings = _settings(arguments)
     from gric_ray.io.row_writer import write_lines, write_list
-    from gric_ray.results.export import Selection, copy_images, pieces_of
+    from gric_ray.results.destinations import require_harmless
+    from gric_ray.results.export import sorted_rows
+    from gric_ray.results.export.copying import copy_images
+    from gric_ray.results.export.selection import Selection
 
     selection = Selection.of(
         arguments.folder,
@@ -94,15 +98,17 @@ def export(arguments: Namespace) -> None:
         settings.false_discovery_rate,
         settings.decisions,
     )
-    if arguments.copy_to:
-        print(f"{copy_images(selection, arguments.copy_to):,} images copied to {arguments.copy_to}")
     if arguments.to:
-        print(f"{write_list(pieces_of(selection), arguments.to):,} images listed in {arguments.to}")
+        require_harmless(arguments.to, selection.folder, settings.decisions)
+    if arguments.copy_to:
+        print(f"{counted(copy_images(selection, arguments.copy_to), 'image')} copied to {arguments.copy_to}")
+    if arguments.to:
+        print(f"{counted(write_list(sorted_rows(selection), arguments.to), 'image')} listed in {arguments.to}")
     if arguments.to or arguments.copy_to:
         return
     # Through a file, so that a list which is refused halfway is not half acted on.
     with tempfile.TemporaryFile() as file:
-        for table in pieces_of(selection):
+        for table in sorted_rows(selection):
             write_lines(file, table)
         file.seek(0)
         shutil.copyfileobj(file, sys.stdout.buffer)

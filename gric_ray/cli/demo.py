@@ -39,7 +39,7 @@ def _pictures() -> Iterator[tuple[str, Image.Image]]:
 
 
 def _plant(pictures: dict[str, Image.Image]) -> dict[str, str]:
-    """Spoils the collection. Returns the kind of finding that each planted file deserves."""
+    """Plant faults in the collection, and return the kind of finding that each planted file deserves."""
     own = [[name for name in pictures if name.startswith(f"collection/{word}/")] for word in _WORDS[:5]]
     faults: dict[str, tuple[str, Image.Image]] = {}
     for digit, (first, second, third, *_) in enumerate(own[:3]):
@@ -61,7 +61,7 @@ def _plant(pictures: dict[str, Image.Image]) -> dict[str, str]:
 
 
 def write_inputs(folder: str) -> dict[str, str]:
-    """Files that are there already stay untouched, so a second run has nothing to encode. Returns the faults."""
+    """Write the images, and return the planted faults. Existing files stay, so a second run encodes nothing."""
     contents, pictures = {}, dict(_pictures())
     faults = _plant(pictures)
     for name, picture in pictures.items():

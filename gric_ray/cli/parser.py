@@ -1,4 +1,4 @@
-"""Commands and flags. Imports nothing heavy."""
+"""Defines the commands and their flags. It imports nothing heavy, so that --help is instant."""
 
 import argparse
 import dataclasses
@@ -36,7 +36,7 @@ def _named_source(text: str) -> tuple[str, str]:
 
 
 def _source(text: str) -> tuple[str, str]:
-    """A folder may have = in its name, as day=3 has."""
+    """Parse [NAME=]SRC. A folder may have = in its name, as day=3 has."""
     name, equals, _ = text.partition("=")
     return ("", text) if not equals or "/" in name or os.path.exists(text) else _named_source(text)
 

@@ -1,4 +1,4 @@
-"""What a command prints when it is done."""
+"""Formats what a command prints when it is done."""
 
 import shlex
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from tabulate import tabulate
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
 from gric_ray.detection.verdicts.sets import Verdict
+from gric_ray.wording import counted
 
 if TYPE_CHECKING:
     from gric_ray.api import Result
@@ -17,6 +18,8 @@ _PERCENT = ("auroc", "fpr95", "accuracy")
 
 
 def of_rows(rows: Sequence[dict[str, Any]]) -> str:
+    """Format rows as a table, with metrics in percent."""
+
     def cell(column: str, value: Any) -> str:
         if value is None:
             return ""
@@ -34,6 +37,7 @@ def of_rows(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def of_job(result: "Result") -> str:
+    """Summarise a finished job: its sets, findings, metrics and timings."""
     run = result.run
     # Earlier days are for `gric-ray history`.
     run = run | {"sets": {n: r for n, r in run["sets"].items() if n in run["latest"] or not r.get("date")}}
@@ -81,12 +85,23 @@ def _sets(run: dict[str, Any]) -> str:
     for name, record in run["sets"].items():
         if "verdict" in record:
             verdict = Verdict(**record["verdict"])
-            false = f" About {verdict.expected_false_flags:,.0f} of its {record['flagged']:,} flags are false alarms."
-            lines.append(f"{name}: {verdict}." + false * bool(record["flagged"]))
+            lines.append(f"{name}: {verdict}. {_flags(record['flagged'], verdict)}")
             lines += [f"  New: {g['flagged']:,} like {g['name']}" for g in record.get("groups", []) if g.get("is_new")]
     for name, record in run["sets"].items():
         lines += [f"{count:,} failed in {name}: {cause}" for cause, count in list(record["failures"].items())[:3]]
     return "\n".join(lines)
+
+
+def _flags(flagged: int, verdict: Verdict) -> str:
+    """Say how many images were flagged, and how that compares with chance."""
+    if not flagged:
+        return "No image flagged."
+    start, by_chance = f"{counted(flagged, 'image')} flagged", round(verdict.expected_false_flags)
+    if by_chance >= flagged:
+        return f"{start}, as expected by chance."
+    if not by_chance:
+        return f"{start}; chance alone would flag hardly any."
+    return f"{start}; chance alone would flag about {by_chance:,}."
 
 
 def _findings(run: dict[str, Any]) -> str:
@@ -123,11 +138,11 @@ def _time(run: dict[str, Any]) -> str:
             stage: encoding["worker_seconds"].get(stage, 0) for stage in ("reading", "decoding", "model", "writing")
         }
         shares = ", ".join(f"{stage} {seconds / (sum(busy.values()) or 1):.0%}" for stage, seconds in busy.items())
-        pool = f"{encoding['actors']} {encoding['device'].upper()} actor" + "s" * (encoding["actors"] > 1)
+        pool = counted(encoding["actors"], f"{encoding['device'].upper()} actor")
         limit = "the model" if encoding["limit"] == "model" else encoding["limit"]
         lines.append(
-            f"Encoded {encoding['images']:,} images at {encoding['images_per_second']:,.1f} a second on "
-            f"{pool} ({shares}). The limit was {limit}."
+            f"Encoded {counted(encoding['images'], 'image')} at {encoding['images_per_second']:,.1f} a second on "
+            f"{pool} ({shares}). The bottleneck was {limit}."
         )
     elif "encoding" in run:
         lines.append("Encoded nothing: every embedding was already stored.")

@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_list(pieces: Iterable[pa.Table], to: str | os.PathLike[str]) -> int:
-    """The first piece, which may be empty, gives the columns. Returns the number of rows."""
+    """Write rows in the format that the name `to` asks for, and return their number. The first piece may be empty."""
     url, rows, pieces = files.normalise_path(to), 0, iter(pieces)
     first = next(pieces)
     with files.writing(url) as file, ExitStack() as stack:
@@ -39,11 +39,17 @@ def write_list(pieces: Iterable[pa.Table], to: str | os.PathLike[str]) -> int:
 
 
 def write_lines(file: BinaryIO, table: pa.Table) -> None:
+    """Write each row's path on a line."""
     # A script that deletes what is listed would take the two halves of such a name for two files.
     if len(broken := table["path"].filter(pc.match_substring_regex(table["path"], "[\n\r]"))):
         raise InputError(f"{broken[0].as_py()!r} has a line break in its name; export to a .csv or .parquet file")
     for batch in table.to_batches(_ROWS_AT_ONCE):
         file.write(b"".join(files.name_on_disk(path) + b"\n" for path in batch["path"].to_pylist()))
+
+
+def unguarded(cell: str) -> str:
+    """Remove the apostrophe that our CSV files put before text that looks like a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
 def _write_csv(file: BinaryIO, table: pa.Table) -> None:
@@ -55,7 +61,7 @@ def _write_csv(file: BinaryIO, table: pa.Table) -> None:
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Encode rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
 
     def guarded(cell: Any) -> Any:
         cell = " ".join(map(str, cell)) if isinstance(cell, list) else cell

@@ -1,1 +1,1 @@
-"""Puts the stages in order for `run`, `score`, `embed` and `audit`. `job.py` is the place to start reading."""
+"""The jobs: `run`, `score`, `embed` and `audit`. Each is a function that takes its steps over one `JobContext`."""

@@ -1,4 +1,4 @@
-"""An audit: list, encode while measuring, find copies, judge, and conclude."""
+"""`gric-ray audit`: encodes the sets, and looks for faults in them as one collection."""
 
 import logging
 from collections import Counter
@@ -6,124 +6,157 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from gric_ray.auditing.ensemble import FEWEST_ROWS
+from gric_ray.auditing.ensemble import MIN_ROWS
 from gric_ray.auditing.findings import KINDS
 from gric_ray.data.embeddings.stored import EmbeddingFiles
-from gric_ray.data.rows import UNLABELLED
+from gric_ray.data.rows import UNLABELLED, Grouping
 from gric_ray.data.sources.base import LabelCounts
 from gric_ray.data.sources.groups import grouping_of
 from gric_ray.data.vocabulary.classes import Vocabulary
+from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
-from gric_ray.engine.encode.targets import EmbeddedSet, check_failures
-from gric_ray.engine.stages.audit import Audit, Audited
+from gric_ray.engine.encode.targets import EmbeddedSet
+from gric_ray.engine.stages.audit import AuditCounts, AuditStage
 from gric_ray.engine.stages.image_stats import with_stats
 from gric_ray.engine.stages.partitions import audit_partitions
-from gric_ray.errors import InputError
-from gric_ray.jobs import sets
-from gric_ray.jobs.context import Opened, Stages
-from gric_ray.jobs.fit_checks import Keeps, check_labels, prepare_fit
-from gric_ray.jobs.replacing import drop_audits
+from gric_ray.io import tables
+from gric_ray.io.serialisation import digest
+from gric_ray.jobs.context import JobContext, open_job
+from gric_ray.jobs.encoding import (
+    KeptLabels,
+    encode_images,
+    encode_targets,
+    set_record,
+    unscored_records,
+    with_late_failures,
+)
+from gric_ray.jobs.feedback import gather_feedback, require_same_model
+from gric_ray.jobs.finish import finish_job
+from gric_ray.jobs.fit_checks import check_labels, model_of_fit, prepare_fit
 from gric_ray.jobs.stray_groups import group_strays
-from gric_ray.results.audits import findings_url
-from gric_ray.results.folder import Record
+from gric_ray.models.fit_setup import FitSetup
+from gric_ray.results.records import AuditRecord, StrayGroup
+from gric_ray.settings import Settings
+from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
-_BASIS = (
-    "classes",
-    "keep_classes",
-    "template",
-    "informative_template",
-    "lexicon",
-    "seed",
-    "group_by",
-    "ignore_labels",
-    "decisions",
-)
+_RECORDED_SETTINGS = "classes keep_classes template informative_template lexicon seed group_by ignore_labels decisions"
 
 
-class Auditing(Stages):
-    """The sets are judged as one collection."""
+def audit(sources: Mapping[str, str], out: str, settings: Settings) -> None:
+    settings, vocabulary = replace(settings, detectors=()), Vocabulary(settings)
+    with open_job(sources, out, settings, vocabulary=vocabulary, with_classes=sources, audits=True) as job:
+        job.encoding = job.encoding and replace(job.encoding, measures=True)
+        first = min(job.found.values(), key=lambda found: found.embeddings is not None)  # images, if any set has them
+        with job.timer("model"):
+            counts = {name: found.label_counts for name, found in job.found.items()}
+            kept_labels = check_labels(counts, vocabulary, settings)
+            keep = None if None in kept_labels.values() else frozenset[str]().union(*filter(None, kept_labels.values()))
+            spec, dimensions = model_of_fit(job, first, sum(counts.values(), LabelCounts()), keep, vocabulary)
+            require_same_model(job, spec, dimensions)
+            _groupings(job)  # refuses an unknown column
+        done = encode_images(job, kept_labels, audits=True)
+        with job.timer("model"):  # only now are the labels of every tar known
+            counts = {name: result.label_counts for name, result in done.items()}
+            check_labels(counts, vocabulary, settings)
+            total = sum(counts.values(), LabelCounts())
+            setup = prepare_fit(job, first, keep, vocabulary, spec, total, has_pixels=False)
+        with job.timer("finding copies"):
+            log.info("Finding copies among %s", counted(sum(result.usable for result in done.values()), "image"))
+            feedback, embeddings = gather_feedback(job, done, spec), _embeddings_to_audit(job, kept_labels, done)
+            stage = AuditStage(
+                audit_partitions(embeddings, {name: job.columns(name) for name in done}), job.writer.layout
+            )
+            run_here_or_on_worker(stage.rows, stage.find_copies)
+        with job.timer("judging"):
+            log.info("Looking for strays, wrong labels and bad pictures")
+            inputs = _digest_of_inputs(job, done, embeddings, setup, feedback)
+            earlier_rows = sum(record.audited for record in job.writer.manifest.audits.values())
+            job.note(job.writer.replace_audits(done.keys(), inputs, parallel_map_for(earlier_rows)))
+            results = _judge(job, stage, total, setup, feedback)
+            done = {n: with_late_failures(job, n, done[n], r.counts["audited"], r.failures) for n, r in results.items()}
+            groups = {name: _stray_groups(stage, name, results[name], setup) for name in done}
+        job.writer.record_audits({n: _record(job, n, done[n], results[n], groups[n], inputs) for n in done})
+        finish_job(job, unscored_records(job, done), encoder=spec)
 
-    def audit(self) -> None:
-        settings, vocabulary = replace(self._settings, detectors=()), Vocabulary(self._settings)
-        decisions = self._decisions()
-        with self._opened(None, vocabulary, self._sources) as opened:
-            columns = self._columns(opened)
-            opened = replace(opened, encoding=opened.encoding and replace(opened.encoding, measures=True))
-            first = min(opened.found.values(), key=lambda found: found.embeddings is not None)
-            with self._clock("model"):
-                counts_by_set = {name: found.label_counts for name, found in opened.found.items()}
-                keeps = check_labels(counts_by_set, vocabulary, settings)
-                keep = None if None in keeps.values() else frozenset[str]().union(*filter(None, keeps.values()))
-                spec, _ = self._spec(opened, first, sum(counts_by_set.values(), LabelCounts()), keep, vocabulary)
-                groupings = {
-                    name: grouping_of(found, columns[name].home, settings.group_by)
-                    for name, found in opened.found.items()
-                }
-            opened, done = self._encode(opened, keeps)
-            with self._clock("model"):
-                check_labels({name: result.label_counts for name, result in done.items()}, vocabulary, settings)
-                label_counts = sum((result.label_counts for result in done.values()), LabelCounts())
-                fit_setup = prepare_fit(
-                    label_counts, first.stored, keep, vocabulary, spec, opened.choice, settings, has_pixels=False
-                )
-                self._note(*vocabulary.notes)
 
-            with self._clock("finding copies"):
-                log.info("Finding copies among %s images", f"{sum(result.usable for result in done.values()):,}")
-                teaching = self._teaching(decisions, opened, done, spec)
-                measured = {n: teaching.edited(n, some) for n, some in self._measured(opened, keeps, done).items()}
-                audit = Audit(audit_partitions(measured, columns), self._output)
-                run_here_or_on_worker(audit.rows, audit.find_copies)
-            with self._clock("judging"):
-                log.info("Looking for strays, wrong labels and bad pictures")
-                opened.lease.require()
-                basis = {"sources": self._sources} | {name: getattr(settings, name) for name in _BASIS}
-                self._note(*drop_audits(self._output, basis, [name for name in done if done[name].set_aside]))
-                labels = Counter({UNLABELLED: label_counts.images}) if settings.ignore_labels else label_counts.labels
-                results, has_ensemble = run_here_or_on_worker(
-                    audit.rows, partial(audit.judge, labels, fit_setup.priors, settings, groupings, teaching.feedback)
-                )
-            if not has_ensemble:
-                self._note(f"Strays and wrong labels show only among {FEWEST_ROWS} or more different images.")
-            if unseen := ", ".join(name for name, result in results.items() if not result.has_pixels):
-                self._note(f"Without the pixels of {unseen}, copies are only likely ones, and quality is not judged.")
-            records: dict[str, Record] = {
-                name: self._record(opened, name, done[name], results[name]) | {"basis": basis} for name in done
-            }
-            with self._clock("judging"):
-                for name, record in records.items():
-                    own = [partition.embeddings for partition in audit.partitions if partition.set_name == name]
-                    pieces, strays = (
-                        [(findings_url(self._output, name, e), e) for e in own],
-                        record["findings"]["stray"],
-                    )
-                    group = partial(
-                        group_strays, pieces, "is_stray", strays, fit_setup.lexicon, parallel_map_for(audit.rows)
-                    )
-                    record["groups"] = run_here_or_on_worker(audit.rows, group)[0]
-            self._output.remember(audits=self._output.state()["audits"] | records)
-            failed = {name: replace(done[name], failures=done[name].failures + results[name].failures) for name in done}
-            self._conclude(opened, self._embedded(opened, failed), has_scored=False)
+def _groupings(job: JobContext) -> dict[str, Grouping | None]:
+    return {name: grouping_of(one.found, one.images.listed, job.settings.group_by) for name, one in job.sets.items()}
 
-    def _measured(self, opened: Opened, keeps: Keeps, done: Mapping[str, EmbeddedSet]) -> dict[str, EmbeddingFiles]:
-        embeddings = {name: result.embeddings for name, result in done.items()}
-        if opened.encoding:
-            for target, _ in self._targets(opened, keeps, opened.encoding):
-                embeddings[target.name] = with_stats(embeddings[target.name], target, opened.encoding.decoder)
+
+def _embeddings_to_audit(
+    job: JobContext, kept_labels: KeptLabels, done: Mapping[str, EmbeddedSet]
+) -> dict[str, EmbeddingFiles]:
+    """Return each set's embeddings, with image statistics and with --decisions applied."""
+    embeddings = {name: result.embeddings for name, result in done.items()}
+    if job.encoding:
+        for target, _ in encode_targets(job, kept_labels):
+            embeddings[target.name] = with_stats(embeddings[target.name], target, job.encoding.decoder)
+    if not job.settings.decisions:
         return embeddings
+    return {
+        name: replace(some, edits=job.decisions.about(job.sets[name].images).edits) for name, some in embeddings.items()
+    }
 
-    def _record(self, opened: Opened, name: str, done: EmbeddedSet, result: Audited) -> Record:
-        failures, counts = done.failures + result.failures, result.counts
-        if counts["audited"] + failures.total() != done.listed:
-            raise InputError(f"the files of the set {name} changed while the job ran; run it again")
-        check_failures(name, failures, done.listed, self._settings.max_failed_share)
-        return sets.record_of(opened.found[name], replace(done, failures=failures)) | {
-            "audited": counts["audited"],
-            "clean": counts["clean"],
-            "findings": {kind: counts[kind] for kind in KINDS},
-            "has_pixels": result.has_pixels,
-            "names": done.label_counts.names,
-            "columns": self._settings.keep_columns,
-        }
+
+def _digest_of_inputs(
+    job: JobContext,
+    done: Mapping[str, EmbeddedSet],
+    embeddings: Mapping[str, EmbeddingFiles],
+    setup: FitSetup,
+    feedback: Feedback | None,
+) -> str:
+    """Hash all that the findings depend on. Earlier findings with the same digest need no place in history/."""
+    settings, sets = job.settings, []
+    for name, result in done.items():
+        record = set_record(job, name, result)
+        images = record.images.version, record.from_audit, record.listed, record.failed
+        labels = record.kept_labels, record.label_column, record.ignores_labels, sorted(embeddings[name].edits.items())
+        sets.append((name, *images, *labels))
+    learned = digest(setup.priors), digest(feedback)
+    return tables.digest_of([*sets, *learned, settings.seed, settings.group_by, settings.keep_columns])
+
+
+def _judge(
+    job: JobContext, stage: AuditStage, total: LabelCounts, setup: FitSetup, feedback: Feedback | None
+) -> dict[str, AuditCounts]:
+    labels = Counter({UNLABELLED: total.images}) if job.settings.ignore_labels else total.labels
+    work = partial(stage.judge, labels, setup.priors, job.settings, _groupings(job), feedback)
+    results, has_ensemble = run_here_or_on_worker(stage.rows, work)
+    if not has_ensemble:
+        job.note(f"Strays and wrong labels can be found only among {MIN_ROWS} or more different images.")
+    if unseen := ", ".join(name for name, result in results.items() if not result.has_pixels):
+        job.note(f"Without the pixels of {unseen}, copies are only likely ones, and quality is not judged.")
+    return results
+
+
+def _stray_groups(stage: AuditStage, name: str, result: AuditCounts, setup: FitSetup) -> tuple[StrayGroup, ...]:
+    own = [partition.embeddings for partition in stage.partitions if partition.set_name == name]
+    pieces = [(stage.layout.findings_file(name, embeddings), embeddings) for embeddings in own]
+    work = partial(
+        group_strays, pieces, "is_stray", result.counts["stray"], setup.lexicon, parallel_map_for(stage.rows)
+    )
+    return run_here_or_on_worker(stage.rows, work)[0]
+
+
+def _record(
+    job: JobContext, name: str, done: EmbeddedSet, result: AuditCounts, groups: tuple[StrayGroup, ...], inputs: str
+) -> AuditRecord:
+    settings, record = job.settings, set_record(job, name, done)
+    if settings.decisions:
+        record = replace(record, decided_until=job.decisions.stored.about(job.sets[name].images).until)
+    sources = {other: found.url for other, found in job.found.items()}
+    return record.extended(
+        AuditRecord,
+        audited=result.counts["audited"],
+        clean=result.counts["clean"],
+        findings={kind: result.counts[kind] for kind in KINDS},
+        has_pixels=result.has_pixels,
+        names=done.label_counts.names,
+        columns=settings.keep_columns,
+        groups=groups,
+        basis={"sources": sources} | {key: getattr(settings, key) for key in _RECORDED_SETTINGS.split()},
+        inputs=inputs,
+        audited_with={other: one.version.version for other, one in job.sets.items()},
+    )

@@ -1,126 +1,124 @@
-"""--decisions: which of a job's images were reviewed, and the embeddings that its detector learns from."""
+"""Finds the embeddings of the images that --decisions removed or kept, for a detector or an audit to learn from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import Array, hash_ids
-from gric_ray.data.sources.discovery import DiscoveredSet
-from gric_ray.data.sources.walk import file_info
-from gric_ray.detection.fitting.feedback import MOST_EXAMPLES, Feedback
+from gric_ray.data.sources.parquet_embeddings import FoundEmbeddings
+from gric_ray.detection.fitting.feedback import MAX_EXAMPLES, Feedback
 from gric_ray.engine.cluster.reduce import DistributedRows
 from gric_ray.engine.encode.model import check_compatible
+from gric_ray.engine.encode.targets import EmbeddedSet
 from gric_ray.errors import InputError
-from gric_ray.io import files
+from gric_ray.jobs.context import JobContext
+from gric_ray.jobs.decisions import JobDecisions
 from gric_ray.reporting.similarity import fetch
-from gric_ray.results.audits import read_findings
-from gric_ray.results.decision_tables import Row, matched, read_decisions
-from gric_ray.results.decisions import edits_of, standing_in
-from gric_ray.results.finished import embeddings_of
-from gric_ray.results.folder import Output, Record
-
-Edits = dict[str, str | None]
+from gric_ray.results.decisions import REMOVE
+from gric_ray.results.folder import ResultSet
+from gric_ray.results.images import ImageSet
+from gric_ray.results.layout import AUDIT
+from gric_ray.wording import counted
 
 
-@dataclass(frozen=True)
-class Teaching:
-    """`edits` are by the name of a set of the job."""
-
-    edits: dict[str, Edits] = field(default_factory=dict)
-    feedback: Feedback | None = None
-    notes: tuple[str | None, ...] = ()
-
-    def edited(self, name: str, embeddings: EmbeddingFiles) -> EmbeddingFiles:
-        return replace(embeddings, edits={**embeddings.edits, **self.edits.get(name, {})})
+def require_same_model(job: JobContext, spec: EncoderSpec | None, dimensions: int) -> None:
+    """Refuse --decisions that are all on other sets, if another model made those sets' embeddings."""
+    given = job.decisions.given
+    if not len(given) or any(len(given.about(one.images).rows) for one in job.sets.values()):
+        return
+    decided = (result.images for result in _reviewed_results(job) if len(given.about(result.images).rows))
+    for found in itertools.islice(filter(None, map(_stored_embeddings, decided)), 1):
+        _require_model(found, spec, dimensions, f"What was reviewed in {job.settings.decisions}")
 
 
-@dataclass(frozen=True)
-class Decisions:
-    """As read before any work: a table's `typed` rows, or a folder's `stored` ones.
-
-    `sets` are those of `folder` that they may speak of, apart from the job's own.
-    """
-
-    url: str
-    folder: Output
-    sets: Mapping[str, Record]
-    typed: list[Row] | None
-    stored: pa.Table | None
-
-    @classmethod
-    def at(cls, path: str, output: Output) -> "Decisions":
-        url = files.normalise_path(path)
-        is_result = (file_info(url) or {}).get("type") == "directory" and file_info(Output(url).state_file)
-        folder = Output(url) if is_result else output
-        sets = folder.state().get("sets", {}) | folder.state().get("audits", {})
-        if not is_result:
-            return cls(url, folder, sets, read_decisions(url), None)
-        if not len(stored := standing_in(folder, sets)):
-            raise InputError(f"{url} holds no decisions; make some with gric-ray review")
-        return cls(url, folder, sets, None, stored)
-
-    def teaching(
-        self, found: Mapping[str, DiscoveredSet], own: Mapping[str, EmbeddingFiles], spec: EncoderSpec | None
-    ) -> Teaching:
-        rows, note = self.stored, None
-        if self.typed is not None:
-            earlier = {
-                name for row in self.typed for name in self.sets if row.get("set", "").lower() in ("", name.lower())
-            }
-            sets = {name: embeddings_of(self.folder, name, self.sets[name]) for name in earlier - own.keys()} | dict(
-                own
-            )
-            rows, note = matched(self.typed, _names(sets), self.url)
-        assert rows is not None
-        edits, removed, kept = dict[str, Edits](), [], []
-        dimensions = next(iter(own.values())).dimensions
-        for name in pc.unique(rows["set"]).to_pylist():
-            some = edits_of(rows, name)
-            if self.typed is not None and name in own:
-                same, embeddings = [name], own[name]
-            else:
-                sources = (self.sets[name]["source"], self.folder.root, self.folder.folder("audit", name))
-                same = [ours for ours, source in found.items() if source.url in sources]
-                embeddings = own[same[0]] if same and not own[same[0]].is_filtered else self._embeddings(name, spec)
-            if embeddings.dimensions != dimensions:
-                raise InputError(f"the decisions in {self.url} are on embeddings of another model")
-            edits |= dict.fromkeys(same, some)
-            no_lesson = self._removed_for_other_reasons(name, some)
-            removed.append(_vectors(embeddings, [i for i, edit in some.items() if edit is None and i not in no_lesson]))
-            kept.append(_vectors(embeddings, [id_ for id_, edit in some.items() if edit is not None]))
-        feedback = Feedback.of(np.concatenate(removed), np.concatenate(kept))
-        said = f"{len(rows):,} decisions give {len(feedback.removed)} removed and {len(feedback.kept)} kept examples."
-        return Teaching(edits, feedback, (note, said))
-
-    def _embeddings(self, name: str, spec: EncoderSpec | None) -> EmbeddingFiles:
-        if spec and (theirs := self.folder.encoder()):
-            check_compatible(spec, theirs, f"What was reviewed in {self.folder.root}")
-        return embeddings_of(self.folder, name, self.sets[name])
-
-    def _removed_for_other_reasons(self, name: str, edits: Edits) -> set[str]:
-        """A copy, or an image with a wrong label, looks like those that belong: its removal teaches nothing."""
-        ids, found = pa.array(list(edits), pa.string()), set[str]()
-        for table in read_findings(self.folder, name, ["id", "is_stray", "is_wrong_label", "duplicate_group"]):
-            is_usual = pc.and_not(
-                pc.or_(table["is_wrong_label"], pc.is_valid(table["duplicate_group"])), table["is_stray"]
-            )
-            found.update(table["id"].filter(pc.and_(is_usual, pc.is_in(table["id"], ids))).to_pylist())
-        return found
+def gather_feedback(job: JobContext, done: Mapping[str, EmbeddedSet], spec: EncoderSpec | None) -> Feedback | None:
+    """Return the examples that --decisions gives, from this job's sets and from those of any earlier day."""
+    decisions, dimensions = job.decisions, next(iter(done.values())).embeddings.dimensions
+    if not len(decisions.given):
+        return None
+    results = list(_reviewed_results(job))
+    own = [(job.sets[name].images, _unfiltered(result.embeddings)) for name, result in done.items()]
+    waiting, looks_normal = decisions.given.standing_keys, _removed_as_copy_or_mislabelled(decisions, results)
+    used, removed, kept = 0, [np.zeros((0, dimensions), np.float32)], [np.zeros((0, dimensions), np.float32)]
+    for images, embeddings in (*own, *((result.images, None) for result in results)):
+        rows = _standing(decisions, images, waiting) if waiting else []
+        if rows and (embeddings := embeddings or _usable_embeddings(images, spec, dimensions)):
+            waiting, used = waiting - {row["key"] for row in rows}, used + len(rows)
+            strays = [row["id"] for row in rows if row["decision"] == REMOVE and row["key"] not in looks_normal]
+            removed.append(_vectors(embeddings, strays))
+            kept.append(_vectors(embeddings, [row["id"] for row in rows if row["decision"] != REMOVE]))
+    feedback = Feedback.of(np.concatenate(removed), np.concatenate(kept))
+    examples = f"{len(feedback.removed)} removed and {len(feedback.kept)} kept examples"
+    job.note(f"{counted(used, 'decision')} {'gives' if used == 1 else 'give'} {examples}.")
+    if waiting:
+        reason = "the embeddings of those images are gone, or are of another model"
+        job.note(f"Not learning from {counted(len(waiting), 'decision')}: {reason}.")
+    return feedback
 
 
-def _names(sets: Mapping[str, EmbeddingFiles]) -> Iterator[tuple[str, pa.Table]]:
-    for name, embeddings in sets.items():
-        for batch, _ in embeddings.read(features=False):
-            yield name, pa.table({"id": pa.array(batch.ids, pa.string()), "label": pa.array(batch.labels, pa.string())})
+def _reviewed_results(job: JobContext) -> Iterator[ResultSet]:
+    """Yield every set that a decision may have been made on, the current ones before those in history/."""
+    named = [job.decisions.asked.folder if job.decisions.asked else None, *job.decisions.linked]
+    folders = {folder.root: folder for folder in named if folder} | {job.folder.root: job.folder}
+    archived = [entry for folder in folders.values() for entry in folder.history()]
+    for folder in (*folders.values(), *archived):
+        yield from folder.result_sets
+
+
+def _standing(decisions: JobDecisions, images: ImageSet, keys: set[str]) -> list[dict[str, str]]:
+    """Return the id, key and latest decision of each image of a set that has a given decision with one of `keys`."""
+    given = decisions.given.about(images).standing.select(["id", "key"]).to_pylist()
+    key_by_id = {row["id"]: row["key"] for row in given if row["key"] in keys}
+    latest = decisions.about(images).standing.select(["id", "decision"]).to_pylist() if key_by_id else []
+    return [row | {"key": key_by_id[row["id"]]} for row in latest if row["id"] in key_by_id]
+
+
+def _removed_as_copy_or_mislabelled(decisions: JobDecisions, results: Sequence[ResultSet]) -> set[str]:
+    """Return the keys of the decisions on such images. They look like those that belong, so they are no strays."""
+    keys = set[str]()
+    for result in (result for result in results if result.part == AUDIT):
+        given = decisions.given.about(result.images).standing
+        for table in result.tables(["id", "is_stray", "is_wrong_label", "duplicate_group"]) if len(given) else ():
+            has_other_fault = pc.or_(table["is_wrong_label"], pc.is_valid(table["duplicate_group"]))
+            ids = table["id"].filter(pc.and_not(has_other_fault, table["is_stray"]))
+            keys.update(given["key"].filter(pc.is_in(given["id"], ids.combine_chunks())).to_pylist())
+    return keys
+
+
+def _stored_embeddings(images: ImageSet) -> FoundEmbeddings | None:
+    """Return the embeddings of an earlier set, or None if they are gone."""
+    with contextlib.suppress(InputError):
+        return images.embeddings
+    return None
+
+
+def _usable_embeddings(images: ImageSet, spec: EncoderSpec | None, dimensions: int) -> EmbeddingFiles | None:
+    with contextlib.suppress(InputError):
+        _require_model(images.embeddings, spec, dimensions, images.name)
+        return images.embeddings.files
+    return None
+
+
+def _require_model(found: FoundEmbeddings, spec: EncoderSpec | None, dimensions: int, what: str) -> None:
+    if spec and found.encoder:
+        check_compatible(spec, found.encoder, what)
+    if found.files.dimensions != dimensions:
+        raise InputError(f"{what} has embeddings of another model")
+
+
+def _unfiltered(embeddings: EmbeddingFiles) -> EmbeddingFiles:
+    """Undo an audit's selection, since the images that it leaves out are the ones to learn from."""
+    return replace(embeddings, parts=[replace(part, findings=None) for part in embeddings.parts], edits={})
 
 
 def _vectors(embeddings: EmbeddingFiles, ids: list[str]) -> Array:
     if not ids:
         return np.zeros((0, embeddings.dimensions), np.float32)
-    some = frozenset(ids[at] for at in np.argsort(hash_ids(ids))[:MOST_EXAMPLES])
+    some = frozenset(ids[at] for at in np.argsort(hash_ids(ids))[:MAX_EXAMPLES])
     return fetch(DistributedRows(replace(embeddings, only_ids=some)), some).features

@@ -1,79 +1,110 @@
-"""The end of a job: metrics, the report, and run.json last of all."""
+"""The last steps of every job: verdicts, metrics, the report, and then run.json."""
 
 import platform
 import time
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import metadata
+
+import pyarrow as pa
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.cluster.reduce import DistributedRows
 from gric_ray.engine.cluster.tasks import run_here_or_on_worker
-from gric_ray.jobs.run_log import Journal
+from gric_ray.errors import InputError
+from gric_ray.jobs.context import JobContext
 from gric_ray.jobs.verdicts import judge_sets
 from gric_ray.reporting import write_report
-from gric_ray.results.folder import ID_TEST, TRUSTED, Output, Record, scored
-from gric_ray.results.history import describe_detector
-from gric_ray.results.lease import Lease
-from gric_ray.results.metrics import compare_sets
-from gric_ray.settings import Settings
+from gric_ray.reporting.pictures import pictures_to_save
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.layout import ID_TEST, SCORES, TRUSTED
+from gric_ray.results.manifest import DetectorSummary, RunRecord
+from gric_ray.results.metrics import METRICS_TABLE, compare_sets
+from gric_ray.results.records import Json, SetRecord
+from gric_ray.results.staleness import out_of_date
 from gric_ray.version import __version__
 
 _LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
 
 
-def conclude(
-    output: Output,
-    lease: Lease,
-    records: dict[str, Record],
-    encoder: EncoderSpec | None,
-    settings: Settings,
-    journal: Journal,
+def finish_job(
+    job: JobContext,
+    records: Mapping[str, SetRecord],
     *,
-    has_scored: bool,
+    has_scored: bool = False,
+    detector_from: str | None = None,
+    encoder: EncoderSpec | None = None,
 ) -> None:
-    """Sets that earlier jobs scored here with the same fit stay part of the result."""
-    lease.require()
-    output.remember(sets=output.state().get("sets", {}) | records)
-    run: Record = {
-        "versions": {"gric-ray": __version__, "python": platform.python_version()}
-        | {name: metadata.version(name) for name in _LIBRARIES},
-        "settings": asdict(settings),
-        "encoder": encoder and encoder.to_json(),
-        "sets": output.state()["sets"],
-        "latest": list(records),
-        "notes": journal.notes,
-        "started_at": journal.started_at,
-        **journal.facts,
-    }
-    detector, last = None, output.state().get("run", {})
-    # What earlier days left costs nothing: only this job's rows decide where its last steps run.
-    rows = sum(record["listed"] for name, record in run["sets"].items() if name in records or name in TRUSTED)
-    if audits := output.state().get("audits"):
-        run["audits"], rows = audits, rows + sum(record["audited"] for record in audits.values())
-    if scored(run["sets"]):
-        detector = Detector.load(output.detector)
-        if has_scored:
-            rate = settings.false_discovery_rate
-        else:  # nothing was scored, so the rule stays
-            rate = next(filter(None, (record.get("false_discovery_rate") for record in run["sets"].values())), None)
-        with journal.timer("metrics"):
-            judge_sets(output, detector, rate)
-            sets = run["sets"] = output.state()["sets"]
-            counts = {name: record["scored"] for name, record in scored(sets).items()}
-            new = {name for name in counts if "compared" not in sets[name] or "compared" not in sets.get(ID_TEST, {})}
-            earlier = [row for row in last.get("metrics", []) if row["set"] in counts.keys() - new]
-            run["metrics"] = (
-                run_here_or_on_worker(rows, partial(compare_sets, output, counts, earlier)) if ID_TEST in counts else []
-            )
-            for name in counts:
-                sets[name]["compared"] = True
-        run["detector"], run["encoder"] = describe_detector(detector), detector.encoder and detector.encoder.to_json()
-    if detector or audits:
-        with journal.timer("report"):
-            run_here_or_on_worker(rows, partial(write_report, output, run, detector, DistributedRows))
-    run["timings"] = dict(journal.timer.seconds) | {"total": time.time() - journal.started_at}
-    lease.require()
-    output.remember(sets=run["sets"], run=run | {"sets": {}})
-    output.finish(run)
+    """Record the job's sets, and bring the whole folder up to date. What earlier jobs left stays part of the result.
+
+    `encoder` is the model of a job that encoded nothing itself.
+    """
+    writer = job.writer
+    writer.mark_unfinished()
+    writer.record_sets(records)
+    manifest = writer.manifest
+    run = RunRecord(
+        versions={"gric-ray": __version__, "python": platform.python_version()}
+        | {n: metadata.version(n) for n in _LIBRARIES},
+        settings=asdict(job.settings),
+        encoder=job.encoding.spec if job.encoding else encoder,
+        latest=tuple(records),
+        started_at=job.log.started_at,
+        encoding=job.log.encoding,
+        detector_from=detector_from if has_scored else manifest.run.detector_from,
+    )
+    # Earlier days are not read again, so their rows do not count towards where these steps run.
+    rows = sum(record.listed for name, record in manifest.sets.items() if name in records or name in TRUSTED)
+    rows += sum(record.audited for record in manifest.audits.values())
+    detector = Detector.load(writer.layout.detector) if manifest.scored else None
+    if detector:
+        earlier_rate = next(filter(None, (record.false_discovery_rate for record in manifest.scored.values())), None)
+        with job.timer("metrics"):
+            judge_sets(writer, detector, job.settings.false_discovery_rate if has_scored else earlier_rate)
+            metrics = _metrics(job, rows)
+        run = replace(run, metrics=metrics, detector=DetectorSummary.of(detector), encoder=detector.encoder)
+    job.note(*_notes_on_earlier_results(job))
+    if manifest.results:
+        with job.timer("report"):
+            if has_scored:
+                _save_pictures(job)
+            folder = ResultFolder(writer.layout, replace(writer.manifest, run=replace(run, notes=tuple(job.log.notes))))
+            run_here_or_on_worker(rows, partial(write_report, folder, detector, DistributedRows))
+    timings = dict(job.timer.seconds) | {"total": time.time() - job.log.started_at}
+    writer.finish(replace(run, notes=tuple(job.log.notes), timings=timings))
+
+
+def _metrics(job: JobContext, rows: int) -> tuple[Json, ...]:
+    """Compare each scored set with the ID test set, if the folder has one."""
+    writer = job.writer
+    counts = {name: record.scored for name, record in writer.manifest.scored.items()}
+    if ID_TEST not in counts:
+        return ()
+    metrics = run_here_or_on_worker(
+        rows, partial(compare_sets, writer.layout, counts, writer.manifest.run.metrics or ())
+    )
+    writer.write_metrics(pa.Table.from_pylist(metrics, METRICS_TABLE))
+    return tuple(metrics)
+
+
+def _save_pictures(job: JobContext) -> None:
+    """Save thumbnails of each dated set's most outlying images, since the next day's files may take their place."""
+    for result in (job.folder.results[SCORES][name] for name in job.sets):
+        if result.record.date and (
+            pictures := run_here_or_on_worker(result.record.listed, partial(pictures_to_save, result))
+        ):
+            job.writer.write_thumbnails(result.record.images, pictures)
+
+
+def _notes_on_earlier_results(job: JobContext) -> Iterator[str]:
+    """Say which of the folder's results this job has left out of date, or under a name that now has other images."""
+    for result in job.folder.result_sets:
+        one, what = job.sets.get(result.name), "scores" if result.part == SCORES else "findings"
+        if one and one.version.source_key != result.record.images.source_key:
+            yield f"The {what} of the set {result.name} are still those of {result.record.source}."
+    try:
+        yield from out_of_date(job.folder, job.folder.result_sets)
+    except InputError as error:  # a damaged file of decisions must not undo a job that did not need it
+        yield f"{error}."

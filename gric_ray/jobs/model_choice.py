@@ -1,4 +1,4 @@
-"""Settles which model a job's sets come from, and refuses to mix embeddings that were made differently."""
+"""Chooses the model of a job, and refuses to mix embeddings that were made differently."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,13 +12,13 @@ from gric_ray.engine.encode.model import check_compatible, describe_model
 from gric_ray.engine.encode.selection import choose_encoding
 from gric_ray.errors import InputError
 from gric_ray.models.model import Model
-from gric_ray.results.folder import Output
+from gric_ray.results.folder import ResultFolder
 from gric_ray.settings import DEFAULT_MODEL, DEFAULT_MODEL_DIMENSIONS, NONE, Settings
 
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """A model may be named by --model, by the detector or stored embeddings (`recorded`), and by the output folder."""
+    """The models that bear on a job: its own, that of its detector or embeddings (`recorded`), and its folder's."""
 
     model: Model | None  # None if no image needs one, and none was asked for
     recorded: EncoderSpec | None
@@ -26,15 +26,15 @@ class ModelChoice:
 
 
 def choose_model(
-    found: Mapping[str, DiscoveredSet], detector: Detector | None, output: Output, settings: Settings
+    found: Mapping[str, DiscoveredSet], detector: Detector | None, output: ResultFolder, settings: Settings
 ) -> ModelChoice:
-    """Needs no Ray, and fails at once on a model that is unknown or does not suit the folder."""
+    """Choose the model, and refuse one that is unknown or does not suit the folder. This needs no Ray."""
     has_images = any(source.embeddings is None for source in found.values())
     on_record = [
         detector.encoder if detector else None,
         *(f.embeddings.encoder for f in found.values() if f.embeddings),
     ]
-    recorded, stored = next(filter(None, on_record), None), output.encoder()
+    recorded, stored = next(filter(None, on_record), None), output.bound_encoder()
     if has_images and detector and detector.encoder is None and settings.model is None:
         raise InputError("the detector was fitted on embeddings of an unknown model; name it with --model")
     model = describe_model(settings, recorded) if has_images or settings.model not in (None, NONE) else None
@@ -47,7 +47,7 @@ def choose_model(
 
 
 def encoding_for(found: Mapping[str, DiscoveredSet], choice: ModelChoice, settings: Settings) -> EncodingConfig | None:
-    """None where every set is embeddings. Needs Ray."""
+    """Choose how to encode on this cluster. Returns None where every set is embeddings."""
     if choice.model is None or all(source.embeddings for source in found.values()):
         return None
     earlier = choice.in_folder or choice.recorded
@@ -61,7 +61,7 @@ def encoding_for(found: Mapping[str, DiscoveredSet], choice: ModelChoice, settin
 def trusted_spec(
     trusted: DiscoveredSet, choice: ModelChoice, encoding: EncodingConfig | None, settings: Settings, *, has_names: bool
 ) -> tuple[EncoderSpec | None, str | None]:
-    """None for embeddings whose model is unknown, or is of no use to the fit. Also returns a note."""
+    """Return the trusted set's model, or None if it is unknown or of no use to the fit; and a note."""
     stored, named = trusted.embeddings, settings.model
     if stored is None:
         return encoding.spec if encoding else None, None
@@ -82,7 +82,7 @@ def trusted_spec(
 def check_sets(
     found: Mapping[str, DiscoveredSet], encoding: EncodingConfig | None, spec: EncoderSpec | None, dimensions: int
 ) -> Iterator[str | None]:
-    """Every set must suit a detector of this model and size. Yields notes."""
+    """Refuse a set that does not suit a detector of this model and size, and yield notes on smaller differences."""
     for name, source in found.items():
         theirs = source.embeddings.encoder if source.embeddings else encoding and encoding.spec
         if spec and theirs:

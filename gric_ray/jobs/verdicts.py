@@ -1,7 +1,7 @@
-"""Gives each set its q-values, flags, verdict and groups. A set that has them for this rule costs nothing."""
+"""Gives each scored set its flags, q-values, verdict and groups of strays, unless it has them for these rates."""
 
 import functools
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 
 from gric_ray.data.embeddings.stored import partitions_of
@@ -14,69 +14,85 @@ from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worke
 from gric_ray.errors import GricRayError
 from gric_ray.io import tables
 from gric_ray.jobs.stray_groups import group_strays
-from gric_ray.results.finished import embeddings_of
-from gric_ray.results.folder import TRUSTED, UNJUDGED, Output, Record, scored
+from gric_ray.results.embeddings import embeddings_of
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.layout import SCORES, SEEN_BY_FIT, TRUSTED, FolderLayout
 from gric_ray.results.metrics import read_column
-from gric_ray.results.scores import flag_again, scores_url, tally_scores
+from gric_ray.results.records import ScoredRecord, StrayGroup
+from gric_ray.results.scores import count_p_values, derive_flags
 from gric_ray.results.stray_kinds import remember_kinds
+from gric_ray.results.writer import FolderWriter
+
+_MIN_IMAGES_OF_A_KIND = 3
 
 
-def judge_sets(output: Output, detector: Detector, false_discovery_rate: float | None) -> None:
-    """A set's record has the rule of its flags, or none while they change; so a job cut short is made good."""
-    sets, stale = output.state().get("sets", {}), {}
-    for name, record in scored(sets).items():
-        rule = Rule(detector.false_alarm_rate, None if name in UNJUDGED else false_discovery_rate)
-        is_judged = name in UNJUDGED or "verdict" in record
-        if not is_judged or any(record.get(key) != value for key, value in asdict(rule).items()):
-            stale[name], record["false_alarm_rate"] = rule, None
-    if stale:
-        output.remember(sets=sets)
-        for name, rule in stale.items():
-            count, calibration = sets[name]["scored"], detector.calibration[detector.verdict]
-            judge = partial(_judge, output, name, count, rule, detector.verdict, calibration)
-            sets[name] |= run_here_or_on_worker(count, judge) | asdict(rule)
-            if name not in TRUSTED:
-                mean = detector.reference.mean if detector.reference else None
-                sets[name]["groups"] = run_here_or_on_worker(
-                    count, partial(_group, output, name, sets[name], detector.lexicon, mean)
-                )
-        output.remember(sets=sets)
+def judge_sets(writer: FolderWriter, detector: Detector, false_discovery_rate: float | None) -> None:
+    """Judge the sets that need it. A record has no rate while its flags change, so a killed job's are done again."""
+    scored, method = writer.manifest.scored, detector.verdict
+    rules = {n: Rule(detector.false_alarm_rate, None if n in SEEN_BY_FIT else false_discovery_rate) for n in scored}
+    waiting = {name: record for name, record in scored.items() if not _is_judged(name, record, rules[name])}
+    if not waiting:
+        return
+    writer.record_sets({name: replace(record, false_alarm_rate=None) for name, record in waiting.items()})
+    for name, record in waiting.items():
+        work = partial(_judge, writer.layout, name, record, rules[name], method, detector.calibration[method])
+        record = run_here_or_on_worker(record.scored, work)
+        waiting[name] = record if name in TRUSTED else _with_groups(writer, name, record, detector)
+    writer.record_sets(waiting)
 
 
-_FEWEST_OF_A_KIND = 3
+def _is_judged(name: str, record: ScoredRecord, rule: Rule) -> bool:
+    rates = record.false_alarm_rate, record.false_discovery_rate
+    return bool(name in SEEN_BY_FIT or record.verdict) and rates == (rule.false_alarm_rate, rule.false_discovery_rate)
 
 
-def _group(output: Output, name: str, record: Record, lexicon: Lexicon | None, mean: Array | None) -> list[Record]:
-    try:
-        partitions = partitions_of(embeddings_of(output, name, record))
-    except GricRayError:  # an earlier day's embeddings were given by the user, and are gone
-        return []
-    urls = tables.parts(output.folder("scores", name))
-    pieces = [
-        (url, partition)
-        for number, partition in enumerate(partitions)
-        if (url := scores_url(output, name, number)) in urls
-    ]
-    groups, centres = group_strays(pieces, "is_ood", record["flagged"], lexicon, parallel_map_for(record["scored"]))
-    if record.get("date") and mean is not None:
-        verdict = record["verdict"]
-        for group, is_new in zip(groups, remember_kinds(output, name, record["date"], centres, mean), strict=True):
-            by_chance = max(verdict["expected_false_flags"] / 2, _FEWEST_OF_A_KIND - 1)
-            group["is_new"] = bool(is_new and verdict["abnormal"] and group["flagged"] > by_chance)
-    return groups
-
-
-def _judge(output: Output, name: str, count: int, rule: Rule, method: str, calibration: Array) -> Record:
-    parts, parallel_map = tables.parts(output.folder("scores", name)), parallel_map_for(count)
-    if name in UNJUDGED:
-        return {"flagged": sum(parallel_map(partial(flag_again, rule, None), parts))}
-    tally, unadapted = functools.reduce(
+def _judge(
+    layout: FolderLayout, name: str, record: ScoredRecord, rule: Rule, method: str, calibration: Array
+) -> ScoredRecord:
+    parts, parallel_map = tables.parts(layout.of_set(SCORES, name)), parallel_map_for(record.scored)
+    record = replace(record, false_alarm_rate=rule.false_alarm_rate, false_discovery_rate=rule.false_discovery_rate)
+    if name in SEEN_BY_FIT:
+        return replace(record, flagged=sum(parallel_map(partial(derive_flags, rule, None), parts)))
+    counts, unadapted = functools.reduce(
         lambda a, b: (a[0].merge(b[0]), a[1].merge(b[1])),
-        parallel_map(partial(tally_scores, method, calibration), parts),
+        parallel_map(partial(count_p_values, method, calibration), parts),
     )
-    flagged = sum(parallel_map(partial(flag_again, rule, tally), parts))
-    return {
-        "flagged": flagged,
-        "verdict": asdict(Verdict.of(unadapted, len(calibration), flagged=flagged, cut=rule.cut(tally))),
-        "drift": drift(calibration, read_column(output, name, f"score_{method}"), count),
-    }
+    flagged = sum(parallel_map(partial(derive_flags, rule, counts), parts))
+    return replace(
+        record,
+        flagged=flagged,
+        verdict=Verdict.of(unadapted, len(calibration), flagged=flagged, cut=rule.cut(counts)),
+        drift=drift(calibration, read_column(layout, name, f"score_{method}"), record.scored),
+    )
+
+
+def _with_groups(writer: FolderWriter, name: str, record: ScoredRecord, detector: Detector) -> ScoredRecord:
+    """Group a set's flagged images. For a dated set, mark the groups that no earlier day had."""
+    found = run_here_or_on_worker(record.scored, partial(_group, writer.folder, name, record.flagged, detector.lexicon))
+    if found is None:
+        return replace(record, groups=())
+    groups, centres = found
+    if record.date and record.verdict and detector.reference:
+        are_new = remember_kinds(writer, name, record.date, centres, detector.reference.mean) & record.verdict.abnormal
+        by_chance = max(record.verdict.expected_false_flags / 2, _MIN_IMAGES_OF_A_KIND - 1)
+        groups = tuple(
+            replace(g, is_new=bool(new and g.flagged > by_chance)) for g, new in zip(groups, are_new, strict=True)
+        )
+    return replace(record, groups=groups)
+
+
+def _group(
+    folder: ResultFolder, name: str, flagged: int, lexicon: Lexicon | None
+) -> tuple[tuple[StrayGroup, ...], Array] | None:
+    result = folder.results[SCORES][name]
+    try:
+        embeddings = embeddings_of(folder, result)
+    except GricRayError:  # an earlier day's embeddings were given by the user, and are gone
+        return None
+    urls = tables.parts(result.folder)
+    if result.images.is_current:
+        pieces = [(folder.layout.scores_file(name, at), some) for at, some in enumerate(partitions_of(embeddings))]
+    else:  # its embeddings have been regrouped since it was scored
+        pieces = [(url, embeddings) for url in urls]
+    stored = [piece for piece in pieces if piece[0] in urls]
+    return group_strays(stored, "is_ood", flagged, lexicon, parallel_map_for(result.record.listed))

@@ -1,6 +1,7 @@
 """Picks what the report shows of an audit: a few images of each kind of finding."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ import pyarrow.compute as pc
 
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
-from gric_ray.reporting.pictures import paths_of, thumbnails
-from gric_ray.results.audits import read_findings
-from gric_ray.results.folder import Output, Record
-from gric_ray.results.images import Images
+from gric_ray.reporting.pictures import thumbnails
+from gric_ray.results.folder import ResultSet
+from gric_ray.results.records import AuditRecord
 
-_CARDS, _A_SPOIL = 18, 3
+_CARDS, _CARDS_PER_QUALITY_FLAG = 18, 3
 _SHOWN = ["id", "reason", "is_duplicate", "best_set", "best_id"]
 
 
-def gather_audit(output: Output, audits: dict[str, Record]) -> dict[str, Any]:
-    worst = _worst(output, audits)
+def gather_audit(results: Mapping[str, ResultSet], audits: Mapping[str, AuditRecord]) -> dict[str, Any]:
+    """Return the variables of the audit's template."""
+    worst = _worst(results)
     worst["quality"] = list({(card["set"], card["id"]): card for flag in FLAGS for card in worst[flag]}.values())
     wanted = defaultdict[str, set[str]](set)
     for card in (card for cards in worst.values() for card in cards):
@@ -28,25 +29,22 @@ def gather_audit(output: Output, audits: dict[str, Record]) -> dict[str, Any]:
             wanted[card["best_set"]].add(card["best_id"])
     pictures = {}
     for name, record in audits.items():
-        ids = wanted[name].union(*(group["examples"] for group in record["groups"]))
-        pictures[name] = thumbnails(
-            Images.of(output, name, record), paths_of(output.folder("audit", name), record, ids)
-        )
-    counts = {kind: sum(record["findings"][kind] for record in audits.values()) for kind in KINDS}
+        pictures[name] = thumbnails(results[name], wanted[name].union(*(g.examples for g in record.groups or ())))
+    counts = {kind: sum(record.findings[kind] for record in audits.values()) for kind in KINDS}
     parts = [
         {"kind": kind, "title": KINDS[kind].title, "count": counts[kind], "cards": worst[kind]}
         for kind in KINDS
         if kind not in FLAGS and (kind != "leak" or len(audits) > 1)
     ]
-    spoils = [f"{counts[flag]:,} {KINDS[flag].title.lower()}" for flag in FLAGS if counts[flag]]
-    return {"parts": parts, "pictures": pictures, "spoils": spoils}
+    quality_counts = [f"{counts[flag]:,} {KINDS[flag].title.lower()}" for flag in FLAGS if counts[flag]]
+    return {"parts": parts, "pictures": pictures, "quality_counts": quality_counts}
 
 
-def _worst(output: Output, audits: dict[str, Record]) -> dict[str, list[dict[str, Any]]]:
-    """Of copies it takes the least certain, which are the ones to check; of strays also the next after the flagged."""
+def _worst(results: Mapping[str, ResultSet]) -> dict[str, list[dict[str, Any]]]:
+    """Choose each kind's cards: the least certain copies, which are the ones to check, and else the worst images."""
     best: dict[str, pa.Table] = {}
-    for name in audits:
-        for table in read_findings(output, name):
+    for name, result in results.items():
+        for table in result.tables():
             for key, kind in KINDS.items():
                 flags, is_copy = kind.among(table), kind.score == "duplicate_score"
                 shown = flags & np.asarray(table["is_duplicate"]) if is_copy else flags
@@ -57,5 +55,5 @@ def _worst(output: Output, audits: dict[str, Record]) -> dict[str, list[dict[str
                 rows = pa.table({column: table[column] for column in _SHOWN} | more).filter(shown)
                 rows = pa.concat_tables([rows, *([best[key]] if key in best else [])])
                 order = [("is_flagged", "descending"), ("rank", "ascending"), ("id", "ascending")]
-                best[key] = rows.sort_by(order)[: _A_SPOIL if key in FLAGS else _CARDS].combine_chunks()
+                best[key] = rows.sort_by(order)[: _CARDS_PER_QUALITY_FLAG if key in FLAGS else _CARDS].combine_chunks()
     return {key: table.to_pylist() for key, table in best.items()}

@@ -1,4 +1,4 @@
-"""Where `patch_knn` found an image strange: painted red on its thumbnail."""
+"""Paints red on a thumbnail where `patch_knn` found the image unusual."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,19 +14,18 @@ from gric_ray.detection.detector import Detector
 from gric_ray.detection.methods import PatchKnn
 from gric_ray.io import tables
 from gric_ray.reporting.pictures import Painter
-from gric_ray.results.folder import Output, pixel_score_folders
+from gric_ray.results.folder import ResultSet
+from gric_ray.results.layout import EMBEDDINGS_DIR, FolderLayout, pixel_score_folders
 
-_RED, _MOST_OPAQUE = (255, 30, 0), 170
+_RED, _MAX_OPACITY = (255, 30, 0), 170
 
 
-def painters(output: Output, detector: Detector, name: str, ids: Collection[str]) -> dict[str, Painter]:
-    """By id. The heat goes from 0 at the usual score of a trusted image to 1 a little past the highest twentieth."""
-    folder = pixel_score_folders(detector).get("patch_knn")
-    if (
-        folder is None
-        or detector.encoder is None
-        or not tables.parts(folder := output.within(folder).folder("embeddings", name))
-    ):
+def painters(result: ResultSet, layout: FolderLayout, detector: Detector, ids: Collection[str]) -> dict[str, Painter]:
+    """Return, by id, what paints each heat map. Heat is 0 at a trusted image's median score, and 1 past its top 5%."""
+    subfolder, images = pixel_score_folders(detector).get("patch_knn"), result.images
+    if subfolder is None or detector.encoder is None or not images.is_current:
+        return {}
+    if not tables.parts(folder := layout.inside(subfolder).of_set(EMBEDDINGS_DIR, result.name)):
         return {}
     usual, high = np.quantile(detector.calibration["patch_knn"], [0.5, 0.95])
     span = max(1.5 * (high - usual), 1e-9)
@@ -38,11 +37,11 @@ def painters(output: Output, detector: Detector, name: str, ids: Collection[str]
 
 
 def _painted(heat: Array, preprocessing: Preprocessing, thumbnail: Image.Image) -> Image.Image:
-    """The map covers the part of the image that the model saw."""
+    """Paint the heat map over the part of the image that the model saw."""
     height, width = preprocessing.resized(thumbnail.height, thumbnail.width)
     (top, left), scale = preprocessing.crop_corner(height, width), np.divide(thumbnail.size, (width, height))
     corner, size = (np.rint(scale * pair).astype(int).tolist() for pair in ((left, top), preprocessing.crop[::-1]))
-    opacity = Image.fromarray((_MOST_OPAQUE * heat.clip(0, 1)).astype(np.uint8)).resize(size, Image.Resampling.BILINEAR)
+    opacity = Image.fromarray((_MAX_OPACITY * heat.clip(0, 1)).astype(np.uint8)).resize(size, Image.Resampling.BILINEAR)
     result = thumbnail.copy()
     result.paste(_RED, tuple(corner), opacity)
     return result

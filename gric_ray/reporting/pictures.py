@@ -1,9 +1,9 @@
-"""Thumbnails, read again from wherever the images lie."""
+"""Makes thumbnails of a result's images, from their files or else from the copies that a job saved."""
 
 import base64
 import contextlib
 import io
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,23 +11,24 @@ from PIL import Image
 
 from gric_ray.data.decoding.decode import decode
 from gric_ray.data.decoding.levels import Levels, NoWindowError
+from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.columns import PATH
-from gric_ray.data.sources.kinds import EMBEDDINGS
 from gric_ray.errors import BadImageError, GricRayError
 from gric_ray.io import tables
-from gric_ray.results.folder import Record
-from gric_ray.results.images import Images
+from gric_ray.results.folder import ResultSet
+from gric_ray.results.images import ImageSet
 from gric_ray.settings import Settings
 
 SIDE = 144
+SAVED_PICTURES, _SAVED_SIDE = 200, 256
 
 Painter = Callable[[Image.Image], Image.Image]
 
 
-def paths_of(folder: str, record: Record, ids: Collection[str]) -> dict[str, str | None]:
-    """Each id with the `path` of its row in a folder of scores or findings, where the embeddings came with one."""
+def paths_of(result: ResultSet, ids: Collection[str]) -> dict[str, str | None]:
+    """Return each id with the `path` of its row, which a user's own embeddings may have come with."""
     paths: dict[str, str | None] = dict.fromkeys(ids)
-    for table in tables.read_parts(folder, ["id", PATH]) if record["kind"] == EMBEDDINGS else ():
+    for table in () if result.images.listings else result.tables(["id", PATH]):
         if PATH not in table.column_names:
             break
         table = table.filter(pc.is_in(table["id"], pa.array(paths, pa.string())))
@@ -36,26 +37,64 @@ def paths_of(folder: str, record: Record, ids: Collection[str]) -> dict[str, str
 
 
 def thumbnails(
-    images: Images, paths: Mapping[str, str | None], painters: Mapping[str, Painter] | None = None
+    result: ResultSet, ids: Collection[str], painters: Mapping[str, Painter] | None = None
 ) -> dict[str, str]:
-    """JPEG data URLs by id. An image that has gone is left out."""
-    found: dict[str, str] = {}
+    """Return JPEG data URLs by id, for the report. An image that has no picture is left out."""
+    images, items = result.images, dict[str, Item]()
     with contextlib.suppress(GricRayError, OSError):
-        for item, data in images.read(images.locate(paths).values()):
-            with contextlib.suppress(BadImageError):
-                if isinstance(data, bytes):
-                    jpeg = thumbnail(data, SIDE, images.levels, (painters or {}).get(item.id))
-                    found[item.id] = "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
-    return found
+        items = images.locate(paths_of(result, ids))
+    jpegs = pictures_of(images, {id_: items.get(id_) for id_ in ids}, SIDE, painters)
+    return {id_: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode() for id_, jpeg in jpegs}
+
+
+def pictures_of(
+    images: ImageSet, items: Mapping[str, Item | None], side: int, painters: Mapping[str, Painter] | None = None
+) -> Iterator[tuple[str, bytes]]:
+    """Yield a JPEG of each of these ids that has a picture. Never that of another file which has taken its name."""
+    for id_, data in _contents(images, items):
+        with contextlib.suppress(BadImageError):
+            yield id_, thumbnail(data, side, images.levels, (painters or {}).get(id_))
+
+
+def pictures_to_save(result: ResultSet) -> pa.Table | None:
+    """Return the `id` and a small `jpeg` of a scored set's most outlying images, unless they are saved already."""
+    if tables.parts(result.images.thumbnails):
+        return None
+    worst: list[pa.Table] = []
+    for table in result.tables(["id", "ood_score"]):
+        worst = [pa.concat_tables([*worst, table]).sort_by([("ood_score", "descending")])[:SAVED_PICTURES]]
+    items = result.images.locate(paths_of(result, worst[0]["id"].to_pylist()))
+    jpegs = dict(pictures_of(result.images, items, _SAVED_SIDE))
+    return pa.table({"id": list(jpegs), "jpeg": list(jpegs.values())}) if jpegs else None
 
 
 def thumbnail(data: bytes, side: int, levels: Levels | None, paint: Painter | None = None) -> bytes:
+    """Shrink an image file to a JPEG whose longer side is at most `side`."""
     try:
         image = decode(data, side=side, max_pixels=Settings.max_pixels, levels=levels)
-    except NoWindowError as met:  # it was encoded elsewhere
-        return thumbnail(data, side, Levels().with_window(met.args[1], [met.args[2] or (0, 1)]), paint)
+    except NoWindowError as error:  # it was encoded elsewhere
+        return thumbnail(data, side, Levels().with_window(error.args[1], [error.args[2] or (0, 1)]), paint)
     image.thumbnail((side, side))
     image = paint(image) if paint else image
     jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=70 if side == SIDE else 85, optimize=True, comment=b"")
     return jpeg.getvalue()
+
+
+def _contents(images: ImageSet, items: Mapping[str, Item | None]) -> Iterator[tuple[str, bytes]]:
+    """Yield each image's file, or its saved thumbnail where the file is gone or changed."""
+    waiting = dict(items)
+    # A path that came with embeddings cannot be checked, and a later day may have reused it.
+    for reads_files in (True, False) if images.listings or images.is_current else (False, True):
+        with contextlib.suppress(GricRayError, OSError):
+            read = ((item.id, data) for item, data in images.read(list(filter(None, waiting.values()))))
+            for id_, data in read if reads_files else _saved(images, list(waiting)):
+                if isinstance(data, bytes):
+                    del waiting[id_]
+                    yield id_, data
+
+
+def _saved(images: ImageSet, ids: list[str]) -> Iterator[tuple[str, bytes]]:
+    for table in tables.read_parts(images.thumbnails) if ids else ():
+        some = table.filter(pc.is_in(table["id"], pa.array(ids, pa.string())))
+        yield from zip(some["id"].to_pylist(), some["jpeg"].to_pylist(), strict=True)

@@ -1,13 +1,14 @@
-"""The report's charts, as SVG data URLs."""
+"""Draws the report's charts, as SVG data URLs."""
 
 import base64
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.mask import Mask
+from gric_ray.results.records import DayRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +49,7 @@ def histogram(scores: Array, calibration: Array, threshold: float) -> str:
 
 
 def roc(curves: dict[str, tuple[Array, Array]]) -> str:
-    """`curves` has, by detector, the scores of the ID test set and of the checked set."""
+    """Plot ROC curves. `curves` has, by detector, the scores of the ID test set and of the checked set."""
     axes = _axes("share of the ID test set flagged", "share of this set flagged")
     for name, (inliers, outliers) in curves.items():
         both = np.concatenate([inliers, outliers])
@@ -59,15 +60,14 @@ def roc(curves: dict[str, tuple[Array, Array]]) -> str:
     return _data_url(axes)
 
 
-def trend(days: list[dict[str, Any]]) -> str:
-    """`days` are rows of the history, in order."""
+def trend(days: list[DayRecord]) -> str:
+    """Plot the flagged share and the estimated share of strays of `days`, which are in order of date."""
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
     axes = _axes("", "% of the day's images")
-    dates, abnormal = np.array([day["date"] for day in days], "datetime64[D]"), [bool(day["abnormal"]) for day in days]
-    flagged, strays = (
-        np.array([100 * (d[key] or 0) / d["scored"] for d in days]) for key in ("flagged", "strays_estimate")
-    )
+    dates, abnormal = np.array([day.date for day in days], "datetime64[D]"), [bool(day.abnormal) for day in days]
+    flagged = np.array([100 * day.flagged / day.scored for day in days])
+    strays = np.array([100 * (day.strays_estimate or 0) / day.scored for day in days])
     axes.plot(dates, flagged, color=_TRUSTED, marker=".", linewidth=1, label="flagged")
     axes.plot(dates[abnormal], strays[abnormal], "o", color=_CHECKED, label="strays, on abnormal days")
     axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=1, maxticks=7))

@@ -1,7 +1,7 @@
 """Picks what the report shows of scores. Everything it keeps is bounded, whatever the size of the run."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,11 +16,11 @@ from gric_ray.detection.fitting.calibration import achieved_rate, threshold
 from gric_ray.detection.verdicts.sets import LEVEL
 from gric_ray.errors import GricRayError
 from gric_ray.reporting import heat, pictures, plots, similarity
-from gric_ray.results.finished import embeddings_of, trusted_set
-from gric_ray.results.folder import CALIBRATION, ID, ID_TEST, Output, Record
-from gric_ray.results.history import verdicts_of
-from gric_ray.results.images import Images
+from gric_ray.results.embeddings import embeddings_of, trusted_set
+from gric_ray.results.folder import ResultFolder, ResultSet
+from gric_ray.results.layout import CALIBRATION, ID, ID_TEST, SCORES
 from gric_ray.results.metrics import read_column
+from gric_ray.results.records import Json, ScoredRecord, StrayGroup
 
 DETAILED_SETS = 8
 
@@ -34,11 +34,13 @@ Card = dict[str, Any]
 
 @dataclass
 class Section:
+    """What the report shows of one set in detail."""
+
     name: str
-    record: dict[str, Any]
+    record: ScoredRecord
+    groups: tuple[StrayGroup, ...]
     outlying: list[Card] = field(default_factory=list)
     borderline: list[Card] = field(default_factory=list)
-    groups: list[dict[str, Any]] = field(default_factory=list)
     pictures: dict[str, str] = field(default_factory=dict)
     histogram: str | None = None
     roc: str | None = None
@@ -48,54 +50,40 @@ class Section:
         return self.outlying + self.borderline
 
 
-def gather_scores(
-    output: Output, run: dict[str, Any], detector: Detector, reader: Callable[[EmbeddingFiles], Rows]
-) -> dict[str, Any]:
-    """The template's variables. The sets with the largest flagged share get a section each, and so does `id`.
-
-    Of dated sets only the latest do, so that a report costs the same on any day.
-    """
-    records = {name: record for name, record in run["sets"].items() if "scored" in record}
-    calibration = detector.calibration[detector.verdict]
-    cut = threshold(calibration, detector.false_alarm_rate)
-    checked = [name for name in records if name not in (ID, CALIBRATION)]
-    checked.sort(key=lambda name: (name == ID_TEST, -records[name]["flagged"] / records[name]["scored"]))
-    dated = sorted((name for name in checked if records[name].get("date")), key=lambda n: records[n]["date"])[::-1]
-    latest = [name for name in dated if name in run["latest"]] or dated[:1]
-    undated = [name for name in checked if not records[name].get("date")]
-    checked = [*dict.fromkeys([*latest, *dated[:_DAYS]]), *undated]
-    detailed = (*[*latest, *undated][:DETAILED_SETS], *records.keys() & {ID})
-    sections = [Section(name, records[name], groups=records[name].get("groups", [])) for name in detailed]
+def gather_scores(folder: ResultFolder, detector: Detector, reader: Callable[[EmbeddingFiles], Rows]) -> dict[str, Any]:
+    """Return the variables of the scores' template."""
+    manifest, calibration = folder.manifest, detector.calibration[detector.verdict]
+    records, cut = manifest.scored, threshold(calibration, detector.false_alarm_rate)
+    checked, detailed = _choose_sets(records, manifest.run.latest)
+    sections = [Section(name, records[name], records[name].groups or ()) for name in detailed]
 
     missing, queries = [], []
     for section in sections:
-        _choose_images(output, section, cut)
+        result = folder.results[SCORES][section.name]
+        _choose_images(result, section, cut)
         try:
             ids = frozenset(card["id"] for card in section.cards)
-            rows = reader(replace(embeddings_of(output, section.name, section.record), only_ids=ids))
-            found = similarity.fetch(rows, ids)
+            queries.append(
+                (section, similarity.fetch(reader(replace(embeddings_of(folder, result), only_ids=ids)), ids))
+            )
         except GricRayError as error:
             missing.append(f"The set {section.name} has no neighbours: {error}.")
-        else:
-            queries.append((section, found))
-        shown = [card["id"] for card in section.cards] + [i for g in section.groups for i in g["examples"]]
-        paints = heat.painters(output, detector, section.name, shown)
-        section.pictures = _pictures(output, section.name, section.record, shown, paints)
+        shown = [card["id"] for card in section.cards] + [id_ for group in section.groups for id_ in group.examples]
+        section.pictures = pictures.thumbnails(result, shown, heat.painters(result, folder.layout, detector, shown))
         if section.name != ID:
-            scores = _sample(output, run, section.name, f"score_{detector.verdict}")
-            section.histogram = plots.histogram(scores, calibration, cut)
-            section.roc = _roc(output, run, section.name)
+            scores = _sample(folder, section.name, f"score_{detector.verdict}")
+            section.histogram, section.roc = plots.histogram(scores, calibration, cut), _roc(folder, section.name)
     try:
-        trusted_pictures = _add_neighbours(output, run, queries, reader)
+        trusted_pictures = _add_neighbours(folder, queries, reader)
     except GricRayError as error:
         missing.append(f"Nearest trusted images are not shown: {error}.")
         trusted_pictures = {}
 
-    metrics: dict[str, dict[str, Any]] = {}
-    for row in run["metrics"]:
+    metrics: dict[str, dict[str, Json]] = {}
+    for row in manifest.run.metrics or ():
         if row["set"] in checked:
             metrics.setdefault(row["detector"], {})[row["set"]] = row
-    days = [day for day in verdicts_of(output, run) if day["date"]] if dated else []
+    days = [day for day in manifest.daily_verdicts if day.date] if any(r.date for r in records.values()) else []
     return {
         "overview": {name: records[name] for name in (*checked, *(n for n in (CALIBRATION, ID) if n in records))},
         "sections": sections,
@@ -105,20 +93,35 @@ def gather_scores(
         "trusted_pictures": trusted_pictures,
         "metrics": metrics,
         "trend": plots.trend(days) if len(days) > 1 else None,
-        "new_kinds": [day for day in days if day["new_kinds"]][::-1][:_DAYS],
-        "notes": [*run["notes"], *missing],
+        "new_kinds": [day for day in days if day.new_kinds][::-1][:_DAYS],
+        "notes": [*manifest.run.notes, *missing],
         "spectrum": plots.spectrum(detector.mask),
     }
 
 
-def _choose_images(output: Output, section: Section, cut: float) -> None:
+def _choose_sets(records: Mapping[str, ScoredRecord], latest_job: Collection[str]) -> tuple[list[str], list[str]]:
+    """Return the checked sets for the overview, and the sets that get a section: the most flagged ones, and `id`.
+
+    Of dated sets only the latest get one, so that a report costs the same on any day.
+    """
+    checked = [name for name in records if name not in (ID, CALIBRATION)]
+    checked.sort(key=lambda name: (name == ID_TEST, -records[name].flagged / records[name].scored))
+    dated = sorted((name for name in checked if records[name].date), key=lambda name: str(records[name].date))[::-1]
+    latest = [name for name in dated if name in latest_job] or dated[:1]
+    undated = [name for name in checked if not records[name].date]
+    detailed = [*[*latest, *undated][:DETAILED_SETS], *records.keys() & {ID}]
+    return [*dict.fromkeys([*latest, *dated[:_DAYS]]), *undated], detailed
+
+
+def _choose_images(result: ResultSet, section: Section, cut: float) -> None:
+    """Give a section its most outlying images, and those nearest to the threshold."""
     best: dict[str, pa.Table] = {}
 
     def keep_least(purpose: str, table: pa.Table, key: Any, count: int) -> None:
         rows = pa.concat_tables([table.append_column("key", key), *([best[purpose]] if purpose in best else [])])
         best[purpose] = rows.sort_by([("key", "ascending"), ("id", "ascending")])[:count].combine_chunks()
 
-    for table in output.scores(section.name, _COLUMNS):
+    for table in result.tables(_COLUMNS):
         keep_least("outlying", table, pc.negate(table["ood_score"]), _OUTLYING)
         for name, flags, sign in (("last flagged", table["is_ood"], 1), ("first kept", pc.invert(table["is_ood"]), -1)):
             some = table.filter(flags)
@@ -129,44 +132,35 @@ def _choose_images(output: Output, section: Section, cut: float) -> None:
 
 
 def _add_neighbours(
-    output: Output, run: dict[str, Any], queries: list[tuple[Section, Batch]], reader: Callable[[EmbeddingFiles], Rows]
+    folder: ResultFolder, queries: list[tuple[Section, Batch]], reader: Callable[[EmbeddingFiles], Rows]
 ) -> dict[str, str]:
-    """Gives each card its nearest trusted image, and returns the pictures of those."""
-    output, record = trusted_set(output, run)
+    """Give each card its nearest trusted image, and return the pictures of those."""
+    holder, trusted = trusted_set(folder)
     if not queries:
         return {}
     asked = Batch.concatenate([batch for _, batch in queries])
     own_ids = np.concatenate([b.ids if s.name == ID else np.full(len(b), None) for s, b in queries])
-    answers = similarity.nearest(reader(embeddings_of(output, ID, record)), asked.features, own_ids)
+    answers = similarity.nearest(reader(embeddings_of(holder, trusted)), asked.features, own_ids)
     neighbours = dict(zip(((s.name, id_) for s, batch in queries for id_ in batch.ids), answers, strict=True))
     for section, _ in queries:
         for card in section.cards:
             card["nearest"] = neighbours.get((section.name, card["id"]))
-    return _pictures(output, ID, record, set(filter(None, answers)), {})
+    return pictures.thumbnails(trusted, set(filter(None, answers)))
 
 
 def _classes(detector: Detector) -> list[tuple[str, int, int]]:
-    """Label, images and false alarms of the classes with the most false alarms beyond their share."""
+    """Return the label, images and false alarms of the classes with the most false alarms beyond their share."""
     rows = [(label, *counts) for label, counts in detector.false_alarms_by_class().items()]
     return sorted(rows, key=lambda row: detector.false_alarm_rate * row[1] - row[2])[:_CLASSES]
 
 
-def _sample(output: Output, run: dict[str, Any], name: str, column: str) -> Array:
-    """Evenly spaced scores from every file, enough for a chart."""
-    step = math.ceil(run["sets"][name]["scored"] / _PLOTTED_SCORES)
-    return np.concatenate([scores[::step].copy() for scores in read_column(output, name, column)])
+def _sample(folder: ResultFolder, name: str, column: str) -> Array:
+    """Take evenly spaced scores from every file, enough for a chart."""
+    step = math.ceil(folder.manifest.scored[name].scored / _PLOTTED_SCORES)
+    return np.concatenate([scores[::step].copy() for scores in read_column(folder.layout, name, column)])
 
 
-def _roc(output: Output, run: dict[str, Any], name: str) -> str | None:
-    detectors = [row["detector"] for row in run["metrics"] if row["set"] == name][:_CURVES]
-    curves = {
-        d: (_sample(output, run, ID_TEST, f"score_{d}"), _sample(output, run, name, f"score_{d}")) for d in detectors
-    }
+def _roc(folder: ResultFolder, name: str) -> str | None:
+    detectors = [row["detector"] for row in folder.manifest.run.metrics or () if row["set"] == name][:_CURVES]
+    curves = {d: (_sample(folder, ID_TEST, f"score_{d}"), _sample(folder, name, f"score_{d}")) for d in detectors}
     return plots.roc(curves) if curves else None
-
-
-def _pictures(
-    output: Output, name: str, record: Record, ids: Collection[str], painters: dict[str, pictures.Painter]
-) -> dict[str, str]:
-    paths = pictures.paths_of(output.folder("scores", name), record, ids)
-    return pictures.thumbnails(Images.of(output, name, record), paths, painters)

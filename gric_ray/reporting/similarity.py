@@ -1,4 +1,4 @@
-"""What the report learns from embeddings: the nearest trusted image, and groups of flagged images."""
+"""Finds each image's nearest trusted image, and clusters flagged images into groups that words describe."""
 
 import itertools
 import operator
@@ -11,14 +11,16 @@ import numpy as np
 from gric_ray.data.rows import Array, Batch, Rows, l2_normalise
 from gric_ray.detection.detector import Lexicon
 
-MOST_GROUPS = 6
-_IMAGES_A_GROUP = 10
-_WORDS_A_NAME = 3
-_LEAST_APART = 0.45
+MAX_GROUPS = 6
+_IMAGES_PER_GROUP = 10
+_WORDS_PER_NAME = 3
+_MIN_SEPARATION = 0.45
 
 
 @dataclass(frozen=True)
 class Group:
+    """Similar flagged images. `words` are those of the lexicon that are nearest to their centre."""
+
     words: tuple[str, ...]
     share: float
     ids: list[str]  # most typical first
@@ -26,7 +28,7 @@ class Group:
 
 
 def fetch(rows: Rows, ids: Collection[str]) -> Batch:
-    """The rows with these ids, in id order."""
+    """Return the rows with these ids, in id order."""
     wanted = frozenset(ids)
 
     def chosen(batch: Batch) -> list[Batch]:
@@ -37,7 +39,7 @@ def fetch(rows: Rows, ids: Collection[str]) -> Batch:
 
 
 def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
-    """For each query the id of the trusted image with the largest cosine, other than `own_ids`; or None."""
+    """Return the id of each query's nearest trusted image by cosine, other than its own in `own_ids`; or None."""
     directions = l2_normalise(queries).astype(np.float32)
 
     def best(batch: Batch) -> tuple[Array, Array]:
@@ -53,31 +55,31 @@ def nearest(trusted: Rows, queries: Array, own_ids: Array) -> Array:
     return trusted.reduce(best, better)[1]
 
 
-def _apart(a: Array, b: Array) -> float:
-    """The squared distance between two clusters' centres, over that of their members to their own."""
+def _separation(a: Array, b: Array) -> float:
+    """Return the squared distance between two clusters' centres, over that of their members to their own."""
     within = (len(a) * a.var(axis=0).sum() + len(b) * b.var(axis=0).sum()) / (len(a) + len(b))
     return float(((a.mean(axis=0) - b.mean(axis=0)) ** 2).sum() / max(within, 1e-12))
 
 
 def groups(flagged: Batch, lexicon: Lexicon | None) -> list[Group]:
-    """k-means clusters, largest first. Those that lie close, or have the same nearest words, are one group."""
+    """Cluster images with k-means, largest first. Clusters that are close, or share their nearest words, are merged."""
     from sklearn.cluster import KMeans  # slow to import, and workers import this module
 
     directions = l2_normalise(flagged.features)
     with warnings.catch_warnings(action="ignore"):  # fewer distinct images than clusters is fine
-        count = int(np.clip(len(flagged) // _IMAGES_A_GROUP, 1, MOST_GROUPS))
+        count = int(np.clip(len(flagged) // _IMAGES_PER_GROUP, 1, MAX_GROUPS))
         clusters = KMeans(count, n_init=3, random_state=0).fit_predict(directions)
 
     for first, second in itertools.combinations(np.unique(clusters), 2):
         a, b = directions[clusters == first], directions[clusters == second]
-        if len(a) and len(b) and _apart(a, b) < _LEAST_APART:
+        if len(a) and len(b) and _separation(a, b) < _MIN_SEPARATION:
             clusters[clusters == second] = first
 
     def words(members: Array) -> tuple[str, ...]:
         if lexicon is None:
             return ()
-        order = np.argsort(-(lexicon.embeddings @ directions[members].mean(axis=0)))[: 4 * _WORDS_A_NAME]
-        return tuple(dict.fromkeys(lexicon.words[row] for row in order))[:_WORDS_A_NAME]
+        order = np.argsort(-(lexicon.embeddings @ directions[members].mean(axis=0)))[: 4 * _WORDS_PER_NAME]
+        return tuple(dict.fromkeys(lexicon.words[row] for row in order))[:_WORDS_PER_NAME]
 
     joined: dict[tuple[str, ...], list[int]] = {}
     for cluster in np.unique(clusters):

@@ -1,1 +1,4 @@
-"""The result folder: what it holds, who may write to it, and how it changes without losing anything."""
+"""The result folder: what it holds, how it is read, and how it changes without losing anything.
+
+`folder.ResultFolder` reads it, `writer.FolderWriter` makes every change to it, and `records` are what it remembers.
+"""

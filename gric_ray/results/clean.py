@@ -1,4 +1,4 @@
-"""The one place where results are deleted for good."""
+"""`gric-ray clean`, the one command that deletes results for good."""
 
 import contextlib
 import os
@@ -11,44 +11,49 @@ from gric_ray.detection.detector import Detector
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.io.serialisation import ARRAYS_FILE
-from gric_ray.results.folder import HISTORY, PIXEL_SCORES, SET_ASIDE, Output, pixel_score_folders
-from gric_ray.results.lease import leased
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.layout import HISTORY, PIXEL_SCORES, SET_ASIDE, VERSIONS, pixel_score_folders
+from gric_ray.results.writer import FolderWriter
 
 _OWN_NAMES = (MARKER, "run.json", "detector.json", "report.html")
 
 
 def clean(folder: str | os.PathLike[str], *, dry_run: bool = False) -> list[dict[str, Any]]:
-    """Deletes history/, the embeddings that were set aside, and the pixel scores of replaced detectors.
+    """Delete history/, and the listings, embeddings and pixel scores that no current result needs.
 
-    Returns the `folder`, `files` and `bytes` of each. Files that gric-ray did not write stay.
+    Returns the `folder`, `files` and `bytes` of each part. Decisions stay, and so do files that gric-ray did not write.
     """
-    output = Output.at(folder)
-    if not output.state():
-        raise InputError(f"{output.root} is not a result folder: it has no {MARKER}")
+    root = files.normalise_path(folder)
+    if not (opened := ResultFolder.if_present(root)):
+        raise InputError(f"{root} is not a result folder: it has no {MARKER}")
     rows = []
-    with contextlib.nullcontext() if dry_run else leased(output.root):
-        for inside in _disposable(output):
-            root = f"{output.root}/{inside}"
+    with contextlib.nullcontext() if dry_run else FolderWriter.open(root) as writer:
+        for subfolder in _disposable(writer.folder if writer else opened):
             # run.json first, so that an entry which is half gone does not pass for a result.
-            own = sorted(_own_files(root), key=lambda file: not file[0].endswith("/run.json"))
+            own = dict(sorted(_own_files(f"{root}/{subfolder}"), key=lambda file: not file[0].endswith("/run.json")))
             if own:
-                rows.append({"folder": inside, "files": len(own), "bytes": sum(size for _, size in own)})
-            if not dry_run:
-                list(files.map_requests(root, files.remove, (url for url, _ in own)))
-                _remove_empty_folders(root)
+                rows.append({"folder": subfolder, "files": len(own), "bytes": sum(own.values())})
+            if writer:
+                writer.delete(subfolder, own)
     return rows
 
 
-def _disposable(output: Output) -> Iterator[str]:
-    has_detector = "detector.json" in files.sizes(output.detector)
-    in_use = pixel_score_folders(Detector.load(output.detector)).values() if has_detector else ()
-    for kind in (HISTORY, SET_ASIDE, PIXEL_SCORES):
-        entries = (f"{kind}/{name}" for name in sorted(files.sizes(f"{output.root}/{kind}")))
+def _disposable(folder: ResultFolder) -> Iterator[str]:
+    in_use = {f"{VERSIONS}/{record.images.version}" for record in folder.manifest.sets.values()}
+    for result in folder.result_sets:
+        of = result.images.of
+        in_use.add(f"{VERSIONS}/{of.version}")
+        if not (result.images.is_current or of.folder):
+            in_use.add(f"{SET_ASIDE}/set={of.set}")
+    if "detector.json" in files.sizes(folder.layout.detector):
+        in_use.update(pixel_score_folders(Detector.load(folder.layout.detector)).values())
+    for part in (HISTORY, SET_ASIDE, VERSIONS, PIXEL_SCORES):
+        entries = (f"{part}/{name}" for name in sorted(files.sizes(f"{folder.root}/{part}")))
         yield from (entry for entry in entries if entry not in in_use)
 
 
 def _own_files(root: str) -> Iterator[tuple[str, int]]:
-    """Links are not followed: what they lead to is not this folder's."""
+    """Yield the URL and size of each file that gric-ray wrote under `root`. Links are not followed."""
     if not files.is_local(root):
         found = [(file.url, file.size) for file in every_file(root) if file.url != root]
     else:
@@ -58,10 +63,3 @@ def _own_files(root: str) -> Iterator[tuple[str, int]]:
         name = url.rpartition("/")[2]
         if name in _OWN_NAMES or any(own.fullmatch(name) for own in (tables.PART, ARRAYS_FILE, files.TEMPORARY)):
             yield url, size
-
-
-def _remove_empty_folders(root: str) -> None:
-    if files.is_local(root) and not os.path.islink(root):
-        for folder in (*(top for top, _, _ in os.walk(root, topdown=False)), os.path.dirname(root)):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)

@@ -1,13 +1,14 @@
-"""The verdict on each checked set of a folder, day by day."""
+"""`gric-ray history`: the verdict on each checked set of a folder, day by day."""
 
 import os
+from dataclasses import asdict
 
 import pyarrow as pa
 
 from gric_ray.errors import InputError
 from gric_ray.io.row_writer import write_list
-from gric_ray.results.folder import Output
-from gric_ray.results.history import verdicts_of
+from gric_ray.results.destinations import require_harmless
+from gric_ray.results.folder import ResultFolder
 
 _TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _SCHEMA = pa.schema(
@@ -18,11 +19,12 @@ _SCHEMA = pa.schema(
 
 
 def history(folder: str | os.PathLike[str], *, to: str | os.PathLike[str] | None = None) -> pa.Table:
-    """One row a set, in order of date. `to` also writes them, as .csv or .parquet."""
+    """Return the verdict on each checked set, in order of date. `to` also writes them, as .csv or .parquet."""
     if to is not None and not os.fspath(to).lower().endswith((".csv", ".parquet")):
         raise InputError(f"the history is written as .csv or .parquet, not as {os.fspath(to)}")
-    output = Output.at(folder)
-    table = pa.Table.from_pylist(verdicts_of(output, output.run()), _SCHEMA)
+    opened = ResultFolder.finished(folder)
+    table = pa.Table.from_pylist([asdict(day) for day in opened.manifest.daily_verdicts], _SCHEMA)
     if to is not None:
+        require_harmless(to, opened)
         write_list([table], to)
     return table

@@ -1,4 +1,4 @@
-"""Error rows: the images of a set that have no score, and why."""
+"""Writes and reads error rows, which say which images of a set have no score, and why."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ ERRORS = pa.schema({"id": pa.string(), "reason": pa.string(), FINGERPRINT: pa.in
 
 
 def write_failures(folder: str, failures: Sequence[Failure], part: int) -> None:
-    """Error rows that every run finds anew."""
+    """Write errors that were met while reading embeddings. They have no fingerprint, as each job finds them again."""
     if failures:
         ids, reasons = zip(*failures, strict=True)
         table = pa.table([ids, reasons, pa.nulls(len(ids), pa.int64())], schema=ERRORS)
@@ -24,7 +24,7 @@ def read_failures(folder: str) -> pa.Table:
 
 
 def examples_of(folder: str) -> dict[str, list[dict[str, str]]]:
-    """A few rows of each cause."""
+    """Return a few error rows for each cause."""
     examples: dict[str, list[dict[str, str]]] = {}
     for table in tables.read_parts(folder):
         for row in table.to_pylist():
@@ -34,5 +34,5 @@ def examples_of(folder: str) -> dict[str, list[dict[str, str]]]:
 
 
 def cause(reason: str) -> str:
-    """A reason is `cause: detail`."""
+    """Return the first part of a reason, which has the form `cause: detail`."""
     return reason.partition(": ")[0]

@@ -27,6 +27,8 @@ def stored_equivalent(detector: Detector, folder: str) -> Detector | None:
         stored = dataclasses.replace(Detector.load(folder), false_alarm_rate=detector.false_alarm_rate)
     except InputError:
         return None
+    if detector.encoder and stored.encoder and stored.encoder.decoding is None:  # gric-ray 0.1 did not record it
+        detector = dataclasses.replace(detector, encoder=dataclasses.replace(detector.encoder, decoding=None))
     return stored if _nearly_equal(stored, detector) else None
 
 

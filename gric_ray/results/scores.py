@@ -1,4 +1,4 @@
-"""A set's files of scores."""
+"""Writes a set's files of scores, and derives their flags from the stored p-values."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,30 +8,25 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.calibration import p_values
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
 from gric_ray.io import tables
-from gric_ray.results.folder import Output
 
 GROUP = "stray_group"
-
-
-def scores_url(output: Output, name: str, partition: int) -> str:
-    return tables.part_url(output.folder("scores", name), [partition])
 
 
 def write_scores(url: str, table: pa.Table) -> None:
     tables.write_table(url, table.replace_schema_metadata({FORMAT_KEY: str(FORMAT)}))
 
 
-def tally_scores(verdict: str, calibration: Array, url: str) -> tuple[PValueCounts, PValueCounts]:
-    """Of the stored p-values, and of those that the images have each on their own, which --adapt leaves as they are."""
-    p, raw = (column.to_numpy() for column in tables.read_table(url, ["p_value", f"score_{verdict}"]).columns)
+def count_p_values(method: str, calibration: Array, url: str) -> tuple[PValueCounts, PValueCounts]:
+    """Count one file's stored p-values, and those that its images would have without --adapt."""
+    p, raw = (column.to_numpy() for column in tables.read_table(url, ["p_value", f"score_{method}"]).columns)
     return PValueCounts.of(p), PValueCounts.of(p_values(raw, calibration))
 
 
-def flag_again(rule: Rule, tally: PValueCounts | None, url: str) -> int:
-    """Derives `is_ood` from the stored p-values, and with a `tally` also `q_value`. Returns how many are flagged."""
+def derive_flags(rule: Rule, counts: PValueCounts | None, url: str) -> int:
+    """Set `is_ood` in one file, and with the whole set's `counts` also `q_value`. Returns how many are flagged."""
     table = tables.read_table(url)
-    if tally:
-        derived = rule.applied(table, tally)
+    if counts:
+        derived = rule.applied(table, counts)
     else:
         flags = pc.less_equal(table["p_value"], rule.false_alarm_rate)
         derived = table.set_column(table.schema.get_field_index("is_ood"), "is_ood", flags)

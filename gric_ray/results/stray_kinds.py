@@ -1,32 +1,26 @@
-"""The centres of each dated set's groups of flagged images, by which a later day knows a kind that is new."""
+"""Remembers the centre of each day's groups of flagged images, to tell when a later day has a new kind of stray."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.data.rows import Array, l2_normalise
-from gric_ray.io import files, tables
-from gric_ray.results.folder import Output
+from gric_ray.io import tables
+from gric_ray.results.writer import FolderWriter
 
-SAME_KIND = 0.6  # cosine, about the trusted mean
+SAME_KIND = 0.6  # the least cosine between two centres, measured from the trusted mean
 
 _SCHEMA = pa.schema({"set": pa.string(), "date": pa.string(), "centre": pa.binary()})  # float16
 
 
-def remember_kinds(output: Output, name: str, date: str, centres: Array, mean: Array) -> Array:
-    """Returns which of them no earlier day had. On the first day, none is new."""
-    url = tables.part_url(f"{output.root}/kinds", [])
-    known = (
-        tables.read_table(url)
-        if files.sizes(f"{output.root}/kinds").get(url.rpartition("/")[2])
-        else _SCHEMA.empty_table()
-    )
+def remember_kinds(writer: FolderWriter, name: str, date: str, centres: Array, mean: Array) -> Array:
+    """Store one day's centres, and return which of them no earlier day had. On the first day, none is new."""
+    known = pa.concat_tables([_SCHEMA.empty_table(), *tables.read_parts(writer.layout.stray_kinds)])
     known = known.filter(pc.or_(pc.not_equal(known["set"], name), pc.not_equal(known["date"], date)))
     # A day with no flags leaves a row too, so that it counts as an earlier day.
-    rows = [{"set": name, "date": date, "centre": c.astype("<f2").tobytes()} for c in centres] or [
-        {"set": name, "date": date}
-    ]
-    tables.write_table(url, pa.concat_tables([known, pa.Table.from_pylist(rows, _SCHEMA)]))
+    stored = [centre.astype("<f2").tobytes() for centre in centres] or [None]
+    rows = pa.Table.from_pylist([{"set": name, "date": date, "centre": centre} for centre in stored], _SCHEMA)
+    writer.write_stray_kinds(pa.concat_tables([known, rows]))
     earlier = known["centre"].filter(pc.less(known["date"], date)).to_pylist()
     seen = np.frombuffer(b"".join(c for c in earlier if c and len(c) == 2 * len(mean)), "<f2").reshape(-1, len(mean))
     cosines = l2_normalise(centres.reshape(-1, len(mean)) - mean) @ l2_normalise(seen - mean).T

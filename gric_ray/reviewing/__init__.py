@@ -1,4 +1,4 @@
-"""`gric-ray review`: a page on loopback in which to go through a result, and decide."""
+"""`gric-ray review`: serves a page on 127.0.0.1 in which a person goes through a result and decides on its images."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from waitress import wasyncore
 from waitress.server import create_server
 
 from gric_ray.errors import InputError
-from gric_ray.results.folder import Output
+from gric_ray.io import files
 from gric_ray.reviewing.routes import application
 from gric_ray.reviewing.session import ReviewSession
 
@@ -21,7 +21,7 @@ class Review:
     def __init__(self, folder: str | os.PathLike[str], port: int) -> None:
         if not 0 <= port < 2**16:
             raise InputError(f"--port must be from 0 to 65535, not {port}")
-        self._session, token = ReviewSession(Output.at(folder)), secrets.token_urlsafe(24)
+        self._session, token = ReviewSession(files.normalise_path(folder)), secrets.token_urlsafe(24)
         self._sockets: dict[int, Any] = {}
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a screen of thumbnails always queues
         try:
@@ -37,6 +37,7 @@ class Review:
         self._thread.start()
 
     def wait(self) -> None:
+        """Block until the server is closed."""
         self._thread.join()
 
     def close(self) -> None:
@@ -53,5 +54,5 @@ class Review:
 
 
 def review(folder: str | os.PathLike[str], *, port: int = 0) -> Review:
-    """Starts serving a finished result, in the background."""
+    """Start serving a finished result, in the background."""
     return Review(folder, port)

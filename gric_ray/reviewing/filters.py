@@ -1,4 +1,4 @@
-"""What the page asks to see, and the SQL for it. A user's text is only ever a parameter."""
+"""Turns the page's filters into SQL. A user's text is only ever passed as a parameter."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Self
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
 from gric_ray.errors import InputError
-from gric_ray.results.folder import AUDIT, SCORES
+from gric_ray.results.layout import AUDIT, SCORES
 
 _CONDITIONS = {
     SCORES: {"": "true", "flagged": "is_ood", "clean": "NOT is_ood"},
@@ -24,7 +24,7 @@ def quoted(column: str) -> str:
 
 @dataclass(frozen=True)
 class Filter:
-    """An empty field asks for everything. `columns` are users' own, with the value that each must have."""
+    """Which images to show. An empty field allows any. `columns` are the user's own, with the value each must have."""
 
     part: str
     set: str = ""
@@ -34,7 +34,7 @@ class Filter:
     decision: str = ""
     name: str = ""
     columns: Mapping[str, str] = field(default_factory=dict)
-    either_side: bool = False  # the kind then only says which score counts
+    ignores_flag: bool = False  # the kind then only says which score counts
 
     @classmethod
     def of(cls, asked: Mapping[str, str]) -> Self:
@@ -42,7 +42,7 @@ class Filter:
         fields = {key: asked.get(key, "") for key in ("part", "set", "kind", "label", "group", "decision", "name")}
         if fields["kind"] not in _CONDITIONS.get(fields["part"], {}):
             raise InputError(f"There are no findings of the kind {fields['kind']!r} in {fields['part']!r}.")
-        return cls(**fields, columns=columns, either_side="least" in asked)
+        return cls(**fields, columns=columns, ignores_flag="least" in asked)
 
     @property
     def flag(self) -> str:
@@ -59,7 +59,7 @@ class Filter:
         return self.score == "duplicate_score"
 
     def order(self) -> tuple[str, str]:
-        """A number to sort by, largest first, and text that breaks ties. Copies stand together, the best first."""
+        """Return SQL for a number to sort by, descending, and for a text that breaks ties. Copies stay together."""
         key = "set_name || '/' || id"
         if self.by_group:
             return "0", f"duplicate_group || is_duplicate::INT || {key}"
@@ -67,7 +67,7 @@ class Filter:
         return f"coalesce({self.score}, 0){flagged_first}", key
 
     def where(self, own_columns: list[str]) -> tuple[str, list[Any]]:
-        """On the view of a part, with the table `decided` at hand."""
+        """Return the SQL condition and its parameters. It refers to the tables `images` and `decided`."""
         if unknown := self.columns.keys() - own_columns:
             raise InputError(f"There is no column {min(unknown)!r}.")
         of_image = "EXISTS (FROM decided d WHERE d.set = set_name AND d.id = images.id"
@@ -80,7 +80,7 @@ class Filter:
             *((f"{quoted(column)}::VARCHAR = ?", value) for column, value in self.columns.items()),
         ]
         conditions = [
-            f"{self.score} IS NOT NULL" if self.either_side else _CONDITIONS[self.part][self.kind],
+            f"{self.score} IS NOT NULL" if self.ignores_flag else _CONDITIONS[self.part][self.kind],
             *[f"NOT {of_image})"] * (self.decision == "none"),
         ]
         return " AND ".join(conditions + [sql for sql, value in asked if value]), [value for _, value in asked if value]

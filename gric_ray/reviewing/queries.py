@@ -1,4 +1,4 @@
-"""Queries over a result's Parquet files, through DuckDB. Nothing is loaded ahead, and each page is a top-N scan."""
+"""Queries a result's Parquet files with DuckDB. Nothing is loaded ahead, and each page is a top-N scan."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
-from gric_ray.results.folder import AUDIT, SCORES, TRUSTED, Output, Record, scored
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.layout import AUDIT, SCORES, TRUSTED
 from gric_ray.reviewing.filters import Filter, quoted
 
 PAGE_ROWS = 60
-_CHOICES, _STOPS, _A_SIDE = 1000, 200, 8
+_CHOICES, _STOPS, _IMAGES_PER_SIDE = 1000, 200, 8
 _SHOWN = {
     SCORES: "is_ood AS flagged, predicted_label AS suggested_label, p_value",
     AUDIT: "NOT is_clean AS flagged, suggested_label, reason, duplicate_group, is_duplicate",
@@ -26,39 +27,38 @@ Row = dict[str, Any]
 
 
 class ResultQueries:
-    """DuckDB takes brackets and stars in a path for a pattern, so it sees the files under plain names in `folder`."""
+    """The queries that the page needs. Each takes a filter, and the table of images that have a decision.
 
-    def __init__(self, output: Output, run: Record, folder: str) -> None:
-        self.parts = {part: sets for part, sets in ((SCORES, scored(run["sets"])), (AUDIT, run.get("audits"))) if sets}
+    DuckDB takes brackets and stars in a path for a pattern, so it reads links with plain names in the folder `scratch`.
+    """
+
+    def __init__(self, folder: ResultFolder, scratch: str) -> None:
+        self.parts = folder.manifest.results
         self._linked: dict[tuple[str, str], list[str]] = {}
         settings: dict[str, Any] = {
             "memory_limit": "200MB",
             "threads": min(os.cpu_count() or 1, 4),
-            "temp_directory": f"{folder}/spill",
+            "temp_directory": f"{scratch}/spill",
         }
         self._database = duckdb.connect(config=settings | {"autoinstall_known_extensions": False})
         for number, (part, name) in enumerate((part, name) for part, sets in self.parts.items() for name in sets):
-            urls = tables.parts(output.folder(part, name))
-            self._linked[part, name] = [f"{folder}/{number}-{at}.parquet" for at in range(len(urls))]
-            list(
-                files.map_requests(
-                    output.root, lambda pair: _link(*pair), zip(urls, self._linked[part, name], strict=True)
-                )
-            )
+            urls = tables.parts(folder.layout.of_set(part, name))
+            self._linked[part, name] = [f"{scratch}/{number}-{at}.parquet" for at in range(len(urls))]
+            pairs = zip(urls, self._linked[part, name], strict=True)
+            list(files.map_requests(folder.root, lambda pair: _link(*pair), pairs))
 
     def sets_of(self, part: str, name: str = "") -> list[str]:
-        """With no name, those that a person would mean: of scores, all but the trusted sets."""
+        """Return the set `name`; or without one, all audited sets or all scored sets but the trusted ones."""
         sets = self.parts.get(part, {})
         if not sets or (name and name not in sets):
             raise InputError(f"This folder has no set {name!r} in {part!r}.")
         return [name] if name else [name for name in sets if part == AUDIT or name not in TRUSTED] or list(sets)
 
     def own_columns(self, part: str, name: str = "") -> list[str]:
-        return list(
-            dict.fromkeys(c for one in self.sets_of(part, name) for c in self.parts[part][one].get("columns", ()))
-        )
+        return list(dict.fromkeys(c for one in self.sets_of(part, name) for c in self.parts[part][one].columns))
 
     def page(self, asked: Filter, decided: pa.Table, after: tuple[float, str] | None) -> list[Row]:
+        """Return the next rows `after` a rank and tie-breaker."""
         rank, tie = asked.order()
         past = "WHERE rank < ? OR (rank = ? AND tie > ?)" if after else ""
         sql = f"FROM (SELECT {self._shown(asked)}, ({rank})::DOUBLE AS rank, {tie} AS tie FROM chosen) {past}"
@@ -66,13 +66,13 @@ class ResultQueries:
         return self._query(asked, decided, f"{sql} ORDER BY rank DESC, tie LIMIT {PAGE_ROWS}", values)
 
     def among(self, asked: Filter, decided: pa.Table, keys: Sequence[tuple[str, str]]) -> list[Row]:
-        """Those of these (set, id) that the filter lets through, in the order given."""
+        """Return the rows of those (set, id) pairs that the filter lets through, in the order given."""
         sql = f"SELECT {self._shown(asked)} FROM chosen WHERE id IN (SELECT unnest(?::VARCHAR[]))"
         found = {(row["set"], row["id"]): row for row in self._query(asked, decided, sql, [[id_ for _, id_ in keys]])}
         return [found[key] for key in keys if key in found]
 
-    def keys(self, asked: Filter, decided: pa.Table, most: int, least_score: float | None) -> list[Row]:
-        sql = f"SELECT set_name AS set, id FROM chosen WHERE ?::DOUBLE IS NULL OR {asked.score} >= ? LIMIT {most}"
+    def keys(self, asked: Filter, decided: pa.Table, limit: int, least_score: float | None) -> list[Row]:
+        sql = f"SELECT set_name AS set, id FROM chosen WHERE ?::DOUBLE IS NULL OR {asked.score} >= ? LIMIT {limit}"
         return self._query(asked, decided, sql, [least_score] * 2)
 
     def counts(self, asked: Filter, decided: pa.Table) -> Row:
@@ -80,20 +80,20 @@ class ResultQueries:
         return self._query(asked, decided, sql)[0]
 
     def progress(self, asked: Filter, decided: pa.Table) -> list[Row]:
-        """The decided images, oldest first, with whether each was flagged."""
+        """Return the decided images, oldest first, with whether each was flagged."""
         joined = f"(SELECT set_name, id, {asked.flag} AS flagged, {asked.score} AS score FROM chosen) c JOIN decided d"
         sql = f"SELECT decision, flagged FROM {joined} ON d.set = c.set_name AND d.id = c.id"
         return self._query(asked, decided, f"{sql} ORDER BY d.place") if len(decided) else []
 
     def choices(self, asked: Filter, decided: pa.Table, column: str) -> list[str]:
-        """A column's commonest values, in order."""
+        """Return a column's commonest values, sorted."""
         sql = f"SELECT {quoted(column)}::VARCHAR AS value FROM chosen WHERE {quoted(column)} IS NOT NULL GROUP BY 1"
         return sorted(
             row["value"] for row in self._query(asked, decided, f"{sql} ORDER BY count(*) DESC LIMIT {_CHOICES}")
         )
 
     def stops(self, asked: Filter, decided: pa.Table) -> Row:
-        """Scores for a slider, worst first and closest together there; and which of them the flags are at `now`."""
+        """Return scores for a slider, worst first and densest there; and `now`, the stop at which the flags end."""
         line = f"(SELECT min({asked.score}) FROM chosen WHERE {asked.flag})"
         sql = f"SELECT count(*) AS images, count(*) FILTER ({asked.score} >= {line}) AS above FROM chosen"
         count, flagged = (max(n, 1) for n in self._query(asked, decided, sql)[0].values())
@@ -102,9 +102,11 @@ class ResultQueries:
         return self._query(asked, decided, sql, [shares.tolist()])[0] | {"now": int(np.searchsorted(ranks, flagged))}
 
     def around(self, asked: Filter, decided: pa.Table, score: float) -> Row:
+        """Count the images from `score` up, and return a few on each side of it."""
+
         def side(condition: str, order: str) -> list[Row]:
             sql = f"SELECT {self._shown(asked)} FROM chosen WHERE {asked.score} {condition} ?"
-            return self._query(asked, decided, f"{sql} ORDER BY score {order}, id LIMIT {_A_SIDE}", [score])
+            return self._query(asked, decided, f"{sql} ORDER BY score {order}, id LIMIT {_IMAGES_PER_SIDE}", [score])
 
         above = self._query(asked, decided, f"SELECT count(*) AS n FROM chosen WHERE {asked.score} >= ?", [score])
         return {"count": above[0]["n"], "above": side(">=", "ASC")[::-1], "below": side("<", "DESC")}
@@ -115,7 +117,7 @@ class ResultQueries:
         return f"{named}, [{own}]::VARCHAR[] AS cells"
 
     def _query(self, asked: Filter, decided: pa.Table, sql: str, values: Iterable[Any] = ()) -> list[Row]:
-        """`sql` selects from `chosen`."""
+        """Run `sql`, which selects from `chosen`: the images that the filter lets through."""
         linked = [
             (name, path) for name in self.sets_of(asked.part, asked.set) for path in self._linked[asked.part, name]
         ]

@@ -14,14 +14,14 @@ from werkzeug.exceptions import HTTPException
 from gric_ray.auditing.findings import KINDS
 from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.results.decisions import CHOICES, KEEP, RELABEL
-from gric_ray.results.folder import AUDIT, ID
+from gric_ray.results.layout import AUDIT, ID
 from gric_ray.reviewing.access import guard
 from gric_ray.reviewing.filters import Filter
 from gric_ray.reviewing.queries import PAGE_ROWS, Row
-from gric_ray.reviewing.session import BusyError, ReviewSession
+from gric_ray.reviewing.session import BusyError, OpenResult, ReviewSession
 from gric_ray.reviewing.thumbnails import TRUSTED_PART
 
-MOST_AT_ONCE, RECENT = 50_000, 20
+MAX_AT_ONCE, RECENT = 50_000, 20
 _NEIGHBOURS = 8
 _SIDES = {"small": 320, "large": 1280}
 
@@ -55,6 +55,7 @@ class _Routes:
         self._session = session
 
     def folder(self) -> Row:
+        """Describe the folder: its sets, its kinds of finding, and notes on whatever is out of date."""
         result = self._session.result()
         parts = [
             {
@@ -64,18 +65,26 @@ class _Routes:
                 "kinds": [
                     (key, kind.title)
                     for key, kind in KINDS.items()
-                    if part == AUDIT and any(record["findings"][key] for record in sets.values())
+                    if part == AUDIT and any(record.findings[key] for record in result.folder.manifest.audits.values())
                 ],
             }
             for part, sets in result.queries.parts.items()
         ]
         # An audit comes first where the only scores are those of the fit.
         parts.sort(key=lambda entry: ID in entry["usual"] and entry["part"] != AUDIT)
-        root = self._session.output.root
-        return {"name": os.path.basename(root), "folder": root, "parts": parts, "has_text": result.search.has_text}
+        root, has_text = result.folder.root, result.search.has_text
+        return {
+            "name": os.path.basename(root),
+            "folder": root,
+            "parts": parts,
+            "has_text": has_text,
+            "notes": result.notes,
+        }
 
     def choices(self) -> Row:
-        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
+        """Return the values that each filter can take."""
+        asked, result, decided = self._request()
+        queries = result.queries
         whole = Filter(asked.part, asked.set)
         own = queries.own_columns(asked.part, asked.set)
         found = {column: queries.choices(whole, decided, column) for column in ("label", "stray_group", *own)}
@@ -89,13 +98,8 @@ class _Routes:
         }
 
     def images(self) -> Row:
-        """A page, and where the next starts. A search by likeness comes whole."""
-        asked, result, decided, args = (
-            Filter.of(request.args),
-            self._session.result(),
-            self._session.decided(),
-            request.args,
-        )
+        """Return a page of images, and where the next starts. A similarity search comes in one page."""
+        (asked, result, decided), args = self._request(), request.args
         if args.get("text") or args.get("like"):
             search, text = result.search, args.get("text")
             vector = search.of_text(text) if text else search.vector(asked.part, args["like_set"], args["like"])
@@ -107,7 +111,9 @@ class _Routes:
         return {"images": self._served(asked, rows), "next": following}
 
     def progress(self) -> Row:
-        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
+        """Count the flagged and the decided images, and how many of the latest flags were right."""
+        asked, result, decided = self._request()
+        queries = result.queries
         whole = replace(asked, decision="", kind=asked.kind if asked.kind in KINDS else "flagged")
         flags = [row["decision"] != KEEP for row in queries.progress(whole, decided) if row["flagged"]]
         return {
@@ -119,8 +125,8 @@ class _Routes:
         }
 
     def beside(self) -> Row:
-        """An image's copies; or else its nearest trusted images, or in an audit its nearest clean ones."""
-        asked, result, decided = Filter.of(request.args), self._session.result(), self._session.decided()
+        """Return an image's copies; or else its nearest trusted images, or in an audit its nearest clean ones."""
+        asked, result, decided = self._request()
         key, whole = (asked.set, request.args["id"]), Filter(asked.part)
         rows = result.queries.among(Filter(asked.part, asked.set), decided, [key])
         if not rows:
@@ -144,17 +150,19 @@ class _Routes:
         }
 
     def keys(self) -> Row:
-        """Every image that the filter lets through, to decide on at once."""
-        queries, least = self._session.result().queries, request.args.get("least", None, float)
-        rows = queries.keys(Filter.of(request.args), self._session.decided(), MOST_AT_ONCE + 1, least)
-        if len(rows) > MOST_AT_ONCE:
-            raise InputError(f"That is more than {MOST_AT_ONCE:,} images; narrow the filter.")
+        """Return every image that the filter lets through, to decide on at once."""
+        asked, result, decided = self._request()
+        rows = result.queries.keys(asked, decided, MAX_AT_ONCE + 1, request.args.get("least", None, float))
+        if len(rows) > MAX_AT_ONCE:
+            raise InputError(f"That is more than {MAX_AT_ONCE:,} images; narrow the filter.")
         return {"images": rows}
 
     def threshold(self) -> Row:
-        asked, queries, decided = Filter.of(request.args), self._session.result().queries, self._session.decided()
+        """Return the stops of the threshold slider; or with `least`, the images on each side of that score."""
+        asked, result, decided = self._request()
+        queries = result.queries
         kind = "stray" if asked.part == AUDIT and asked.kind not in KINDS else asked.kind
-        asked = replace(asked, kind=kind, either_side=True)
+        asked = replace(asked, kind=kind, ignores_flag=True)
         if (score := request.args.get("least", None, float)) is None:
             return queries.stops(asked, decided)
         found = queries.around(asked, decided, score)
@@ -169,23 +177,32 @@ class _Routes:
         return Response(jpeg, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=300"})
 
     def decided(self) -> Row:
-        return {"images": self._session.decided().select(["set", "id", "decision", "label"]).to_pylist()}
+        """List the decided images of the `part` that is asked for, or else of all."""
+        result, part = self._session.result(), request.args.get("part")
+        rows = (row for one in ([part] if part else result.folder.results) for row in result.decided(one).to_pylist())
+        return {"images": list({(row["set"], row["id"]): row for row in rows}.values())}
 
     def decide(self) -> Row:
-        """Stores a list of set, id, decision and label. Returns what stood before, which is how to undo it."""
-        part, rows = request.args.get("part", ""), _checked(request.get_json())
-        queries, decided = self._session.result().queries, self._session.decided()
+        """Store a list of set, id, decision and label. Returns the decisions before, which is how to undo it."""
+        part, rows, result = request.args.get("part", ""), _checked(request.get_json()), self._session.result()
+        decided = result.decided(part)
         for name in {row["set"] for row in rows}:
             keys = [(name, row["id"]) for row in rows if row["set"] == name]
-            if len(queries.among(Filter.of({"part": part, "set": name or "?"}), decided, keys)) < len(keys):
+            if len(result.queries.among(Filter.of({"part": part, "set": name or "?"}), decided, keys)) < len(keys):
                 raise InputError(f"The set {name} has no such image.")
         before = _with_decisions([{"set": row["set"], "id": row["id"]} for row in rows], decided)
-        self._session.decide(rows)
+        result.decide(part, rows)
         return {"before": [{key.removeprefix("new_"): value for key, value in row.items()} for row in before]}
 
+    def _request(self) -> tuple[Filter, OpenResult, pa.Table]:
+        """Return the request's filter, the result, and the decided images of the part that it asks about."""
+        asked, result = Filter.of(request.args), self._session.result()
+        return asked, result, result.decided(asked.part)
+
     def _served(self, asked: Filter, rows: list[Row]) -> list[Row]:
-        self._session.result().thumbnails.expect(asked.part, rows)
-        return _with_decisions(rows, self._session.decided())
+        result = self._session.result()
+        result.thumbnails.expect(asked.part, rows)
+        return _with_decisions(rows, result.decided(asked.part))
 
 
 def _with_decisions(rows: list[Row], decided: pa.Table) -> list[Row]:
@@ -198,8 +215,8 @@ def _with_decisions(rows: list[Row], decided: pa.Table) -> list[Row]:
 
 
 def _checked(body: Any) -> list[Row]:
-    if not isinstance(body, list) or not 0 < len(body) <= MOST_AT_ONCE:
-        raise InputError(f"Send from 1 to {MOST_AT_ONCE:,} decisions at once.")
+    if not isinstance(body, list) or not 0 < len(body) <= MAX_AT_ONCE:
+        raise InputError(f"Send from 1 to {MAX_AT_ONCE:,} decisions at once.")
     rows = {}
     for row in body:
         if not (isinstance(row, dict) and all(_is_text(row.get(key)) for key in ("set", "id"))):

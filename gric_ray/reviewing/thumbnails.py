@@ -1,15 +1,14 @@
-"""Pictures for the page. Only an image that a query of the result has returned can be asked for."""
+"""Serves the page's pictures. Only an image that is in the result can be asked for."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
 from gric_ray.data.sources.base import Item
-from gric_ray.errors import BadImageError
-from gric_ray.reporting.pictures import paths_of, thumbnail
+from gric_ray.reporting.pictures import paths_of, pictures_of
 from gric_ray.results.decisions import DECISIONS
-from gric_ray.results.folder import ID, SCORES, Output
-from gric_ray.results.images import Images
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.layout import ID
 from gric_ray.reviewing.filters import Filter
 from gric_ray.reviewing.queries import ResultQueries, Row
 from gric_ray.reviewing.search import SimilaritySearch
@@ -21,15 +20,15 @@ _Key = tuple[str, str, str]  # part, set, id
 
 
 class Thumbnails:
-    """The rows of a page are looked up together, when the first of their pictures is asked for."""
+    """Finds and shrinks images. Those of one page are located together, when the first of them is asked for."""
 
-    def __init__(self, output: Output, queries: ResultQueries, search: SimilaritySearch) -> None:
-        self._output, self._queries, self._search = output, queries, search
+    def __init__(self, folder: ResultFolder, queries: ResultQueries, search: SimilaritySearch) -> None:
+        self._results, self._queries, self._search = folder.results, queries, search
         self._lock, self._decoding = threading.Lock(), threading.Semaphore(2)
         self._known: OrderedDict[_Key, tuple[dict[str, str | None], dict[str, Item] | None]] = OrderedDict()
-        self._images: dict[tuple[str, str], Images] = {}
 
     def expect(self, part: str, rows: Iterable[Row]) -> None:
+        """Remember a page of rows whose pictures the browser is about to ask for."""
         pages: dict[str, dict[str, str | None]] = {}
         with self._lock:
             for row in rows:
@@ -40,33 +39,22 @@ class Thumbnails:
                 self._known.popitem(last=False)
 
     def expect_trusted(self, ids: list[str]) -> list[Row]:
-        output, record = self._search.trusted
-        paths = paths_of(output.folder(SCORES, ID), record, ids)
+        """Do the same for trusted images, and return their rows."""
+        paths = paths_of(self._search.trusted[1], ids)
         self.expect(TRUSTED_PART, rows := [{"set": ID, "id": id_, "path": paths[id_]} for id_ in ids])
         return rows
 
     def picture(self, part: str, name: str, id_: str, side: int) -> bytes | None:
-        if (part, name, id_) not in self._known and name in self._queries.parts.get(part, {}):
+        """Return a JPEG of one image, or None if there is no picture of it."""
+        if (part, name, id_) not in self._known and name in self._results.get(part, {}):
             self.expect(part, self._queries.among(Filter(part, name), DECISIONS.empty_table(), [(name, id_)]))
         with self._lock:
             if (part, name, id_) not in self._known:
                 return None
-            images, (page, items) = self._images_of(part, name), self._known[part, name, id_]
+            images = (self._search.trusted[1] if part == TRUSTED_PART else self._results[part][name]).images
+            page, items = self._known[part, name, id_]
             if items is None:
                 items = images.locate(page)
                 self._known |= {(part, name, one): (page, items) for one in page}
-        if id_ not in items:
-            return None
         with self._decoding:
-            try:
-                ((_, data),) = images.read([items[id_]])
-                return thumbnail(data, side, images.levels) if isinstance(data, bytes) else None
-            except BadImageError:
-                return None
-
-    def _images_of(self, part: str, name: str) -> Images:
-        if (part, name) not in self._images:
-            own = part != TRUSTED_PART
-            output, record = (self._output, self._queries.parts[part][name]) if own else self._search.trusted
-            self._images[part, name] = Images.of(output, name, record)
-        return self._images[part, name]
+            return dict(pictures_of(images, {id_: items.get(id_)}, side)).get(id_)

@@ -71,7 +71,9 @@ def test_a_fit_trusts_what_the_audit_kept_and_encodes_nothing(audited, settings,
     assert 'alt="red/0' in (out / "report.html").read_text().partition("most suspicious")[2]
 
 
-def test_embeddings_of_another_command_get_their_looks_and_a_rerun_encodes_what_is_new(audited, settings, tmp_path):
+def test_embeddings_of_another_command_get_their_statistics_and_a_rerun_encodes_what_is_new(
+    audited, settings, tmp_path
+):
     sets = {name: shutil.copytree(source, tmp_path / name) for name, source in sources_of(audited).items()}
     gric_ray.embed(sets, out=tmp_path / "out", settings=settings)
     result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
@@ -81,10 +83,10 @@ def test_embeddings_of_another_command_get_their_looks_and_a_rerun_encodes_what_
     shutil.copy(sets["train"] / "blue/010.png", sets["test"] / "blue/again.png")
     result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
     assert (result.run["encoding"]["images"], result.run["audits"]["test"]["findings"]["leak"]) == (1, 2)
-    assert not (tmp_path / "out/history").exists()
+    assert len(list((tmp_path / "out/history").iterdir())) == 1
 
     gric_ray.audit(sets, out=tmp_path / "out", settings=replace(settings, ignore_labels=True))
-    (entry,) = (tmp_path / "out/history").iterdir()
+    _, entry = sorted((tmp_path / "out/history").iterdir())
     assert gric_ray.Result(entry).run["audits"]["train"]["findings"]["wrong_label"] > 0
 
 

@@ -11,7 +11,7 @@ from gric_ray.cli import main
 from gric_ray.data.embeddings.columns import embedding_array
 from gric_ray.data.rows import Batch
 from gric_ray.reporting.heat import painters
-from gric_ray.results.folder import Output
+from gric_ray.results.folder import ResultFolder
 from tests.support import data, models
 from tests.support.data import assert_same_scores
 
@@ -87,8 +87,8 @@ def test_patch_knn_finds_a_small_defect_and_shows_where(tmp_path):
     assert (result.run["sets"]["bad"]["flagged"], result.verdict("good").kind) == (10, "normal")
     assert result.run["sets"]["good"]["flagged"] < 10
 
-    painted = painters(Output.at(result.folder), result.detector, "bad", ["200.png"])["200.png"](
-        Image.new("RGB", (64, 64))
-    )
+    folder = ResultFolder.open(result.folder)
+    paint = painters(folder.results["scores"]["bad"], folder.layout, result.detector, ["200.png"])["200.png"]
+    painted = paint(Image.new("RGB", (64, 64)))
     red = np.array(painted)[..., 0]
     assert red[22, 38] == red.max() > 100

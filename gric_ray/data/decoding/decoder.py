@@ -1,4 +1,4 @@
-"""Bytes to model input, with the job's limits."""
+"""Turns an image file into the model's input, within the job's limits."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from gric_ray.data.decoding.decode import Region, decode, is_plain_jpeg
+from gric_ray.data.decoding.decode import decode, is_plain_jpeg
 from gric_ray.data.decoding.formats import decodable_formats, has_codecs, has_heif_support
 from gric_ray.data.decoding.image_stats import measure
 from gric_ray.data.decoding.levels import Levels
@@ -19,24 +19,27 @@ from gric_ray.settings import DEFAULT_DECODE_TIMEOUT
 
 @dataclass(frozen=True)
 class Decoder:
+    """Call it with a file's bytes. It raises BadImageError for a file that cannot be used."""
+
     preprocessing: Preprocessing
     max_pixels: int
     max_bytes: int
     leave_jpegs: bool = False
     fast: bool = False  # large JPEGs decode at reduced size, and torch resizes
     timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
-    measures: bool = False  # whether a job also stores each image's looks
+    measures: bool = False  # whether a job also stores each image's statistics
     levels: Levels | None = None
 
     @property
     def signature(self) -> int:
-        """Changes with anything that could turn a failed image into a good one."""
+        """A number that changes with anything that could turn a failed image into a good one."""
         timeout = () if self.timeout == DEFAULT_DECODE_TIMEOUT else (self.timeout,)  # format 1 had none
         codecs = (has_codecs(), self.levels.bands) if self.levels else ()
         settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout, *codecs)).encode()
         return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
 
     def refusal(self, size: int) -> BadImageError | None:
+        """Return the error for a file of this size, if it is too large to read."""
         too_large = size > self.max_bytes
         return BadImageError(f"too many bytes: {size} is more than --max-bytes {self.max_bytes}") if too_large else None
 
@@ -46,7 +49,7 @@ class Decoder:
         resize(Image.new("RGB", self.preprocessing.crop), self.preprocessing, fast=self.fast)
 
     def __call__(self, data: bytes) -> Array:
-        """(height, width, 3) uint8; or, with `leave_jpegs`, a plain JPEG's own bytes for the GPU to decode."""
+        """Return (height, width, 3) uint8 pixels; or, with `leave_jpegs`, a plain JPEG's bytes for the GPU."""
         if refusal := self.refusal(len(data)):
             raise refusal
         if self.leave_jpegs and is_plain_jpeg(data, max_pixels=self.max_pixels):
@@ -57,10 +60,9 @@ class Decoder:
         return resize(self._image(data), self.preprocessing, fast=self.fast)
 
     def with_stats(self, data: bytes) -> tuple[Array, bytes]:
+        """Return the pixels, and the image statistics for an audit."""
         image = self._image(data)
-        image_stats = measure(
-            image, image.info["size"], data + repr(data.box).encode() if isinstance(data, Region) else data
-        )
+        image_stats = measure(image, image.info["size"], data)
         return resize(image, self.preprocessing, fast=self.fast), image_stats
 
     def _image(self, data: bytes) -> Image.Image:

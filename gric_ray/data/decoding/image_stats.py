@@ -1,4 +1,4 @@
-"""What an audit needs to know of an image's pixels. It is measured while decoding, and stored with the embedding."""
+"""Measures the image statistics that an audit needs. They are taken while decoding, and stored with the embedding."""
 
 import hashlib
 
@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from gric_ray.data.decoding.decode import Region
 from gric_ray.data.rows import Array
 
 STATS_COLUMN = "looks"
@@ -29,8 +30,17 @@ IMAGE_STATS = np.dtype(
 )
 
 
+def content_digest(data: bytes) -> int:
+    """Hash an image file, together with its box if it is cropped, to an unsigned 64-bit number."""
+    return int.from_bytes(hashlib.blake2b(_with_box(data), digest_size=8).digest())
+
+
+def _with_box(data: bytes) -> bytes:
+    return data + repr(data.box).encode() if isinstance(data, Region) else data
+
+
 def measure(image: Image.Image, size: tuple[int, int], data: bytes) -> bytes:
-    """`image` is RGB, and may have been decoded smaller than the file's `size`."""
+    """Return an `IMAGE_STATS` record. `image` is RGB, and may have been decoded smaller than the file's `size`."""
     small = image.resize((_FINE, _FINE), Image.Resampling.BICUBIC, reducing_gap=3)
     grey = small.convert("L")
     thumbnail = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
@@ -38,15 +48,13 @@ def measure(image: Image.Image, size: tuple[int, int], data: bytes) -> bytes:
     tint = np.asarray(small.reduce(_FINE).convert("YCbCr"), np.int16)[0, 0, 1:] - 128
     # Fine edges, less what rounding gives. The root of the coarse ones allows for a subject that has few edges.
     sharpness = max(_edges(np.asarray(grey)) - 2, 0.1) / max(_edges(thumbnail), 1) ** 0.5
-    digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+    of_file = (*size, len(_with_box(data)), content_digest(data))
     levels = np.searchsorted(shares, [0.01, 0.99])
-    return np.array(
-        (*size, len(data), digest, *levels, tint, 1 - shares[249], sharpness, thumbnail), IMAGE_STATS
-    ).tobytes()
+    return np.array((*of_file, *levels, tint, 1 - shares[249], sharpness, thumbnail), IMAGE_STATS).tobytes()
 
 
 def _edges(grey: Array) -> float:
-    """The mean of the strongest 1% of the Laplacian."""
+    """Return the mean of the strongest 1% of the Laplacian."""
     x = grey.astype(np.int16)
     curvature = np.abs(4 * x[1:-1, 1:-1] - x[:-2, 1:-1] - x[2:, 1:-1] - x[1:-1, :-2] - x[1:-1, 2:]).ravel()
     count = len(curvature) // 100
@@ -54,7 +62,7 @@ def _edges(grey: Array) -> float:
 
 
 def unpack_stats(column: pa.Array | pa.ChunkedArray) -> Array:
-    """Records of `IMAGE_STATS`; all zeros for a cell that holds none."""
+    """Convert a stored column to `IMAGE_STATS` records. A cell that holds none gives all zeros."""
     unknown = bytes(IMAGE_STATS.itemsize)
     cells = (cell if isinstance(cell, bytes) and len(cell) == len(unknown) else unknown for cell in column.to_pylist())
     return np.frombuffer(b"".join(cells), IMAGE_STATS)

@@ -7,13 +7,16 @@ from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.io.serialisation import added_field
 
-# How a precision is reached. int8's two ways differ from each other as much as from fp32, so a record keeps its own.
+# The two int8 quantisation recipes differ from each other as much as from fp32, so the record says which was used.
 FIRST_RECIPE, NATIVE_INT8 = 1, 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
-    """`fingerprint` hashes the weights, so a model is the same model under any name or in any folder."""
+    """Everything that decides which embedding an image gets.
+
+    `fingerprint` hashes the weights, so a model is the same model under any name or in any folder.
+    """
 
     model: str
     revision: str | None
@@ -24,9 +27,11 @@ class EncoderSpec:
     precision: str = "fp32"
     levels: Levels | None = added_field(None)
     recipe: int = added_field(FIRST_RECIPE)
+    decoding: str | None = added_field(None)  # "exact" or "fast"; None where it was not recorded
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if (key, value) != ("recipe", FIRST_RECIPE)}
+        left_out = (("recipe", FIRST_RECIPE), ("decoding", None))
+        return {key: value for key, value in asdict(self).items() if (key, value) not in left_out}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
@@ -36,6 +41,7 @@ class EncoderSpec:
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """What must be equal for embeddings to share a set."""
         return self.fingerprint, self.preprocessing, self.precision, self.recipe
 
     def is_model_of(self, other: "EncoderSpec") -> bool:

@@ -1,4 +1,4 @@
-"""Embeddings in Parquet, ours or a user's, read a batch at a time."""
+"""Reads embeddings from Parquet files, ours or a user's, a batch at a time."""
 
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -6,12 +6,22 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gric_ray.data.embeddings.columns import FORMAT_KEY, id_strings, label_column, label_strings, vectors_of
+from gric_ray.data.embeddings.columns import (
+    FINGERPRINT,
+    FORMAT_KEY,
+    id_strings,
+    label_column,
+    label_strings,
+    vectors_of,
+)
 from gric_ray.data.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
 from gric_ray.errors import first_line
 from gric_ray.io import tables
+
+DIGEST_COLUMN = "digest"  # a hash of the bytes that a row was made from
 
 _PARTITION_ROWS = 16_384
 
@@ -35,15 +45,16 @@ class Part:
 
 @dataclass(frozen=True)
 class EmbeddingFiles:
-    """A set's embeddings. Rows that cannot be used come out as failures, never inside a batch."""
+    """A set's embeddings, and which of their rows to read. Unusable rows come out as failures, never in a batch."""
 
     parts: Sequence[Part]
     dimensions: int
-    keep: frozenset[str] | None = None
+    keep: frozenset[str] | None = None  # the labels to read
     ignore_labels: bool = False
     only_ids: frozenset[str] | None = None
+    only_fingerprints: Array | None = field(default=None, compare=False)  # sorted; selects one version of the files
     label_column: str | None = None
-    columns: tuple[str, ...] = ()  # to come along; null where a file lacks one
+    columns: tuple[str, ...] = ()  # other columns to read; null where a file lacks one
     edits: Mapping[str, str | None] = field(default_factory=dict)  # by id: a new label, "" to keep, None to leave out
 
     @property
@@ -52,15 +63,20 @@ class EmbeddingFiles:
 
     @property
     def is_filtered(self) -> bool:
+        """Whether only the images that an audit found clean are read."""
         return any(part.findings for part in self.parts)
 
     def reduce(self, summarise: Callable[[Batch], T], merge: Callable[[T, T], T], *, features: bool = True) -> T:
+        """Summarise each batch, and merge the summaries."""
         batches = (batch for batch, _ in self.read(features=features))
         first = next(batches, Batch.of(self._no_vectors(0, features=True)))
         return functools.reduce(merge, map(summarise, batches), summarise(first))
 
     def read(self, *, features: bool = True) -> Iterator[tuple[Batch, list[Failure]]]:
-        """Small parts are joined, because a batch's fixed costs (a d×d scatter matrix) would outweigh them."""
+        """Yield batches of usable rows, each with the failures among them.
+
+        Small parts are joined, because a batch's fixed costs (a d×d scatter matrix) would outweigh them.
+        """
         waiting: list[Batch] = []
         failures: list[Failure] = []
         for part in self.parts:
@@ -74,15 +90,20 @@ class EmbeddingFiles:
             yield Batch.concatenate(waiting), failures
 
     def _read_part(self, part: Part, features: bool) -> Iterator[tuple[Batch, list[Failure]]]:
-        """Ids and labels come first: a row group with no wanted row is skipped, and damaged vectors fail by name."""
+        """Read one part. Ids come first, so that unwanted row groups are skipped and damaged vectors fail by id."""
         clean = _clean_ids(part.findings) if part.findings else None
         for group, first, rows in part.groups:
             named, wanted, done = None, np.full(rows, clean is None), 0
             try:
                 with tables.open_parquet(part.url, part.size) as file:
+                    if self._lacks_wanted_ids(file, group):
+                        continue
                     named = self._names(file, group, part.name, range(first, first + rows))
                     wanted = self._edited(named, among(named.ids, clean))
                     wanted &= among(named.labels, self.keep) & among(named.ids, self.only_ids)
+                    if self.only_fingerprints is not None:
+                        stored = tables.read_group(file, group, [FINGERPRINT])[FINGERPRINT].to_numpy()
+                        wanted &= _in_sorted(stored, self.only_fingerprints)
                     if not (features and wanted.any()):
                         yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
                         continue
@@ -100,8 +121,16 @@ class EmbeddingFiles:
                 nothing = Batch.of(self._no_vectors(0, features))
                 yield nothing, [(id_, f"damaged Parquet file: {problem}") for id_ in ids]
 
+    def _lacks_wanted_ids(self, file: pq.ParquetFile, group: int) -> bool:
+        """Tell that a row group has none of `only_ids` without making Python strings, which is many times slower."""
+        column = tables.column_named(file.schema_arrow, "id")
+        if self.only_ids is None or column is None or file.schema_arrow.field(column).type != pa.string():
+            return False
+        ids = tables.read_group(file, group, [column])[column].fill_null("")
+        return not pc.any(pc.is_in(ids, pa.array(["", *self.only_ids], pa.string()))).as_py()
+
     def _edited(self, named: Batch, wanted: Array) -> Array:
-        """Changes the labels in place."""
+        """Apply the `edits`: change the labels in place, and return which rows are wanted."""
         for row in np.flatnonzero(among(named.ids, self.edits)) if self.edits else ():
             edit = self.edits[named.ids[row]]
             wanted[row] = edit is not None
@@ -131,6 +160,7 @@ class EmbeddingFiles:
 
 
 def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
+    """Split embeddings into runs of whole parts, of about `rows_each` rows."""
     partitions: dict[int, list[Part]] = {}
     rows = 0
     for part in embeddings.parts:
@@ -140,7 +170,7 @@ def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
 
 
 def partitions_of(embeddings: EmbeddingFiles) -> list[EmbeddingFiles]:
-    """The cut by which each file of scores or findings is made. It can be found again from the embeddings alone."""
+    """Split embeddings into the pieces that each get a file of scores or findings. The split is reproducible."""
     return divide(
         replace(embeddings, parts=sorted(embeddings.parts, key=lambda p: (p.name, p.groups))), _PARTITION_ROWS
     )
@@ -151,7 +181,12 @@ def _clean_ids(url: str) -> frozenset[str]:
     return frozenset(table["id"].filter(table["is_clean"]).to_pylist())
 
 
+def _in_sorted(values: Array, ordered: Array) -> Array:
+    return np.asarray(np.searchsorted(ordered, values) < np.searchsorted(ordered, values, side="right"))
+
+
 def among(values: Array, allowed: Container[str] | None) -> Array:
+    """Return a mask of the values that are `allowed`. None allows all."""
     return np.ones(len(values), bool) if allowed is None else np.array([v in allowed for v in values], dtype=bool)
 
 

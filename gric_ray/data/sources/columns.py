@@ -1,4 +1,4 @@
-"""Users' own columns, looked up in their source when they are needed, so that no stage has to carry them along."""
+"""Looks up a user's own columns in their source when they are needed, so that no stage has to carry them along."""
 
 import itertools
 import json
@@ -25,8 +25,8 @@ PATH = "path"
 
 
 @dataclass(frozen=True)
-class Home:
-    """Where the images of a set are listed."""
+class ListedImages:
+    """The listing of a set's images, and the kind of source that they are in."""
 
     listings: Listings
     kind: str
@@ -34,26 +34,29 @@ class Home:
 
 @dataclass(frozen=True)
 class Columns:
-    """Those of a set with a `home` are in its listing or its Parquet files; otherwise they lie beside the embeddings.
+    """The columns `names` of one set. For `listed` images they are in the listing or the source's Parquet files.
 
-    There, a `path` column is taken along unasked, with relative paths starting from `root`.
+    Otherwise they are in the files of embeddings, and a `path` column there is read too, relative to `root`.
     """
 
     names: tuple[str, ...] = ()
-    home: Home | None = None
+    listed: ListedImages | None = None
     root: str = ""
 
-    def beside(self, embeddings: EmbeddingFiles) -> EmbeddingFiles:
-        """The embeddings, read so that their batches suit `of`."""
-        return embeddings if self.home else replace(embeddings, columns=(*embeddings.columns, *self.names, PATH))
+    def added_to(self, embeddings: EmbeddingFiles) -> EmbeddingFiles:
+        """Return the embeddings, set up to read the columns that `of` needs in their batches."""
+        return embeddings if self.listed else replace(embeddings, columns=(*embeddings.columns, *self.names, PATH))
 
     def of(self, rows: Batch, partition: EmbeddingFiles | None = None) -> dict[str, pa.ChunkedArray]:
-        """A column that the source lacks has the type null. `partition` says which shards the rows are from."""
-        if self.home and self.names:
+        """Return the columns for these rows. One that the source lacks has the type null.
+
+        `partition` says which shards the rows are from.
+        """
+        if self.listed and self.names:
             shards = {tables.shard_of(part.url) for part in partition.parts} if partition else {None}
-            table = self._listed(rows.ids, None if None in shards else sorted(filter(None, shards)))
+            table = self._from_listing(rows.ids, None if None in shards else sorted(filter(None, shards)))
             return {name: table[name] for name in self.names}
-        if self.home or rows.columns is None:
+        if self.listed or rows.columns is None:
             return {}
         found = {name: rows.columns[name] for name in self.names}
         if pa.types.is_string(paths := rows.columns[PATH].type) or pa.types.is_large_string(paths):
@@ -61,31 +64,31 @@ class Columns:
             found[PATH] = pa.chunked_array([pa.array(located, pa.string())])
         return found
 
-    def among(self, found: DiscoveredSet) -> set[str]:
-        """Those of the names that the set has, to judge by its start."""
-        if self.home:
+    def present_in(self, found: DiscoveredSet) -> set[str]:
+        """Return those of the names that the set has, judging by its first rows."""
+        if self.listed:
             # The folder may still hold the listing of an earlier source.
-            key = found.shards[0].key if found.shards else min(self.home.listings.keys())
-            table = self._listed(np.asarray(self.home.listings.load(key).items["id"][:1000]), [key])
+            key = found.shards[0].key if found.shards else min(self.listed.listings.keys())
+            table = self._from_listing(np.asarray(self.listed.listings.load(key).items["id"][:1000]), [key])
         else:
             assert found.stored
-            start = replace(self.beside(found.stored), parts=found.stored.parts[:1])
+            start = replace(self.added_to(found.stored), parts=found.stored.parts[:1])
             table = next(start.read(features=False))[0].columns
         return {name for name in self.names if table and not pa.types.is_null(table[name].type)}
 
-    def _listed(self, ids: Array, shards: Collection[str] | None) -> pa.Table:
-        assert self.home
+    def _from_listing(self, ids: Array, shards: Collection[str] | None) -> pa.Table:
+        assert self.listed
         pieces = [pa.table({"": pa.array([], pa.string())} | {name: pa.nulls(0) for name in self.names})]
-        for listing in self.home.listings.search(set(ids), shards):
-            if isinstance(SOURCES[self.home.kind], ParquetImages):
+        for listing in self.listed.listings.search(set(ids), shards):
+            if isinstance(SOURCES[self.listed.kind], ParquetImages):
                 pieces += _of_parquet(listing, self.names)
             elif METADATA_COLUMN in listing.column_names:
-                pieces.append(_of_cells(listing, self.names))
+                pieces.append(_of_metadata(listing, self.names))
         table = pa.concat_tables(pieces, promote_options="permissive")
         return table.take(pc.index_in(pa.array(ids, pa.string()), table[""].combine_chunks()))
 
 
-def _of_cells(listing: pa.Table, names: Sequence[str]) -> pa.Table:
+def _of_metadata(listing: pa.Table, names: Sequence[str]) -> pa.Table:
     rows = [
         {heading(k): v for k, v in json.loads(cells or "{}").items()} for cells in listing[METADATA_COLUMN].to_pylist()
     ]

@@ -8,26 +8,26 @@ import numpy as np
 from gric_ray.data.embeddings.columns import label_strings
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import FOLDER, UNLABELLED, Array, Batch, Grouping, by_folder
-from gric_ray.data.sources.columns import Columns, Home
+from gric_ray.data.sources.columns import Columns, ListedImages
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.errors import InputError
 
 
-def grouping_of(found: DiscoveredSet, home: Home | None, column: str | None) -> Grouping | None:
+def grouping_of(found: DiscoveredSet, listed: ListedImages | None, column: str | None) -> Grouping | None:
     """Build the function that gives each row's group. Fails early if the source lacks the column."""
     if column is None or column.lower() == FOLDER:
         return by_folder if column else None
-    columns, stored = Columns((column,), home), found.stored
-    if found.is_listed and not columns.among(found):
+    columns, stored = Columns((column,), listed), found.stored
+    if found.is_listed and not columns.present_in(found):
         raise InputError(f"{found.url} has no column {column!r}; --group-by takes a column of a table, or folder")
     return partial(_groups, columns, stored)
 
 
 def _groups(columns: Columns, stored: EmbeddingFiles | None, rows: Batch) -> Array:
     batches = [rows]
-    if stored and not columns.home:
+    if stored and not columns.listed:
         batches = [
-            batch for batch, _ in replace(columns.beside(stored), only_ids=frozenset(rows.ids)).read(features=False)
+            batch for batch, _ in replace(columns.added_to(stored), only_ids=frozenset(rows.ids)).read(features=False)
         ]
     groups = {
         id_: group

@@ -1,4 +1,4 @@
-"""Parquet files with an `embedding` column. They are read where they lie: nothing is encoded or copied."""
+"""Opens Parquet files that have an `embedding` column. They are read in place: nothing is encoded or copied."""
 
 import functools
 import json
@@ -35,13 +35,17 @@ class _Footer:
 
 @dataclass(frozen=True)
 class FoundEmbeddings:
+    """A source's embeddings, with the model that made them, its class names, and the files that cannot be read."""
+
     files: EmbeddingFiles
     encoder: EncoderSpec | None
     names: dict[str, str]
     damaged: list[Failure]
+    source_files: Sequence[File] = ()
 
 
 def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
+    """Read the files' footers, and refuse a mix of models."""
     footers = list(files.map_requests(source, _read_footer, found))
     encoders = {footer.encoder.identity: footer.encoder for footer in footers if footer.encoder}
     if len(encoders) > 1:
@@ -50,7 +54,8 @@ def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
     if encoder:
         every = {footer.encoder.levels for footer in footers if footer.encoder}
         levels = functools.reduce(lambda a, b: merge_levels(a, b, f"{source} mixes embeddings"), every)
-        encoder = replace(encoder, levels=levels)
+        modes = {footer.encoder.decoding for footer in footers if footer.encoder}
+        encoder = replace(encoder, levels=levels, decoding=modes.pop() if len(modes) == 1 else None)
     dimensions = sum((footer.dimensions for footer in footers), Counter[int]())
     damaged = [(printable(f.name), footer.problem) for f, footer in zip(found, footers, strict=True) if footer.problem]
     if not dimensions:
@@ -64,13 +69,14 @@ def open_embeddings(source: str, found: Sequence[File]) -> FoundEmbeddings:
         encoder,
         {label: name for footer in footers for label, name in footer.names.items()},
         damaged,
+        found,
     )
 
 
-def stored_embeddings(folder: str) -> FoundEmbeddings:
-    """The parts that a job wrote into `folder`."""
-    parts = [File(url, url.rpartition("/")[2], size, "") for url, size in tables.parts(folder).items()]
-    return open_embeddings(folder, parts)
+def stored_embeddings(*folders: str) -> FoundEmbeddings:
+    """Open the part files that a job wrote into these folders."""
+    parts = (part for folder in folders for part in tables.parts(folder).items())
+    return open_embeddings(folders[0], [File(url, url.rpartition("/")[2], size, "") for url, size in parts])
 
 
 def _read_footer(file: File) -> _Footer:
@@ -106,7 +112,7 @@ def _parts(file: File, parquet: pq.ParquetFile) -> list[Part]:
 
 
 def _lengths(file: File, parquet: pq.ParquetFile, column: str) -> Counter[int]:
-    """How many rows have each length, judged by the first few where the type does not say."""
+    """Count the rows by the length of their vectors, judging by the first few where the type does not say."""
     kind = parquet.schema_arrow.field(column).type
     kind = getattr(kind, "storage_type", kind)
     values = getattr(kind, "value_type", pa.null())

@@ -8,7 +8,7 @@ import numpy as np
 from gric_ray.data.rows import Array, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.axes import Whitening
 
-MOST_EXAMPLES, TRUSTED_ROWS = 500, 1000
+MAX_EXAMPLES, TRUSTED_ROWS = 500, 1000
 _KERNEL_SHARPNESS, _RIDGE = 3.0, 0.3
 _STRENGTH, _MIN_CONFIDENCE, _FULL_CONFIDENCE_AT = 0.7, 0.25, 6
 
@@ -24,8 +24,8 @@ class Feedback:
 
     @classmethod
     def of(cls, removed: Array, kept: Array) -> Self:
-        """Drop exact copies, and keep a pseudo-random sample of at most MOST_EXAMPLES of each kind."""
-        return cls(*(v[np.unique(hash_vectors(v), return_index=True)[1][:MOST_EXAMPLES]] for v in (removed, kept)))
+        """Drop exact copies, and keep a pseudo-random sample of at most MAX_EXAMPLES of each kind."""
+        return cls(*(v[np.unique(hash_vectors(v), return_index=True)[1][:MAX_EXAMPLES]] for v in (removed, kept)))
 
 
 @dataclass(frozen=True)

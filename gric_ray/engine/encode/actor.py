@@ -76,12 +76,14 @@ class EncodingActor:
     """A Ray Data actor that loads the model once and embeds the images in each table.
 
     `feed` takes the images out of a table, calls `embed` and builds the output table. A GPU actor works on several
-    tables at once, and gathers batches of `fills` images from all of them.
+    tables at once, and gathers batches of `gpu_batch` images from all of them.
     """
 
-    def __init__(self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed, fills: int | None = None) -> None:
+    def __init__(
+        self, start: Callable[[], Runtime], decoder: Decoder, feed: Feed, gpu_batch: int | None = None
+    ) -> None:
         self.decoder = decoder
-        self._start, self._feed, self._fills = start, feed, fills
+        self._start, self._feed, self._gpu_batch = start, feed, gpu_batch
         # Started on first use, because an error in __init__ would reach the driver only as a dead actor.
         self._runtime: Runtime | None = None
         self._batcher: Batcher[Outcome, Outcome] | None = None
@@ -94,15 +96,19 @@ class EncodingActor:
     def __call__(self, table: pa.Table) -> pa.Table:
         return self._feed(table, self)
 
+    @property
+    def is_ready(self) -> bool:
+        return self._runtime is not None
+
     def ready(self, timer: StageTimer) -> Runtime:
         """Return the model's runtime, loading it on the first call."""
         with self._lock:
             if self._runtime is None:
                 with timer("loading"):
                     self._runtime = with_retries(self._start, "loading the model")
-                    if self._fills:
+                    if self._gpu_batch:
                         run, most = partial(self._embed, self._runtime), self._runtime.batch_size
-                        self._batcher = Batcher(run, min(self._fills, most), most, _GPU_CONCURRENCY)
+                        self._batcher = Batcher(run, min(self._gpu_batch, most), most, _GPU_CONCURRENCY)
                     else:
                         self.decoder.warm_up()
             return self._runtime

@@ -1,4 +1,4 @@
-"""A few seconds' work from one shard, and what happens to it between the Datasource and the Datasink."""
+"""Decodes and embeds chunks, which are the rows that flow through Ray Data: a few seconds' work from one shard."""
 
 import itertools
 import json
@@ -13,9 +13,10 @@ import pyarrow as pa
 import ray
 
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.decoding.image_stats import STATS_COLUMN
+from gric_ray.data.decoding.image_stats import STATS_COLUMN, content_digest
 from gric_ray.data.decoding.levels import NoWindowError
 from gric_ray.data.embeddings.columns import FINGERPRINT, embedding_array
+from gric_ray.data.embeddings.stored import DIGEST_COLUMN
 from gric_ray.data.sources.base import UNREADABLE, Contents, Item, to_items
 from gric_ray.data.sources.loose_files import LooseFiles
 from gric_ray.engine.encode.actor import (
@@ -36,7 +37,7 @@ from gric_ray.io import tables
 
 @dataclass(frozen=True)
 class Chunk:
-    """It travels as one row of a Ray Dataset, so Ray never splits or joins it, and a retry is the same work.
+    """Some images of one shard. It travels as one row of a Dataset, so Ray never splits it, and a retry is the same.
 
     `items` are rows of a listing. Those of a container come with their `data`; loose files are read where they are
     decoded, which spares their bytes a trip. Later stages put `pixels`, and then an `embedding`, in place of the data.
@@ -65,73 +66,84 @@ class Chunk:
             yield cls(**json.loads(facts) | {"items": tables.from_bytes(items.as_buffer())})
 
 
+@dataclass(frozen=True)
+class _Measured:
+    """What decoding learns of each image besides its pixels, by fingerprint. Only an audit measures `image_stats`."""
+
+    digests: dict[int, int] = field(default_factory=dict)
+    image_stats: dict[int, bytes] = field(default_factory=dict)
+
+    def columns(self, fingerprints: list[int]) -> dict[str, pa.Array]:
+        kinds = ((DIGEST_COLUMN, self.digests, pa.uint64()), (STATS_COLUMN, self.image_stats, pa.binary()))
+        return {name: pa.array(map(values.get, fingerprints), type_) for name, values, type_ in kinds if values}
+
+
 def decode_chunk(row: pa.Table, decoder: Decoder, tracker: Any) -> pa.Table:
-    """The task that feeds GPU actors: the chunk again, with uint8 pixels or a problem beside each image."""
+    """Decode a chunk for a GPU actor. Returns it with uint8 pixels, or a problem, beside each image."""
     (chunk,) = Chunk.from_rows(row)
     timer, attempt = StageTimer(chunk.seconds.items()), Attempt(tracker, f"decode {chunk.name}")
     if attempt.is_stopped:
-        return _nothing(chunk, attempt)
-    image_stats: dict[int, bytes] = {}
+        return _skipped(chunk, attempt)
+    measured = _Measured()
     try:
-        outcomes = list(_decoded(chunk.items, decoder, attempt, timer, image_stats))
-    except NoWindowError as met:
-        attempt.stop(met)
-        return _nothing(chunk, attempt)
+        outcomes = list(_decoded(chunk.items, decoder, attempt, timer, measured))
+    except NoWindowError as error:
+        attempt.stop(error)
+        return _skipped(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
     columns = as_pixel_columns(outcomes)
     attempt.end()
-    return replace(chunk, items=_named(chunk, columns, image_stats), seconds=dict(timer.seconds)).to_row()
+    return replace(chunk, items=_with_ids(chunk, columns, measured), seconds=dict(timer.seconds)).to_row()
 
 
 def encode_chunk(tracker: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
-    """The `Feed` of whole jobs."""
+    """Embed a chunk on an actor, decoding it first if no task has. Returns it with each image's embedding or error."""
     (chunk,) = Chunk.from_rows(row)
     items, timer, attempt = chunk.items, StageTimer(chunk.seconds.items()), Attempt(tracker, f"encode {chunk.name}")
     if attempt.is_stopped or not len(items):
-        return _nothing(chunk, attempt)
-    image_stats: dict[int, bytes] = {}
+        return _skipped(chunk, attempt)
+    measured = _Measured()
     if "pixels" in items.column_names:
         images = from_pixel_columns(items, actor.decoder)
         if attempt.is_retry:  # a JPEG that was left for the device may have been the cause
             images = map(actor.decode_on_cpu, images)
     else:
-        images = _decoded(items, actor.decoder, attempt, timer, image_stats)
+        images = _decoded(items, actor.decoder, attempt, timer, measured)
     try:
         needs_model = items["problem"].null_count > 0
-        if needs_model:
+        if needs_model and not actor.is_ready:
             actor.ready(timer)
             tracker.ready.remote(ray.get_runtime_context().get_actor_id())
         started = time.time()
         outcomes = actor.embed(images, timer) if needs_model else list(images)
-    except NoWindowError as met:
-        attempt.stop(met)
-        return _nothing(chunk, attempt)
+    except NoWindowError as error:
+        attempt.stop(error)
+        return _skipped(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
     vectors, reasons = as_columns(outcomes, next((len(o) for o in outcomes if isinstance(o, np.ndarray)), 1))
     attempt.end()
-    done = _named(chunk, {"embedding": embedding_array(vectors), "reason": reasons}, image_stats)
+    done = _with_ids(chunk, {"embedding": embedding_array(vectors), "reason": reasons}, measured)
     return replace(chunk, items=done, seconds=dict(timer.seconds), span=(started, time.time())).to_row()
 
 
-def _nothing(chunk: Chunk, attempt: Attempt) -> pa.Table:
+def _skipped(chunk: Chunk, attempt: Attempt) -> pa.Table:
     attempt.end()
     return replace(chunk, items=pa.table({})).to_row()
 
 
-def _named(chunk: Chunk, columns: dict[str, Any], image_stats: dict[int, bytes]) -> pa.Table:
+def _with_ids(chunk: Chunk, columns: dict[str, Any], measured: _Measured) -> pa.Table:
     items = chunk.items
-    if image_stats:
-        columns = columns | {STATS_COLUMN: pa.array(map(image_stats.get, items[FINGERPRINT].to_pylist()), pa.binary())}
-    kept = (name for name in ("id", "label", FINGERPRINT, STATS_COLUMN) if name in items.column_names)
+    columns = columns | measured.columns(items[FINGERPRINT].to_pylist())
+    kept = (name for name in ("id", "label", FINGERPRINT, DIGEST_COLUMN, STATS_COLUMN) if name in items.column_names)
     return pa.table({name: items[name] for name in kept} | columns)
 
 
 def _decoded(
-    items: pa.Table, decoder: Decoder, attempt: Attempt, timer: StageTimer, image_stats: dict[int, bytes]
+    items: pa.Table, decoder: Decoder, attempt: Attempt, timer: StageTimer, measured: _Measured
 ) -> Iterator[Outcome]:
-    """Where the decoder measures, it fills `image_stats`, by stamp."""
+    """Yield each image's pixels or its error, under the time limit, and fill in `measured`."""
     listed, fingerprints = to_items(items), items[FINGERPRINT].to_pylist()
     refusals = [
         BadImageError(attempt.given_up[fingerprint])
@@ -148,7 +160,7 @@ def _decoded(
     limit = f"more than --decode-timeout {decoder.timeout:g} s"
 
     def decoded(item: Item, fingerprint: int, watchdog: Watchdog) -> Outcome:
-        if b"://" not in item.url:  # a request to a store has a patience of its own
+        if b"://" not in item.url:  # a request to a store has its own timeout
             watchdog.start_step(partial(attempt.abandon, fingerprint, f"{UNREADABLE}: no answer for {limit}"))
         with timer("reading"):
             try:
@@ -161,9 +173,10 @@ def _decoded(
         try:
             with timer("decoding"):
                 what = f"decoding {item.id}, which a lower --max-pixels would skip,"
+                measured.digests[fingerprint] = content_digest(data)
                 if not decoder.measures:
                     return with_retries(partial(decoder, data), what)
-                pixels, image_stats[fingerprint] = with_retries(partial(decoder.with_stats, data), what)
+                pixels, measured.image_stats[fingerprint] = with_retries(partial(decoder.with_stats, data), what)
                 return pixels
         except BadImageError as error:
             return error
@@ -173,7 +186,7 @@ def _decoded(
             if refusal:
                 yield refusal
                 continue
-            # Held for the decoder alone: the model sees pixels of one shape, so its faults are no image's.
+            # Only a crash while decoding is blamed on the image: the model sees pixels of one shape.
             attempt.set_current_image(fingerprint)
             outcome = decoded(item, fingerprint, watchdog)
             watchdog.end_step()

@@ -1,4 +1,4 @@
-"""How images become vectors in one job: the model, its precision, the decoder and the pool that runs them."""
+"""Describes how one job encodes images: the model, its precision, the decoder and the actor pool."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import partial
 
 from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.decoding.levels import Levels
-from gric_ray.data.embeddings.spec import FIRST_RECIPE, EncoderSpec
+from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.engine.cluster import worker_warnings
 from gric_ray.engine.cluster.resources import Cluster, Pool
 from gric_ray.models.devices import CPU, CUDA
@@ -14,35 +14,32 @@ from gric_ray.models.encoder import Encoder, Runtime
 from gric_ray.settings import Settings
 
 # torch.compile takes about a minute, which a GPU earns back over some million images.
-COMPILE_FROM_IMAGES_AN_ACTOR = 2_000_000
+MIN_IMAGES_PER_ACTOR_TO_COMPILE = 2_000_000
 
 SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
 
 
 @dataclass(frozen=True)
 class EncodingConfig:
-    """`start` makes the runtime on a worker; another one gives other vectors from the same pixels."""
+    """The settled choices of an encoding pass. `start` builds the runtime on a worker, from which the vectors come."""
 
     spec: EncoderSpec
     weight_bytes: int
-    gpus: float
+    gpus: float  # per actor
     settings: Settings
     start: Callable[[Encoder], Runtime] = Encoder.start
-    measures: bool = False
+    measures: bool = False  # whether to store image statistics for an audit
     device: str = CPU  # the CPU even with `gpus`, where torch cannot use them
 
     @property
     def decoder(self) -> Decoder:
         settings = self.settings
-        # The first int8 recipe keeps the fast pixels on which its detectors were calibrated.
-        is_slow = self.device == CPU and (self.spec.precision == "bf16" or self.spec.recipe != FIRST_RECIPE)
-        model_dominates = (is_slow or self.spec.precision == "fp32") and self.weight_bytes >= SMALL_MODEL_BYTES
         return Decoder(
             self.spec.preprocessing,
             settings.max_pixels,
             settings.max_bytes,
             leave_jpegs=bool(settings.gpu_decode and self.device == CUDA and not self.spec.preprocessing.patch),
-            fast={"auto": not model_dominates, "exact": False, "fast": True}[settings.decoding],
+            fast=self.spec.decoding == "fast",
             timeout=settings.decode_timeout,
             measures=self.measures,
             levels=self.spec.levels,
@@ -63,7 +60,8 @@ class EncodingConfig:
         return self.settings.batch_size if pool.gpus else None
 
     def starter(self, pool: Pool, images: int) -> Callable[[], Runtime]:
-        is_long = images >= COMPILE_FROM_IMAGES_AN_ACTOR * pool.max_actors
+        """Return the function that loads the model on an actor, for a pass over this many images."""
+        is_long = images >= MIN_IMAGES_PER_ACTOR_TO_COMPILE * pool.max_actors
         encoder = Encoder(
             spec=self.spec,
             threads=max(pool.cpus, 1),

@@ -37,8 +37,8 @@ def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
 def check_compatible(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str | None:
     """Check that embeddings from `theirs` suit a detector fitted on `ours`. `what` names them in messages.
 
-    Another model, other levels, or int8 against floats raise an error. Two float precisions, or two int8 recipes,
-    return a warning.
+    Another model, other levels, or int8 against floats raise an error. Two float precisions, int8 recipes or
+    decoding modes return a warning.
     """
     if not ours.is_model_of(theirs) or (ours.precision == "int8") != (theirs.precision == "int8"):
         raise InputError(f"{what} comes from {theirs}, and the detector needs {ours}")
@@ -47,6 +47,9 @@ def check_compatible(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str |
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
     if ours.recipe != theirs.recipe:
         return f"{what} and the detector use different int8 quantisation: the false-alarm rate is approximate."
+    if ours.decoding and theirs.decoding and ours.decoding != theirs.decoding:
+        modes = f"--decoding {theirs.decoding} and the detector {ours.decoding}"
+        return f"{what} has {modes}: the false-alarm rate is approximate."
     return None
 
 

@@ -1,4 +1,4 @@
-"""Settles where a model runs and in what precision. Whatever cannot be had as asked is said."""
+"""Chooses the device, precision and decoding mode of a job, and warns of any request that cannot be met."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,11 @@ from gric_ray.settings import Settings
 
 SLIVER_OF_A_GPU = 0.1
 
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | None, *, binding: bool) -> EncodingConfig:
-    """These embeddings must match the `earlier` ones; to the letter if `binding`, since they will share a folder."""
+    """Choose how to encode so as to match the `earlier` embeddings: exactly if `binding`, as they share a folder."""
     spec, precision = model.spec, settings.precision
     if precision == "auto" and earlier:
         precision = earlier.precision
@@ -32,7 +32,9 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
     gpus, device = _hardware(replace(settings, gpus_per_actor=0) if precision == "int8" else settings)
 
     if precision == "auto":
-        precision = "fp16" if device != CPU else "fp32" if model.weight_bytes < SMALL_MODEL_BYTES else _best(spec)
+        precision = (
+            "fp16" if device != CPU else "fp32" if model.weight_bytes < SMALL_MODEL_BYTES else _best_cpu_precision(spec)
+        )
     elif settings.precision == "auto" and precision == "fp16" and device == CPU and not binding:
         precision = "fp32"  # fp16 would only be imitated; `check_compatible` notes the change
     spec = replace(spec, precision=precision)
@@ -46,25 +48,46 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
         worker_warnings.report("--compile needs an NVIDIA GPU, so the model is not compiled.")
     if settings.value_range or settings.bands:
         spec = replace(spec, levels=Levels(bands=settings.bands, given=settings.value_range))
+    spec = replace(spec, decoding=_decoding(spec, model, device, settings, earlier, binding=binding))
     return EncodingConfig(spec, model.weight_bytes, gpus, settings, device=device)
 
 
 def threads_for_one_task() -> int:
-    """One CPU is asked for and more are used, as nothing else of the job runs yet."""
-    return min(resources.max_node_cpus(), _MOST_THREADS)
+    """Return the threads for a task that runs alone. It asks Ray for one CPU, and may use its whole node."""
+    return min(resources.max_node_cpus(), _MAX_THREADS)
+
+
+def _decoding(
+    spec: EncoderSpec, model: Model, device: str, settings: Settings, earlier: EncoderSpec | None, *, binding: bool
+) -> str:
+    """Choose "exact" or "fast". Left to itself, it is exact where decoding is a small part of the time."""
+    recorded = earlier and earlier.decoding
+    if recorded and binding and settings.decoding not in ("auto", recorded):
+        worker_warnings.report(
+            f"The output folder holds embeddings made with --decoding {recorded}, so this job uses that too. "
+            f"For --decoding {settings.decoding}, choose another --out."
+        )
+    if recorded and (binding or settings.decoding == "auto"):
+        return recorded
+    if settings.decoding != "auto":
+        return settings.decoding
+    # The first int8 recipe keeps the fast pixels on which its detectors were calibrated.
+    is_slow = spec.precision == "fp32" or (device == CPU and (spec.precision == "bf16" or spec.recipe != FIRST_RECIPE))
+    return "exact" if is_slow and model.weight_bytes >= SMALL_MODEL_BYTES else "fast"
 
 
 def _hardware(settings: Settings) -> tuple[float, str]:
-    """An encoder's share of a GPU, and its device. Waits for a first node, while asking for all that will be wanted."""
+    """Return an encoder's share of a GPU, and its device. On an empty cluster, wait for the first node."""
     known = resources.Cluster.now()
     gpus = known.gpu_share(settings)
-    if not known.local and not known.total("GPU" if gpus else "CPU"):
-        with requesting_resources((settings.actor_range or (1,))[0], {"GPU": gpus} if gpus else {"CPU": 1}):
+    is_empty = not known.local and not known.total("GPU" if gpus else "CPU")
+    if is_empty or gpus:
+        actors = (settings.actor_range or (1,))[0] if is_empty else 0  # asked for now, so that nodes start together
+        with requesting_resources(actors, {"GPU": gpus} if gpus else {"CPU": 1}):
             wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
         gpus = resources.Cluster.now().gpu_share(settings)  # a cluster that names no node types may have sent a GPU
     if not gpus:
         return 0, CPU
-    wait_for_a_worker(gpus=min(gpus, SLIVER_OF_A_GPU))
     device, why_not = run_on_worker(usable_gpu, gpus=min(gpus, SLIVER_OF_A_GPU))
     if why_not:
         worker_warnings.report(f"Ray sees a GPU that torch cannot use ({why_not}), so the model runs on CPUs.")
@@ -72,7 +95,7 @@ def _hardware(settings: Settings) -> tuple[float, str]:
     return gpus, device
 
 
-def _best(spec: EncoderSpec) -> str:
+def _best_cpu_precision(spec: EncoderSpec) -> str:
     if resources.is_local() and on_cpu.is_known(spec):
         name, note = on_cpu.best_on_cpu(spec)
     else:

@@ -1,4 +1,4 @@
-"""The auditing stage: copies first, so that they count once; then a jury from a sample; then each image's findings."""
+"""Runs the audit stage: finds copies so that they count once, fits an ensemble on a sample, and judges each image."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from gric_ray.auditing.duplicate_groups import MEMBER, choose_best_copies, members_of
 from gric_ray.auditing.ensemble import FoldEnsemble
-from gric_ray.auditing.findings import count_findings, own_findings, score_images, with_copies
+from gric_ray.auditing.findings import count_findings, own_findings, score_images, with_copies, with_decisions
 from gric_ray.auditing.quality import QualityBaseline
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.embeddings.stored import among
@@ -23,17 +23,16 @@ from gric_ray.engine.cluster.tasks import parallel_map_for
 from gric_ray.engine.stages.duplicate_search import DuplicateSearch
 from gric_ray.engine.stages.partitions import Partition
 from gric_ray.io import tables
-from gric_ray.results.audits import findings_url
 from gric_ray.results.failures import cause, write_failures
-from gric_ray.results.folder import Output
+from gric_ray.results.layout import ERRORS_DIR, FolderLayout
 from gric_ray.settings import Settings
 
-_A_CLASS, _STATS_PER_SET, _FEWEST_FOR_NORMS = 25, 2000, 30
+_ROWS_PER_CLASS, _STATS_PER_SET, _MIN_ROWS_FOR_BASELINE = 25, 2000, 30
 
 
 @dataclass(frozen=True)
-class Audited:
-    """One set's `counts` are by kind of finding, with `audited` and `clean`."""
+class AuditCounts:
+    """The counts of an audited set. `counts` are by kind of finding, and include `audited` and `clean`."""
 
     counts: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
@@ -41,20 +40,21 @@ class Audited:
 
 
 @dataclass(frozen=True)
-class Audit:
-    """`find_copies` and then `judge`. They may run in different processes, and hold a few numbers for each copy."""
+class AuditStage:
+    """Call `find_copies` and then `judge`. They may run in different processes, and keep a few numbers a copy."""
 
     partitions: Sequence[Partition]
-    output: Output
+    layout: FolderLayout
 
     @property
     def rows(self) -> int:
         return sum(partition.embeddings.rows for partition in self.partitions)
 
     def find_copies(self) -> None:
-        tables.remove_parts(self.output.work)
-        members = members_of(DuplicateSearch(self.output.work, parallel_map_for(self.rows)).links(self.partitions))
-        tables.remove_parts(self.output.work)
+        """Search for duplicates, and leave their groups in the work folder."""
+        tables.remove_parts(self.layout.work)
+        members = members_of(DuplicateSearch(self.layout.work, parallel_map_for(self.rows)).links(self.partitions))
+        tables.remove_parts(self.layout.work)
         tables.write_table(self._work("members"), pa.table({name: members[name] for name in MEMBER.names or ()}))
 
     def judge(
@@ -64,30 +64,30 @@ class Audit:
         settings: Settings,
         groupings: Mapping[str, Grouping | None],
         feedback: Feedback | None,
-    ) -> tuple[dict[str, Audited], bool]:
-        """Also returns whether there were images enough to look for strays and wrong labels."""
-        parallel_map, light = parallel_map_for(self.rows), replace(self, partitions=())
+    ) -> tuple[dict[str, AuditCounts], bool]:
+        """Write the findings, and return each set's counts and whether there were enough images for an ensemble."""
+        parallel_map, task_stage = parallel_map_for(self.rows), replace(self, partitions=())
         members = tables.read_table(self._work("members"))
         keys = members["key"].to_numpy()
         work = [(partition, _own(members, partition.span(keys))) for partition in self.partitions]
-        sample, grouping, norms = self._sample(work, labels, settings.seed, groupings)
+        sample, grouping, baselines = self._sample(work, labels, settings.seed, groupings)
         ensemble = FoldEnsemble.fit(sample, priors, settings, grouping, feedback)
         del sample
 
-        examined = list(parallel_map(partial(light._examine, ensemble, norms), work))
+        examined = list(parallel_map(partial(task_stage._examine, ensemble, baselines), work))
         copies = choose_best_copies(pa.concat_tables(ranked for ranked, _ in examined))
-        results = {name: Audited(has_pixels=bool(some.limits.any())) for name, some in norms.items()}
+        results = {name: AuditCounts(has_pixels=bool(some.limits.any())) for name, some in baselines.items()}
         finished = parallel_map(
-            light._finish, ((partition, _own(copies, partition.span(keys))) for partition in self.partitions)
+            task_stage._finish, ((partition, _own(copies, partition.span(keys))) for partition in self.partitions)
         )
         for partition, (_, failures), counts in zip(self.partitions, examined, finished, strict=True):
             results[partition.set_name].counts.update(counts)
             results[partition.set_name].failures.update(failures)
-        tables.remove_parts(self.output.work)
+        tables.remove_parts(self.layout.work)
         return results, ensemble is not None
 
     def _work(self, *name: object) -> str:
-        return tables.part_url(self.output.work, name)
+        return tables.part_url(self.layout.work, name)
 
     def _sample(
         self,
@@ -96,11 +96,14 @@ class Audit:
         seed: int,
         groupings: Mapping[str, Grouping | None],
     ) -> tuple[Batch, Grouping | None, dict[str, QualityBaseline]]:
-        """A fair sample of distinct, readable pictures, with more of each rare class. Its ids are keys."""
+        """Draw the ensemble's sample: distinct, readable images, with more of each rare class. Its ids are row keys.
+
+        Also returns its grouping, and what each set's images usually look like.
+        """
         later_copies = sum(int(pc.sum(pc.not_equal(own["key"], own["group"]), min_count=0).as_py()) for _, own in work)
         fair, each = (
             SAMPLE_ROWS / max(self.rows - later_copies, 1),
-            min(_A_CLASS, (POOL_ROWS // 2) / max(len(labels), 1)),
+            min(_ROWS_PER_CLASS, (POOL_ROWS // 2) / max(len(labels), 1)),
         )
         chances = {label: max(fair, each / count) for label, count in labels.items()}
         sizes = sum((Counter({partition.set_name: partition.embeddings.rows}) for partition, _ in work), Counter[str]())
@@ -113,27 +116,27 @@ class Audit:
                 named = grouping(Batch.concatenate([rows for rows, *_ in own]))
                 groups |= zip(np.concatenate([keys for _, keys, _ in own]).tolist(), named, strict=True)
         everything = np.concatenate(list(image_stats.values()))
-        norms = {
-            name: QualityBaseline.of(everything if 0 < len(some) < _FEWEST_FOR_NORMS else some)
+        baselines = {
+            name: QualityBaseline.of(everything if 0 < len(some) < _MIN_ROWS_FOR_BASELINE else some)
             for name, some in image_stats.items()
         }
         readable = [
-            Batch(keys, rows.labels, rows.features)[~norms[partition.set_name].are_unreadable(_stats(rows))]
+            Batch(keys, rows.labels, rows.features)[~baselines[partition.set_name].are_unreadable(_stats(rows))]
             for (partition, _), (rows, keys, _) in zip(work, drawn, strict=True)
         ]
-        return Batch.concatenate(readable), partial(_named_groups, groups) if groups else None, norms
+        return Batch.concatenate(readable), partial(_named_groups, groups) if groups else None, baselines
 
     def _examine(
-        self, ensemble: FoldEnsemble | None, norms: Mapping[str, QualityBaseline], work: tuple[Partition, pa.Table]
+        self, ensemble: FoldEnsemble | None, baselines: Mapping[str, QualityBaseline], work: tuple[Partition, pa.Table]
     ) -> tuple[pa.Table, Counter[str]]:
-        """Stores what is found of each image alone. Returns what ranks those that have copies."""
+        """Store each image's own findings. Returns the columns that rank the images with copies, and the failures."""
         partition, members = work
         rows, failures = partition.read()
-        write_failures(self.output.folder("errors", partition.set_name), failures, partition.number)
+        write_failures(self.layout.of_set(ERRORS_DIR, partition.set_name), failures, partition.number)
         keys, places = partition.keys(len(rows)), _places(members)
         keys[places] = members["group"].to_numpy()
         audit_scores = score_images(ensemble, Batch(keys, rows.labels, rows.features))
-        own = own_findings(rows, audit_scores, _stats(rows), norms[partition.set_name])
+        own = own_findings(rows, audit_scores, _stats(rows), baselines[partition.set_name])
         tables.write_table(self._work("own", partition.number), own)
         theirs = partition.columns.of(rows, partition.embeddings)
         tables.write_table(self._work("theirs", partition.number), pa.table({"id": own["id"]} | theirs))
@@ -141,25 +144,28 @@ class Audit:
         ranked = {name: members[name] for name in members.column_names}
         ranked |= {name: copies[name] for name in ("id", "label", "faults", "bytes")}
         ranked |= {
+            "is_removed": among(np.asarray(copies["id"]), partition.removed),
             "set": pa.repeat(partition.set_name, len(copies)),
             "pixels": pc.multiply(copies["width"], copies["height"]),
         }
         return pa.table(ranked), Counter(cause(reason) for _, reason in failures)
 
     def _finish(self, work: tuple[Partition, pa.Table]) -> Counter[str]:
+        """Add the duplicate findings, the decisions and the user's columns, and write a partition's file."""
         partition, copies = work
         own = tables.read_table(self._work("own", partition.number))
         aligned = copies.take(pc.index_in(pa.array(partition.keys(len(own))), copies["key"]))
-        findings = with_copies(own, aligned, partition.set_name)
+        kept = [id_ for id_, edit in partition.embeddings.edits.items() if edit is not None]
+        findings = with_decisions(with_copies(own, aligned, partition.set_name), kept, partition.removed)
         theirs = tables.read_table(self._work("theirs", partition.number))
         for name in theirs.column_names[1:]:
             findings = findings.append_column(name, theirs[name])
-        tables.write_table(findings_url(self.output, partition.set_name, partition.embeddings), findings)
+        tables.write_table(self.layout.findings_file(partition.set_name, partition.embeddings), findings)
         return count_findings(findings)
 
 
 def _own(table: pa.Table, span: slice) -> pa.Table:
-    """A copy, since a slice would take the whole table along to its task."""
+    """Copy a span of rows, since a slice would take the whole table along to its task."""
     return table.take(np.arange(span.start, span.stop))
 
 
@@ -179,15 +185,15 @@ def _named_groups(groups: Mapping[int, str], rows: Batch) -> Array:
 def _draw(
     chances: Mapping[str, float], sizes: Mapping[str, int], seed: int, work: tuple[Partition, pa.Table]
 ) -> tuple[Batch, Array, Array]:
-    """Rows for the jury with their keys, and the looks of some more."""
+    """Sample a partition. Returns rows for the ensemble, their keys, and image statistics for the set's baseline."""
     partition, members = work
     rows = partition.read()[0]
     assert rows.columns is not None
-    lots = hash_ids(f"{seed} {id_}" for id_ in rows.ids) / 2.0**64
-    image_stats = unpack_stats(rows.columns[STATS_COLUMN].filter(lots < _STATS_PER_SET / sizes[partition.set_name]))
-    lots[_places(members)[members["key"].to_numpy() != members["group"].to_numpy()]] = np.inf
-    lots[among(rows.ids, partition.removed)] = np.inf
-    drawn = np.flatnonzero(lots < np.array([chances.get(label, 1) for label in rows.labels]))
+    draws = hash_ids(f"{seed} {id_}" for id_ in rows.ids) / 2.0**64
+    image_stats = unpack_stats(rows.columns[STATS_COLUMN].filter(draws < _STATS_PER_SET / sizes[partition.set_name]))
+    draws[_places(members)[members["key"].to_numpy() != members["group"].to_numpy()]] = np.inf
+    draws[among(rows.ids, partition.removed)] = np.inf
+    drawn = np.flatnonzero(draws < np.array([chances.get(label, 1) for label in rows.labels]))
     return (
         replace(rows, columns=rows.columns.select([STATS_COLUMN]))[drawn],
         partition.keys(len(rows))[drawn],

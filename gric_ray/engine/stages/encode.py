@@ -1,4 +1,4 @@
-"""The encoding stage: afterwards, each wanted image of each set has exactly one row in its store."""
+"""Runs the encoding stage, after which each wanted image of each set has exactly one embedding or error row."""
 
 import itertools
 import math
@@ -22,30 +22,31 @@ from gric_ray.results.checkpoints.resharding import reshard
 from gric_ray.results.checkpoints.store import ShardFiles, read_rows
 from gric_ray.results.lease import Lease
 
-_MOST_PASSES = 4  # a second is rare: it makes up for a reader whose retry found other files
+_MAX_PASSES = 4  # a second is rare: it makes up for a reader whose retry found other files
 _GUESSED_IMAGE_BYTES = 20_000
 
 
 def encode_sets(
     sets: Sequence[tuple[EncodeTarget, DiscoveredSet]], encoding: EncodingConfig, lease: Lease
 ) -> tuple[dict[str, EmbeddedSet], dict[str, Any]]:
-    """Also returns where the time went, which is empty if there was nothing to encode."""
-    most_share = encoding.settings.max_failed_share
+    """Encode the images that have no row yet. Also returns timings, which are empty if there was nothing to do."""
+    max_failed_share = encoding.settings.max_failed_share
     progresses = [_SetProgress(target, found, retry_failed=encoding.settings.retry_failed) for target, found in sets]
     before, first = [progress.done for progress in progresses], None
     for number in itertools.count():
-        tolerated = {progress.target.name: progress.tolerated(most_share) for progress in progresses}
+        tolerated = {progress.target.name: progress.tolerated(max_failed_share) for progress in progresses}
         waiting = [(progress, shard) for progress in progresses for shard in progress.waiting()]
         if not waiting:
             break
-        if number == _MOST_PASSES:
+        if number == _MAX_PASSES:
             raise GricRayError(
                 f"some images of the set {waiting[0][0].target.name} get no row; are its files changing?"
             )
-        counts = [progress.guess(shard) for progress, shard in waiting]
+        counts = [progress.estimate_pending(shard) for progress, shard in waiting]
         lefts = itertools.accumulate(counts[:-1], lambda left, count: left - count, initial=sum(counts))
         work = [
-            ShardTask(b.target, s, b.statuses[s.key].shard_files, n) for (b, s), n in zip(waiting, lefts, strict=True)
+            ShardTask(progress.target, shard, progress.statuses[shard.key].shard_files, left)
+            for (progress, shard), left in zip(waiting, lefts, strict=True)
         ]
         known = sum(count for count, (_, shard) in zip(counts, waiting, strict=True) if not shard.unlisted)
         from gric_ray.engine.encode.plan import run_pass  # Ray Data takes seconds to import, and much does without it
@@ -64,7 +65,7 @@ def encode_sets(
 
 
 class _SetProgress:
-    """What the driver knows of one set: a tally for each shard."""
+    """Tracks, on the driver, how many images of each shard of one set are done."""
 
     def __init__(self, target: EncodeTarget, found: DiscoveredSet, *, retry_failed: bool) -> None:
         self.target, self._url = target, found.url
@@ -102,18 +103,19 @@ class _SetProgress:
     def waiting(self) -> list[Shard]:
         return [shard for key, shard in self._shards.items() if shard.unlisted or self.statuses[key].pending]
 
-    def guess(self, shard: Shard) -> int:
+    def estimate_pending(self, shard: Shard) -> int:
         return shard.unlisted.size // _GUESSED_IMAGE_BYTES + 1 if shard.unlisted else self.statuses[shard.key].pending
 
-    def tolerated(self, most_share: float) -> float:
-        """How many more images may fail. Raises if too many have."""
+    def tolerated(self, max_failed_share: float) -> float:
+        """Return how many more images may fail, and raise an error if too many have."""
         if any(shard.unlisted for shard in self._shards.values()):
             return math.inf
         failures = sum(self._failures.values(), Counter[str]())
-        check_failures(self.target.name, failures, self._wanted, most_share)
-        return most_share * self._wanted - failures.total()
+        check_failures(self.target.name, failures, self._wanted, max_failed_share)
+        return max_failed_share * self._wanted - failures.total()
 
     def count_again(self) -> None:
+        """Update the counts of the shards that a pass has worked on."""
         if waiting := self.waiting():
             self.target.store.remove_leftovers()
             self.target.listings.keep_only(self._shards.values())

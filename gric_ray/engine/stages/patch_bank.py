@@ -20,7 +20,7 @@ from gric_ray.engine.encode.targets import EncodeTarget
 from gric_ray.errors import GricRayError
 from gric_ray.models.encoder import Encoder
 
-_FEWEST_A_TASK = 32
+_MIN_IMAGES_PER_TASK = 32
 
 
 def with_patch_banks(detector: Detector, trusted: HeldOut, target: EncodeTarget, encoding: EncodingConfig) -> Detector:
@@ -36,7 +36,7 @@ def with_patch_banks(detector: Detector, trusted: HeldOut, target: EncodeTarget,
 def _fit(method: type[PatchMethod], trusted: HeldOut, target: EncodeTarget, encoding: EncodingConfig) -> PatchMethod:
     folds = dict(zip(trusted.ids[: method.max_images], trusted.folds, strict=False))
     read = partial(_patches, Encoder(spec=encoding.spec), replace(encoding.decoder, leave_jpegs=False), target.kind)
-    tasks = min(cpu_count(), -(-len(folds) // _FEWEST_A_TASK))
+    tasks = min(cpu_count(), -(-len(folds) // _MIN_IMAGES_PER_TASK))
 
     def fill() -> PatchMethod:
         items = [item for rows in target.listings.search(folds) for item in to_items(rows)]

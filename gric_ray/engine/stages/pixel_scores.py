@@ -1,8 +1,8 @@
-"""Methods that go back to the pixels: a second encoding pass, whose "embeddings" start with their scores."""
+"""Runs the methods that need pixels, as a second encoding pass whose "embeddings" start with their scores."""
 
 import operator
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -22,7 +22,7 @@ from gric_ray.engine.encode.targets import EncodeTarget
 from gric_ray.engine.stages.encode import encode_sets
 from gric_ray.io import tables
 from gric_ray.models.encoder import Encoder, Runtime
-from gric_ray.results.folder import Output, pixel_score_folders
+from gric_ray.results.layout import pixel_score_folders
 from gric_ray.results.lease import Lease
 
 _SCORES = 1 + FOLDS  # of an image's numbers, at most so many are scores
@@ -30,7 +30,7 @@ _SCORES = 1 + FOLDS  # of an image's numbers, at most so many are scores
 
 @dataclass(frozen=True)
 class PixelScores:
-    """Of one set: by detector and then by shard, the parts that hold them."""
+    """The files with one set's pixel scores, by method and then by shard. A call gives one partition's lookup."""
 
     parts: dict[str, dict[str | None, list[Part]]]
 
@@ -40,6 +40,7 @@ class PixelScores:
         return _Lookup({name: EmbeddingFiles(parts, pixel_method_of(name).width) for name, parts in some.items()})
 
     def of_held_out(self, held_out: HeldOut) -> dict[str, Array]:
+        """Return each method's out-of-fold scores of the calibration images."""
         scores, ids = {}, frozenset(held_out.ids)
         for name, by_shard in self.parts.items():
             method, parts = pixel_method_of(name), [part for some in by_shard.values() for part in some]
@@ -69,27 +70,26 @@ class _Lookup:
 
 
 def score_pixels(
-    sets: Sequence[tuple[EncodeTarget, DiscoveredSet]],
+    targets_in: Callable[[str], Sequence[tuple[EncodeTarget, DiscoveredSet]]],
     detector: Detector,
     encoding: EncodingConfig,
-    output: Output,
     lease: Lease,
 ) -> dict[str, PixelScores]:
-    scores = {target.name: PixelScores({}) for target, _ in sets}
+    """Run one pass for each pixel method. `targets_in` gives the sets, with their stores in a method's subfolder."""
+    scores: dict[str, PixelScores] = {}
     settings = replace(encoding.settings, gpu_decode=False)
-    for name, folder in pixel_score_folders(detector).items():
+    for name, subfolder in pixel_score_folders(detector).items():
         again = replace(encoding, settings=settings, start=partial(_start, detector.methods[name]))
-        store = partial(output.within(folder).store, encoder=encoding.spec, attempt=encoding.decoder.signature)
-        targets = [(replace(target, store=store(target.name)), _listed(found)) for target, found in sets]
+        targets = [(target, _listed(found)) for target, found in targets_in(subfolder)]
         for set_name, done in encode_sets(targets, again, lease)[0].items():
-            by_shard = scores[set_name].parts[name] = {}
+            by_shard = scores.setdefault(set_name, PixelScores({})).parts[name] = {}
             for part in done.embeddings.parts:
                 by_shard.setdefault(tables.shard_of(part.url), []).append(part)
     return scores
 
 
 def _listed(found: DiscoveredSet) -> DiscoveredSet:
-    """The first pass has listed every tar."""
+    """Mark every shard as listed, since the first pass has read every tar."""
     return replace(found, shards=[replace(shard, unlisted=None) for shard in found.shards])
 
 

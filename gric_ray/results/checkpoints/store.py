@@ -15,11 +15,12 @@ import pyarrow as pa
 from gric_ray.data.decoding.image_stats import STATS_COLUMN
 from gric_ray.data.embeddings.columns import ENCODER_KEY, FINGERPRINT, FORMAT, FORMAT_KEY
 from gric_ray.data.embeddings.spec import EncoderSpec
+from gric_ray.data.embeddings.stored import DIGEST_COLUMN
 from gric_ray.data.sources.base import is_transient
 from gric_ray.io import tables
 from gric_ray.results.failures import ERRORS
 
-EMBEDDING_COLUMNS = ["id", "label", "embedding", FINGERPRINT, STATS_COLUMN]  # only an audit adds the last
+EMBEDDING_COLUMNS = ["id", "label", "embedding", FINGERPRINT, DIGEST_COLUMN, STATS_COLUMN]  # only audits add the last
 
 
 class StoredFile(NamedTuple):
@@ -29,7 +30,7 @@ class StoredFile(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ShardFiles:
-    """The parts of one shard."""
+    """The stored files of one shard."""
 
     embeddings: list[StoredFile] = field(default_factory=list)
     errors: list[StoredFile] = field(default_factory=list)
@@ -37,9 +38,9 @@ class ShardFiles:
 
 @dataclass(frozen=True)
 class SetStore:
-    """`aside` keeps the embeddings of images that are no longer in the set.
+    """The folders of one set's embeddings and error rows. `aside` keeps the embeddings of images that have left it.
 
-    `attempt` is mixed into the stamps of error rows, so other limits or codecs give those images another try.
+    `attempt` is mixed into the fingerprints of error rows, so other limits or codecs give those images another try.
     """
 
     embeddings: str
@@ -49,7 +50,7 @@ class SetStore:
     attempt: int
 
     def files_by_shard(self) -> dict[str | None, ShardFiles]:
-        """By the key of their shard. The parts of format 1 have none."""
+        """List the stored files by the key of their shard. Those of format 1 have none."""
         found: dict[str | None, ShardFiles] = {}
         for kind in ("embeddings", "errors"):
             for url, size in tables.parts(getattr(self, kind)).items():
@@ -62,9 +63,9 @@ class SetStore:
         return _write(self.aside if aside else self.embeddings, shard, table)
 
     def write_errors(self, shard: str, rows: pa.Table) -> StoredFile:
-        """`rows` have the stamps of their images. A failure that may pass is marked, for the next run to try again."""
-        passing = np.array([is_transient(reason) for reason in rows["reason"].to_pylist()])
-        fingerprints = rows[FINGERPRINT].to_numpy() ^ np.where(passing, ~self.attempt, self.attempt)
+        """Store error rows, which have their images' fingerprints. A transient error is marked, to be tried again."""
+        transient = np.array([is_transient(reason) for reason in rows["reason"].to_pylist()])
+        fingerprints = rows[FINGERPRINT].to_numpy() ^ np.where(transient, ~self.attempt, self.attempt)
         return _write(self.errors, shard, pa.table([rows["id"], rows["reason"], fingerprints], schema=ERRORS))
 
     def remove_leftovers(self) -> None:
@@ -73,7 +74,7 @@ class SetStore:
 
 
 def read_rows(parts: Iterable[StoredFile], columns: list[str]) -> list[pa.Table]:
-    """Damaged parts hold no rows."""
+    """Read some columns of stored files, skipping any file that is damaged."""
     return [table for part in parts if (table := tables.read_unless_damaged(*part, columns)) is not None]
 
 

@@ -1,15 +1,23 @@
-"""Lists of the flagged or the kept images, and copies of the kept ones. Decisions overrule flags."""
+"""`gric-ray export`: lists of the flagged or the kept images, and copies of the kept ones. Decisions overrule flags."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from gric_ray.io import files
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
+from gric_ray.results.destinations import require_harmless
 from gric_ray.results.export.copying import copy_images
 from gric_ray.results.export.selection import Selection
+from gric_ray.results.folder import ResultSet
+from gric_ray.wording import counted
+
+log = logging.getLogger(__name__)
 
 Path = str | os.PathLike[str]
 
@@ -26,7 +34,7 @@ def export(
     to: Path | None = None,
     copy_to: Path | None = None,
 ) -> pa.Table:
-    """The flagged images, or the `kept` ones, worst first. Images that failed are in neither list.
+    """Return the flagged images, or the `kept` ones, worst first. Images that failed are in neither list.
 
     `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
     trusted ones. `kinds` are those of an audit's findings that count. `decisions` is a table that adds to the folder's
@@ -35,9 +43,11 @@ def export(
     """
     kept = kept or copy_to is not None
     selection = Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions)
+    if to is not None:
+        require_harmless(to, selection.folder, decisions)
     if copy_to is not None:
         copy_images(selection, copy_to)
-    table = pa.concat_tables(pieces_of(selection))
+    table = pa.concat_tables(sorted_rows(selection))
     if to is not None:
         write_list([table], to)
     return table
@@ -53,11 +63,31 @@ def export_pieces(
     false_discovery_rate: float | None = None,
     decisions: Path | None = None,
 ) -> Iterator[pa.Table]:
-    """The rows of `export` a table at a time, for a list that is too long to hold. The first table is empty."""
-    return pieces_of(Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions))
+    """Yield the rows of `export` a table at a time, for a list that is too long to hold. The first table is empty."""
+    return sorted_rows(Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions))
 
 
-def pieces_of(selection: Selection) -> Iterator[pa.Table]:
-    chosen = (table for name in selection.records for table in selection.rows(name))
+def sorted_rows(selection: Selection) -> Iterator[pa.Table]:
+    """Yield an empty table with the columns, and then the selected rows, worst first."""
+    chosen = (table for result in selection.sets for table in _unchanged_rows(selection, result))
     order = [(selection.score, "descending"), ("id", "ascending"), ("set", "ascending")]
     return itertools.chain([selection.schema.empty_table()], external_sort(chosen, order))
+
+
+def _unchanged_rows(selection: Selection, result: ResultSet) -> Iterator[pa.Table]:
+    """Leave out the images whose files were replaced, since a script would delete or train on what is there now.
+
+    Only local files are checked: on a remote store that would take a request for each.
+    """
+    images, count, example = result.images, 0, None
+    for table in selection.rows(result):
+        if images.listings and files.is_local(images.source.root):
+            changed = images.changed_among(table["id"].to_pylist())
+            count, example = count + len(changed), example or min(changed, default=None)
+            table = table.filter(pc.invert(pc.is_in(table["id"], pa.array(changed, pa.string()))))
+        yield table
+    if count:
+        log.warning(
+            "The set %s is out of date: the list leaves out %s whose file has changed since, such as %s.",
+            *(result.name, counted(count, "image"), example),
+        )

@@ -126,6 +126,7 @@ async function start() {
   const folder = await ask("folder");
   document.title = `${folder.name} · gric-ray review`;
   byId("name").textContent = folder.name;
+  byId("notes").replaceChildren(...folder.notes.map((textContent) => Object.assign(document.createElement("p"), { textContent })));
   filters = new Filters(folder, () => {
     byId("back").hidden = !isSearch();
     byId("count").textContent = "";
