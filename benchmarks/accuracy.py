@@ -1,4 +1,4 @@
-"""AUROC and FPR95 of every detector on the benchmarks of `suites.py`. The mean leaves out cifar100."""
+"""Measures every detector's AUROC and FPR95 on the benchmarks of `suites.py`. The mean leaves out cifar100."""
 
 import argparse
 from collections import defaultdict

@@ -1,7 +1,7 @@
-"""The audit on collections with planted faults, beside cleanlab and CleanVision on the same inputs. In percent.
+"""Compares the audit with cleanlab and CleanVision, on collections with planted faults. Rates are in percent.
 
-`embeddings` takes the shared folder. `images` takes folders that its make_dirty_images.py wrote,
-each with a classes.csv added.
+`embeddings` takes the shared folder, which holds data/embeddings and tools/. `images` takes folders written by its
+tools/make_dirty_images.py, each with a classes.csv added.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from gric_ray.detection.fitting.priors import Priors
 
 
 def cleanlab(rows):
-    """Its issues, with the out-of-fold probabilities that its guide asks for, and its suggested labels."""
+    """Run cleanlab with out-of-fold probabilities, as its guide asks. Returns its Datalab and suggested labels."""
     from cleanlab import Datalab
 
     features, classes = l2_normalise(rows.features), np.unique(rows.labels)
@@ -69,7 +69,10 @@ def ours(folder):
 
 
 def theirs(folder):
-    """As rows of our findings. cleanlab has our embeddings, and either tool may find a copy."""
+    """Run cleanlab and CleanVision, and return their results in the form of our findings.
+
+    cleanlab reads the embeddings that `ours` stored. A duplicate counts if either tool finds it.
+    """
     from cleanvision import Imagelab
 
     rows = read(folder / "audit/embeddings/set=data")

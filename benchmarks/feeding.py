@@ -1,4 +1,4 @@
-"""Whether the pipeline keeps a GPU fed. The encoder is a stand-in that only waits, on a GPU that is only a count."""
+"""Measures whether the pipeline keeps a GPU busy. It needs no GPU: a mock encoder sleeps in its place."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ from gric_ray.engine.encode import config, selection
 
 
 class StandIn:
-    """Takes calls as the GPU's runtime does. A batch takes as long whether it is full or not."""
+    """A mock of the GPU runtime that sleeps and logs each call. A partial batch takes as long as a full one."""
 
     def __init__(self, log, rate, encoder):
         self._log, self._rate, self._step, self._dimensions = log, rate, encoder.batch_size, encoder.spec.dimensions
@@ -39,13 +39,13 @@ class StandIn:
 @dataclass
 class Fed:
     images: int = 0
-    busy: float = 0  # from the first batch to the last
-    full: float = 0
+    busy: float = 0  # the fraction of the time spent encoding, from the first batch to the last
+    full: float = 0  # the fraction of batch slots that held an image
 
 
 @contextlib.contextmanager
 def standing_in(rate):
-    """Jobs and datasets started in here use the stand-in. What it saw is there afterwards."""
+    """Make jobs and datasets use the mock encoder within the block. Yields a `Fed`, which is filled in on exit."""
     fed = Fed()
     with tempfile.NamedTemporaryFile() as log:
 
@@ -66,7 +66,7 @@ def small(jpeg):
 
 
 def write_tars(folder, files, count, each):
-    """One image in a hundred is broken."""
+    """Write `count` images as tars of `each`, with one image in a hundred broken."""
     members = (b"broken" if number % 100 == 50 else files[number % len(files)] for number in range(each))
     return inputs.write_shards(folder, members, count // each)
 

@@ -1,4 +1,4 @@
-"""How far the fast paths move embeddings and scores.
+"""Measures how much lower precision and fast decoding change embeddings and scores.
 
 `runs A B` compares two finished jobs on the same images, such as fp32 and int8.
 `decoding RUN PHOTOS` compares exact and fast decoding under RUN's detector, on large JPEGs tiled from PHOTOS.
@@ -37,7 +37,7 @@ def runs(first, second):
 
 
 def mosaics(photos, count=16, tiles=8, side=348):
-    """2,784 px a side, with real detail down to the last pixel. They decode at a quarter of that."""
+    """Tile photos into JPEGs of 2,784 px a side, with real fine detail. Fast decoding reads them at quarter size."""
     paths = sorted(Path(photos).rglob("*.jpg"))
     for first in np.linspace(0, len(paths) - 1, count).astype(int):
         mosaic, data = Image.new("RGB", (tiles * side,) * 2), io.BytesIO()

@@ -1,4 +1,4 @@
-"""Checks and times the GPU path, with a random-weight B/16 and generated JPEGs. The encoder part needs no Ray."""
+"""Checks and times the GPU path, with a random-weight B/16 and generated JPEGs. The encoder alone needs no Ray."""
 
 import argparse
 import importlib.util
@@ -37,7 +37,7 @@ def encoder_rows(model, arguments):
         runtime = replace(plan, threads=torch.get_num_threads()).start()
         images = list(map(replace(decoder, leave_jpegs=True), jpegs)) if on_device else pixels
         work, start = images * (runtime.batch_size // len(images)), time.perf_counter()
-        # Every batch of the call is checked: a race between streams spoils only those that overlap.
+        # Check every batch, because a race between CUDA streams would corrupt only those that overlap.
         cosine = (l2_normalise(runtime(work)).reshape(-1, *reference.shape) * reference).sum(axis=2).min()
         first_call, done, start = time.perf_counter() - start, 0, time.perf_counter()
         while time.perf_counter() - start < arguments.seconds:

@@ -1,4 +1,4 @@
-"""Generated JPEGs and random-weight models, so that no benchmark needs a data set."""
+"""Generates JPEGs and random-weight models, so that the speed benchmarks need no data set."""
 
 import io
 import platform
@@ -13,7 +13,7 @@ from PIL import Image
 
 
 def jpegs(count: int) -> Iterator[bytes]:
-    """Crops of scikit-learn's two photos at 500 × 375, the usual size of an ImageNet JPEG."""
+    """Yield crops of scikit-learn's two photos at 500 × 375, the usual size of an ImageNet JPEG."""
     from sklearn.datasets import load_sample_images
 
     photos, random = load_sample_images().images, np.random.default_rng(0)
@@ -33,7 +33,7 @@ def write_jpegs(folder: Path, count: int) -> Path:
 
 
 def write_shards(folder: Path, files: Iterable[bytes], shards: int) -> Path:
-    """Every shard holds the same files, as links to one file."""
+    """Write identical tar shards of `files`. They are hard links to one tar, to save disk space."""
     folder.mkdir(parents=True)
     with tarfile.open(folder / "0.tar", "w") as tar:
         for number, data in enumerate(files):
@@ -46,7 +46,7 @@ def write_shards(folder: Path, files: Iterable[bytes], shards: int) -> Path:
 
 
 def random_siglip(folder: Path, *, near_free: bool, side: int = 224) -> str:
-    """B/16 at `side` px; or a model that takes the same pixels and does next to nothing with them."""
+    """Save a random-weight SigLIP B/16 for `side` px. With `near_free`, save a tiny model with the same input size."""
     import transformers as hf
 
     hf.logging.set_verbosity_error()

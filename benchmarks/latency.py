@@ -1,4 +1,7 @@
-"""What 50 ms a request costs on small files in S3. Starts MinIO (`minio` on the PATH) behind a delaying relay."""
+"""Measures how much 50 ms of latency per request slows the reading of small files from S3.
+
+It starts a local MinIO (`minio` must be on the PATH) behind a proxy that adds the delay.
+"""
 
 import argparse
 import asyncio
@@ -17,7 +20,7 @@ from benchmarks import inputs, measure
 
 
 class Relay:
-    """Holds every request back for `delay` seconds."""
+    """A TCP proxy that delays each GET and HEAD request by `delay` seconds."""
 
     def __init__(self, store_port):
         self.delay, self._store_port = 0.0, store_port

@@ -1,4 +1,4 @@
-"""The loop at scale, on generated embeddings: an audit, its review, and many days of a stream."""
+"""Times a large audit, its review page, and many days of daily scoring, on generated embeddings."""
 
 import argparse
 import json
@@ -29,7 +29,7 @@ CHECKOUT = Path(__file__).parents[1]
 
 
 def embeddings(count, seed):
-    """Classes with a falling spectrum, as real embeddings have. Nearest neighbours have a cosine near 0.85."""
+    """Generate labels and embeddings with a realistic, decaying spectrum. Nearest neighbours have cosine near 0.85."""
     world, random = np.random.default_rng(0), np.random.default_rng([1, seed])
     scales = (np.arange(1, DIMENSIONS + 1) ** -0.5).astype(np.float32)
     centres, labels = (
@@ -46,7 +46,7 @@ def write(path, ids, labels, vectors):
 
 
 def write_collection(folder, rows):
-    """A hundredth of the rows get a copy at cosine 0.99, in other files."""
+    """Write embeddings as Parquet. One row in a hundred gets a near-duplicate at cosine 0.99, in a separate file."""
     random = np.random.default_rng(2)
     for first in range(0, rows, ROWS_A_FILE):
         labels, vectors = embeddings(min(ROWS_A_FILE, rows - first), first)
@@ -75,7 +75,7 @@ def audit(data, rows):
 
 
 def review(data, rows):
-    """Of the folder that `audit` left."""
+    """Time the review server and its page, on the result that `audit` wrote for the same number of rows."""
     started, command = time.time(), [sys.executable, "-m", "gric_ray", "review", data / f"audit-{rows}"]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server, sync_playwright() as playwright:
         try:
@@ -108,7 +108,7 @@ def review(data, rows):
 
 
 def days(data, count):
-    """Each day has 500 rows, of which a tenth are strays."""
+    """Time `count` days of scoring into one folder. Each day has 500 rows, of which a tenth are strays."""
     with tempfile.TemporaryDirectory(dir=data) as folder, environment(None), session(None):
         seconds = []
         for day in range(count + 1):

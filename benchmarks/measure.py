@@ -1,4 +1,4 @@
-"""Runs one contender in a process of its own, and measures it from outside."""
+"""Runs gric-ray or a baseline in a subprocess, and measures its speed and memory."""
 
 import contextlib
 import json
@@ -19,14 +19,14 @@ from gric_ray.data.rows import l2_normalise
 @dataclass
 class Measurement:
     start_up: float  # seconds until the model takes its first image
-    rate: float  # steady images a second
+    rate: float  # images a second, after start-up
     wall: float
     memory: float  # peak bytes of the process and all its children
     embeddings: np.ndarray  # of unit length, in the order of the file names
 
 
 def watch(command, *, children=True):
-    """The time it was started, its seconds, and its peak memory."""
+    """Run a command. Returns its start time, its duration in seconds, and its peak memory in bytes."""
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.time(), 0
         process = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
@@ -35,7 +35,7 @@ def watch(command, *, children=True):
                 code = process.wait(4 if children else 0.05)
                 break
             with contextlib.suppress(psutil.Error):
-                if children:  # shared pages count once
+                if children:  # PSS counts shared pages once
                     peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(True)]))
                 else:
                     peak = max(peak, process.memory_info().rss)
@@ -46,7 +46,7 @@ def watch(command, *, children=True):
 
 
 def peer(name, model, images):
-    """Its rate is taken over the later half of its batches, past warm-up and whatever it decoded in advance."""
+    """Measure a baseline from `peers.py`. Only its later half of batches is timed, to skip warm-up and prefetching."""
     with tempfile.TemporaryDirectory() as out:
         started, wall, memory = watch([sys.executable, "-m", "benchmarks.peers", name, model, images, out])
         batches = sorted((dict(np.load(path)) for path in Path(out).glob("*.npz")), key=lambda b: b["times"][1])
@@ -58,7 +58,7 @@ def peer(name, model, images):
 
 
 def ours(model, images, *flags):
-    """Its rate is taken over every image, from the first actor's start to the last Parquet file."""
+    """Measure `gric-ray embed`. Every image is timed, from the first actor's start to the last Parquet file."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "gric_ray", "embed", f"x={images}", "--model", model, "--out", out, *flags]
         started, wall, memory = watch(command)

@@ -1,6 +1,6 @@
-"""The ways people embed images today. `python -m benchmarks.peers NAME MODEL IMAGES OUT` runs one of them.
+"""Baselines: common ways to embed images. `python -m benchmarks.peers NAME MODEL IMAGES OUT` runs one of them.
 
-Each leaves one .npz a batch in OUT: the paths, the embeddings, and when the model began and ended.
+Each writes one .npz per batch to OUT, with the file names, the embeddings, and the model's start and end times.
 """
 
 import os
@@ -44,7 +44,7 @@ def processor_of(model):
 
 
 def plain(model, images, out, dtype="float32"):
-    """A DataLoader with a worker a core, and the model's own processor."""
+    """Embed with a DataLoader that has one worker per core, and the model's own image processor."""
     from PIL import Image
     from torch.utils.data import DataLoader
 
@@ -60,7 +60,7 @@ def plain(model, images, out, dtype="float32"):
 
 
 def ray_recipe(model, images, out):
-    """read_images, map and map_batches, as in Ray's guide to batch inference."""
+    """Embed with read_images, map and map_batches, as in Ray's guide to batch inference."""
     import ray
 
     from gric_ray.engine.cluster.session import start_local
@@ -81,7 +81,7 @@ def ray_recipe(model, images, out):
 
 
 def daft_native(model, images, out):
-    """Daft at its fastest: its own download, decode and resize, which is not the model's filter."""
+    """Embed with Daft's own download, decode and resize. That is its fastest way, but not the model's resize filter."""
     import daft
     import torch
     from daft.functions import decode_image, download, resize

@@ -1,4 +1,4 @@
-"""Times `fit` and `export` on generated images and embeddings, and takes the peak memory of every process."""
+"""Times `fit` and `export` on generated images and embeddings, and records the peak memory of every process."""
 
 import argparse
 import contextlib
@@ -38,7 +38,7 @@ def write_embeddings(folder, rows, dimensions):
 
 
 def write_images(folder, count, layout):
-    """32 px PNGs, in class folders, in one flat folder or in tars. A picture's repeats are links to one file."""
+    """Write 32 px PNGs in class folders, one flat folder or tars. In folders, repeated pictures are hard links."""
     random, pictures = np.random.default_rng(0), []
     for _ in range(min(count, PICTURES)):
         pictures.append(io.BytesIO())
@@ -66,7 +66,7 @@ def write_images(folder, count, layout):
 
 
 def made(folder, write):
-    """Inputs are kept in --data for the next run."""
+    """Return `folder`, first filling it with `write` if it does not exist, so that later runs reuse the inputs."""
     if not folder.exists():
         unfinished = folder.with_suffix(".unfinished")
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -84,7 +84,7 @@ def role(process):
 
 
 def watch(words, checkout):
-    """When it started, its seconds, and for each role the largest peak resident memory of a process, in MB."""
+    """Run a gric-ray command. Returns its start time, its seconds, and the largest peak RSS in MB by process role."""
     command, peaks, roles = [sys.executable, "-m", "gric_ray", *map(str, words)], {}, {}
     with tempfile.TemporaryFile("w+") as log:
         started, environment = time.time(), os.environ | {"PYTHONPATH": str(checkout)}
@@ -147,7 +147,7 @@ def main():
         model = made(data / "model", lambda folder: inputs.random_siglip(folder, near_free=True, side=32))
         flags = ["--model", model, "--lexicon", "none", "--precision", "fp32"]
         few = made(data / "classes-100", lambda folder: write_images(folder, 100, "classes"))
-        with tempfile.TemporaryDirectory() as out:  # converts the model, which a machine does once
+        with tempfile.TemporaryDirectory() as out:  # an untimed run, to fill the model cache
             watch(["fit", "--id", few, "--out", out, *flags], arguments.checkouts[0].resolve())
         for n in arguments.images:
             jobs.append((made(data / f"{layout}-{n}", lambda to, n=n: write_images(to, n, layout)), n, flags))

@@ -1,4 +1,4 @@
-"""gric-ray against plain loops, Ray's recipe and Daft, interleaved, on the same JPEGs and model."""
+"""Compares gric-ray's speed with DataLoader loops, Ray Data and Daft, interleaved, on the same JPEGs and model."""
 
 import argparse
 import tempfile
@@ -15,13 +15,13 @@ from benchmarks.peers import PEERS
 from gric_ray.models.cpu import has_bf16
 from gric_ray.settings import DEFAULT_MODEL
 
-# Two operations a multiply-add: 12 blocks over 196 tokens of width 768, and the patch embedding.
+# Operations per image, at two per multiply-add: 12 blocks over 196 tokens of width 768, and the patch embedding.
 B16_OPERATIONS = 2 * 196 * 768 * (12 * (12 * 768 + 2 * 196) + 768)
 SIDE = 2048
 
 
 def ceilings():
-    """Images a second, if the whole model ran as the best of some large matrix products on all cores."""
+    """Return each precision's upper bound in images a second, from the best time of a large matrix product."""
     x = torch.ones(SIDE, SIDE)
     packed, scale = torch.ops.onednn.qlinear_prepack(x.char(), x.shape), x[0]
     rest = (1.0, 0, packed, scale, 0 * scale.int(), None, 1.0, 0, torch.float32, "none", [], "")
@@ -60,9 +60,9 @@ def main():
         ]
         left_out = [*arguments.without, *["plain bf16 loop"] * (not with_bf16)]
         plain, *others = ((name, partial(measure.peer, name, model, images)) for name in PEERS if name not in left_out)
-        # Ours run on either side of the plain loop, because a shared machine's speed drifts.
+        # gric-ray runs just before and after the baseline loop, because a shared machine's speed drifts.
         contenders = dict([ours[0], plain, *ours[1:], *others])
-        for flags in variants:  # prepares the model, which happens once a machine
+        for flags in variants:  # an untimed run, to fill the model cache
             measure.ours(model, images / "0000000.jpg", *flags.split())
 
         results, limits = {name: [] for name in contenders}, []

@@ -1,4 +1,4 @@
-"""What comes before the first image: on a machine that has only downloaded the model, and on later runs."""
+"""Measures the time until the first image is encoded, just after the model's download and on later runs."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ from gric_ray.settings import DEFAULT_MODEL
 
 
 def lexicon():
-    """Against the one that comes with the package, which is fp32."""
+    """Time embedding the lexicon in int8, and compare the result with the fp32 embeddings in the package."""
     spec, texts = describe(DEFAULT_MODEL).spec, [Settings().template.format(name=word) for word in wordnet.lexicon()]
     encode, start = partial(encode_texts, spec, threads=os.cpu_count()), time.perf_counter()
     found, seconds = l2_normalise(encode(texts, rough=True)), time.perf_counter() - start

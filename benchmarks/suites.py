@@ -1,7 +1,7 @@
-"""The benchmarks of stored embeddings.
+"""Loads the accuracy benchmarks, which are stored embeddings from the default model.
 
-Their folder has a subfolder for each, with fit.parquet, id_test.parquet, classes.csv, and a Parquet file for each OOD
-set. Other files that start with id_ are in-distribution too. The embeddings are the default model's.
+Each benchmark is a subfolder with fit.parquet, id_test.parquet, classes.csv, and a Parquet file for each OOD set. Other
+files whose names start with id_ are in-distribution too.
 """
 
 import os

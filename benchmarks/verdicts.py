@@ -1,4 +1,4 @@
-"""Whether rates, verdicts, --adapt and --decisions keep their promises, on `suites.py`. Figures are percent."""
+"""Measures false-alarm rates, set verdicts, --adapt and --decisions on the benchmarks of `suites.py`, in percent."""
 
 import argparse
 from pathlib import Path
@@ -19,14 +19,14 @@ def flagged(detector, rows):
 
 
 def redrawn(suite, count, seed):
-    """`count` trusted rows and the rest, from all normal rows."""
+    """Split all in-distribution rows at random into `count` trusted rows and the rest."""
     rows = Batch.concatenate([suite.trusted, suite.normal["id_test"]])
     order = np.random.default_rng(seed).permutation(len(rows))
     return rows[order[:count]], rows[order[count:]]
 
 
 def rate(suite, arguments):
-    """The real rate over draws of 300 trusted rows. A test on few rows has noise of its own, which `net` takes out."""
+    """Measure the real false-alarm rate over samples of 300 trusted rows. `net sd` excludes the test set's noise."""
     draws = [redrawn(suite, 300, seed) for seed in range(arguments.draws)]
     shares, tested = np.array([flagged(suite.fit(trusted), rest) for trusted, rest in draws]), len(draws[0][1])
     net = np.sqrt(max(shares.var() - shares.mean() * (100 - shares.mean()) / tested, 0))
@@ -47,7 +47,7 @@ def copies(suite, arguments):
 
 
 def classes(suite, _):
-    """Flagged normal images with one trusted image a class, and those of classes cut down to three."""
+    """Measure false alarms with one trusted image per class, and in classes that are cut down to three images."""
     trusted, normal, labels = suite.trusted, suite.normal["id_test"], np.unique(suite.trusted.labels)
     place = np.array([np.sum(trusted.labels[:row] == label) for row, label in enumerate(trusted.labels)])
     row = {"suite": suite.name}
@@ -81,7 +81,7 @@ def adapt(suite, _):
 
 
 def teach(suite, _):
-    """True decisions on the top 20 of a set with a fifth of strays; the figures are of the rest."""
+    """Measure --decisions: give correct feedback on the top 20 of a set with 20% strays, and evaluate on the rest."""
     before, normal = suite.fit(), suite.normal["id_test"].features
     for name, strays in suite.strays.items():
         found = []
@@ -96,7 +96,7 @@ def teach(suite, _):
 
 
 def days(suite, _):
-    """Each of five fits judges 20 clean days and 20 with a tenth of strays, at a false-discovery rate of 20%."""
+    """Measure set verdicts: five fits each test 20 clean days and 20 with 10% strays, at 20% false-discovery rate."""
     found = {name: [] for name in suite.strays}
     for seed in range(5):
         count = len(suite.trusted) + min(len(suite.normal["id_test"]) - DAY - 20, 0)

@@ -13,7 +13,7 @@ from pathlib import Path
 DATA = Path(__file__).parents[1] / "gric_ray" / "data" / "vocabulary" / "data"
 LEXICON_SIZE = 4000
 
-# Lexicographer files, by WordNet's numbers.
+# WordNet's topic numbers, which it calls lexicographer files.
 TOPS, ANIMAL, ARTIFACT, BODY, FOOD, LOCATION, OBJECT, PERSON, PLANT, SUBSTANCE = 3, 5, 6, 8, 13, 15, 17, 18, 20, 27
 VISIBLE = {ANIMAL, ARTIFACT, BODY, FOOD, LOCATION, OBJECT, PLANT, SUBSTANCE}
 # Lexicon words name groups of pictures in the report, so people get only these neutral words.
@@ -52,12 +52,12 @@ def read_synsets(folder: Path) -> dict[str, Synset]:
 
 
 def read_senses(folder: Path) -> dict[str, list[str]]:
-    """Each noun's synsets, commonest sense first."""
+    """Map each noun to its synsets, most common sense first."""
     return {f[0].replace("_", " "): f[-int(f[2]) :] for f in _records(folder / "index.noun")}
 
 
 def read_counts(folder: Path) -> Counter[tuple[str, int]]:
-    """How often each (noun, sense number) was seen in WordNet's tagged corpus."""
+    """Count how often each (noun, sense number) occurs in WordNet's tagged corpus."""
     counts: Counter[tuple[str, int]] = Counter()
     for key, sense, count in _records(folder / "cntlist.rev"):
         word, rest = key.split("%")
@@ -71,7 +71,10 @@ def _records(path: Path) -> list[list[str]]:
 
 
 def clear_sense(word: str, senses: list[Synset], counts: Counter[tuple[str, int]]) -> Synset | None:
-    """The one thing a photo of `word` would show: its only visible sense, or one with 80% of their uses."""
+    """Pick the sense that a photo of `word` would show, or None if that is ambiguous.
+
+    It is the word's only visible sense, or the one with at least 80% of its visible senses' uses.
+    """
     visible = {i: s for i, s in enumerate(senses) if s.topic in VISIBLE | {TOPS} and not s.is_instance}
     if not visible:
         return None
@@ -84,7 +87,7 @@ def clear_sense(word: str, senses: list[Synset], counts: Counter[tuple[str, int]
 
 
 def lexicon(senses: dict[str, list[Synset]], counts: Counter[tuple[str, int]]) -> list[str]:
-    """Common concrete nouns, one a synset, ranked by corpus count and by how many kinds and senses they have."""
+    """Choose common concrete nouns, one per synset, ranked by corpus count and by number of hyponyms and senses."""
     ranked = []
     for word, (first, *others) in senses.items():
         concrete = first.topic in VISIBLE and not first.is_instance and not first.is_marked
