@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -51,7 +52,7 @@ def leased(folder: str, *, patience: float = PATIENCE_SECONDS) -> Iterator[Lease
     A holder counts as dead after `patience` seconds without a heartbeat. A folder that was created only for the lease
     is removed with it.
     """
-    is_new = files.is_local(folder) and not os.path.exists(folder)
+    created = [path for path in (Path(folder), *Path(folder).parents) if files.is_local(folder) and not path.exists()]
     url, ended = f"{folder}/.gric-ray-lease-{uuid.uuid4().hex}.json", threading.Event()
 
     def send_heartbeats() -> None:
@@ -70,8 +71,8 @@ def leased(folder: str, *, patience: float = PATIENCE_SECONDS) -> Iterator[Lease
             if heartbeat.is_alive():
                 heartbeat.join()
                 _remove(url)
-            if is_new:
-                os.rmdir(folder)
+            for path in created:
+                path.rmdir()
 
 
 def _acquire(folder: str, url: str, patience: float) -> None:
