@@ -17,7 +17,7 @@ STORED = {
     ),
     "Dice": "head",
     "DiceReact": "head ceiling",
-    "EncoderSpec": "model revision fingerprint has_text dimensions preprocessing precision levels recipe",
+    "EncoderSpec": "model revision fingerprint has_text dimensions preprocessing precision levels recipe decoding",
     "Energy": "head",
     "Fused": "parts weights centres spreads on_sphere",
     "GradNorm": "head",

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from PIL import Image
 import gric_ray
 from gric_ray import GricRayError, InputError, Settings, StorageError
 from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.engine.cluster import faults
 from gric_ray.engine.cluster.session import session
 from gric_ray.engine.encode.actor import EncodingActor, MachineFaultError
 from gric_ray.engine.timer import StageTimer
@@ -231,6 +234,16 @@ def test_a_worker_that_cannot_write_is_one_error_and_the_folder_resumes(referenc
 def test_what_ends_a_task_inside_a_task_is_one_line(local_ray, work, kind, message):
     with pytest.raises(kind, match=message), session(None):
         ray.get(ray.remote(lambda: ray.get(ray.remote(max_retries=0)(work).remote())).remote())
+
+
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+def test_a_full_disk_ends_a_wait_also_where_interrupts_are_ignored(handler, monkeypatch, request):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
+    monkeypatch.setattr(faults, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(faults, "_MIN_FREE_BYTES", math.inf)
+    with pytest.raises(StorageError, match="no space left"), faults.disk_monitor():
+        [time.sleep(0.01) for _ in range(1000)]
+    assert signal.getsignal(signal.SIGINT) == handler
 
 
 def test_a_really_full_disk_is_one_line_and_the_folder_resumes(reference, images, tmp_path, request):

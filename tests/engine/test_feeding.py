@@ -83,7 +83,7 @@ def test_jpegs_that_the_gpu_refuses_are_decoded_here_and_go_in_one_batch(referen
             return np.ones((len(images), 3), np.float32)
 
     jpeg = np.frombuffer(data.encoded(data.picture((9, 99, 199), 0), "JPEG"), np.uint8)
-    actor = EncodingActor(Device, Decoder(reference.detector.encoder.preprocessing, 10**6, 10**6), None, fills=8)
+    actor = EncodingActor(Device, Decoder(reference.detector.encoder.preprocessing, 10**6, 10**6), None, gpu_batch=8)
     outcomes = actor.embed([*[jpeg] * 7, jpeg[:50]], StageTimer())
     assert ([isinstance(outcome, BadImageError) for outcome in outcomes], sizes) == ([False] * 7 + [True], [7])
     assert "decoded on the CPU" in warned[0]

@@ -54,7 +54,7 @@ def test_a_local_run_stays_on_loopback_asks_nobody_and_leaves_home_alone(images,
     assert "Encoding 114 images" in err
     ours = ("Encoding", "Fitting", "Scoring", "Nothing", "  ", *gric_ray.Result(tmp_path / "out").run["notes"])
     assert all(line.startswith(ours) and "On a worker" not in line for line in err.splitlines()), err
-    assert "The limit was" in out
+    assert "The bottleneck was" in out
 
 
 def test_one_program_can_start_ray_twice(tmp_path):

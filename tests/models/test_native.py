@@ -13,7 +13,7 @@ import transformers as hf
 from gric_ray import Settings
 from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8, EncoderSpec
 from gric_ray.data.vocabulary import wordnet
-from gric_ray.engine.encode.config import EncodingConfig
+from gric_ray.engine.encode.selection import _decoding
 from gric_ray.models import cpu, precision
 from gric_ray.models.backends.onnx_runtime import OnnxRuntime
 from gric_ray.models.encoder import Encoder
@@ -162,5 +162,6 @@ def test_a_benchmark_is_run_once_and_won_only_clearly(monkeypatch, cost, winner)
     ],
 )
 def test_auto_decodes_exactly_where_the_model_takes_far_longer(clip, name, recipe, device, is_fast):
-    spec = replace(describe(clip).spec, precision=name, recipe=recipe)
-    assert EncodingConfig(spec, 800 << 20, 0, Settings(), device=device).decoder.fast == is_fast
+    model = replace(describe(clip), weight_bytes=800 << 20)
+    spec = replace(model.spec, precision=name, recipe=recipe)
+    assert _decoding(spec, model, device, Settings(), None, binding=False) == ("fast" if is_fast else "exact")

@@ -1,6 +1,6 @@
-"""Leaves out the parts of Ray that only a cluster needs. Each is a process, or a wait, before the first image.
+"""Shortens a local job by leaving out the parts of Ray that only a cluster needs. See docs/performance.md.
 
-Ray has no settings for these. If it renames one, `replaced` raises.
+Ray has no settings for these, so its private names are patched. If it renames one, `replaced` raises.
 """
 
 import time
@@ -12,11 +12,12 @@ from uuid import uuid4
 
 import ray
 
-_LOOKS, _LOOK_EVERY_SECONDS = 200, 0.02
+_POLLS, _POLL_SECONDS = 200, 0.02
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Patch an attribute within the block."""
     original = vars(owner)[name]
     setattr(owner, name, value)
     try:
@@ -31,16 +32,16 @@ def nothing(*_: object, **__: object) -> None:
 
 @contextmanager
 def quick_start(meanwhile: Callable[[], object]) -> Iterator[None]:
-    """Around `ray.init`. While the node comes up, `meanwhile` runs; Ray would sleep, a whole second at a time."""
+    """Speed up a `ray.init` inside the block. `meanwhile` runs while the node comes up, where Ray would sleep."""
     from ray._private import node, services, utils
 
     def get_node(address: str, node_id: str, original: Callable[..., Any] = services.get_node) -> Any:
         meanwhile()
         store = ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
-        for _ in range(_LOOKS):
+        for _ in range(_POLLS):
             if store.get_all_node_info():
                 break
-            time.sleep(_LOOK_EVERY_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return original(address, node_id)
 
     with (
@@ -53,8 +54,8 @@ def quick_start(meanwhile: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def lone_data() -> Iterator[None]:
-    """Around a plan that has its Ray to itself: no actor that feeds a dashboard, and none that asks for nodes."""
+def without_data_services() -> Iterator[None]:
+    """Run Ray Data without its statistics and autoscaling actors. Use it only in a Ray that this job started."""
     from ray.data._internal.execution import streaming_executor
     from ray.data._internal.stats import _StatsManager
 

@@ -3,6 +3,7 @@
 import _thread
 import os
 import shutil
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +43,15 @@ def disk_monitor() -> Iterator[None]:
                 found.append(error)
                 _thread.interrupt_main()
 
-    if threading.current_thread() is threading.main_thread():
+    def interrupt_if_full(*_: object) -> None:
+        if found:
+            raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    # A job that a script started with `&` ignores SIGINT, and `interrupt_main` would then do nothing.
+    if ignores_interrupts := is_main and signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt_if_full)
+    if is_main:
         threading.Thread(target=watch, daemon=True).start()
     try:
         yield
@@ -52,6 +61,8 @@ def disk_monitor() -> Iterator[None]:
         raise
     finally:
         ended.set()
+        if ignores_interrupts:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager

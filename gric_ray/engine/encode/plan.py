@@ -16,7 +16,7 @@ import ray.data
 
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.engine.cluster import resources
-from gric_ray.engine.cluster.fast_start import lone_data
+from gric_ray.engine.cluster.fast_start import without_data_services
 from gric_ray.engine.cluster.session import is_own_session
 from gric_ray.engine.cluster.stalls import Stall
 from gric_ray.engine.cluster.tasks import MAX_DRIVER_ROWS
@@ -171,7 +171,7 @@ def _data_context(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
     try:
         with (
             ray.data.DataContext.current(context),
-            lone_data() if is_own_session() else contextlib.nullcontext(),
+            without_data_services() if is_own_session() else contextlib.nullcontext(),
             warnings.catch_warnings(),
         ):
             # Its advice, when there are fewer shards than workers, is for whoever wrote the plan.
