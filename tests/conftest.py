@@ -17,6 +17,8 @@ _RELAY_PORT = processes.free_port()
 for _name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "FSSPEC_"))]:
     del os.environ[_name]
 os.environ |= {
+    "OPENBLAS_NUM_THREADS": "1",  # idle threads spin, and would take the cores from the other tests
+    "OMP_WAIT_POLICY": "PASSIVE",
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": uuid.uuid4().hex,
@@ -81,6 +83,15 @@ def local_ray():
     start_local(num_cpus=2, num_gpus=0, log_to_driver=False)
     yield
     ray.shutdown()
+
+
+@pytest.fixture
+def in_process(local_ray):
+    """Makes the test's jobs quicker. Fixtures of a wider scope, and child processes, still use Ray's actors."""
+    from tests.support import folders
+
+    with folders.encoding_in_process():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from gric_ray.cli.parser import EXPERIMENTS
 from gric_ray.jobs import experiments
 from tests.support import data
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.fixture
 def cli(capsys):

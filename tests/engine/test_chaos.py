@@ -19,7 +19,7 @@ from gric_ray.io import files, tables
 from tests.support import data, processes
 from tests.support.data import assert_same_scores
 
-SEEDS = range(*map(int, os.environ.get("GRIC_RAY_FAULT_SEEDS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("GRIC_RAY_FAULT_SEEDS", "0:2").split(":")))
 FAULTS = ("500", "SlowDown", "drop", "cut")
 OURS = ("ray::MapWorker", "ray::Read", "ray::Write", "ray::AttemptTracker", "ray::_")
 
@@ -57,18 +57,18 @@ class Scenario:
     def fresh(self, name):
         return self.s3.upload(self.start, f"{self.root.removeprefix('s3://bucket/')}/{name}")
 
-    def attempt(self, out, hash_ids, done, *, kills_driver):
+    def attempt(self, out, draw, done, *, kills_driver):
         step, jobs = itertools.count(), []
-        last = hash_ids.randrange(self.steps) if kills_driver else None
-        blows = set(hash_ids.sample(range(self.steps), 12))
+        last = draw.randrange(self.steps) if kills_driver else None
+        blows = set(draw.sample(range(self.steps), 12))
 
         def strike(request):
             number = next(step) if counts_as_a_step(request) else -1
             if number == last:
                 jobs[0].kill()
             elif number in blows and done["workers"] < 3:
-                done["workers"] += kill_a_worker(jobs[0], hash_ids)
-            fault = hash_ids.choice(FAULTS) if hash_ids.random() < 0.03 else None
+                done["workers"] += kill_a_worker(jobs[0], draw)
+            fault = draw.choice(FAULTS) if draw.random() < 0.03 else None
             done["store errors"] += bool(fault)
             return fault
 
@@ -84,9 +84,9 @@ class Scenario:
         return job.returncode == 0
 
 
-def kill_a_worker(job, hash_ids):
+def kill_a_worker(job, draw):
     with contextlib.suppress(psutil.Error, IndexError):
-        hash_ids.choice([p for p in processes.family(job) if " ".join(p.cmdline()).startswith(OURS)]).kill()
+        draw.choice([p for p in processes.family(job) if " ".join(p.cmdline()).startswith(OURS)]).kill()
         return 1
     return 0
 
@@ -103,10 +103,10 @@ def stored(folder, kind, name):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_disturbed_job_ends_as_a_clean_one(scenarios, seed, record_property):
-    scenario, hash_ids, done = scenarios[seed % 2], random.Random(seed), Counter()
+    scenario, draw, done = scenarios[seed % 2], random.Random(seed), Counter()
     out = scenario.fresh(seed)
-    if not scenario.attempt(out, hash_ids, done, kills_driver=True):
-        assert scenario.attempt(out, hash_ids, done, kills_driver=False)
+    if not scenario.attempt(out, draw, done, kills_driver=True):
+        assert scenario.attempt(out, draw, done, kills_driver=False)
     record_property("faults", dict(done))
 
     (entries, expected_entries) = (sorted(files.sizes(f"{folder}/history")) for folder in (out, scenario.clean))

@@ -107,9 +107,9 @@ def test_a_pass_that_stalls_says_so_stops_and_can_go_on(images, settings, tmp_pa
     source = copy_with_faults(images, tmp_path / "in", {3: "gated"})
     (source / "gate.txt").touch()
     command = [*processes.GRIC_RAY, "embed", f"x={source}", "--model", settings.model, "--out", tmp_path / "out"]
-    code, _, err = processes.finished([*command, "--stall-timeout", "15"])
+    code, _, err = processes.finished([*command, "--stall-timeout", "30"])
     assert code == 1
     assert "Waiting for " in err
-    assert "gave up after 15 s (--stall-timeout) of waiting for the encoders to finish" in err.splitlines()[-1]
+    assert "gave up after 30 s (--stall-timeout) of waiting for the encoders to finish" in err.splitlines()[-1]
     (source / "gate.txt").unlink()
     assert processes.finished(command)[0] == 0

@@ -12,6 +12,8 @@ from gric_ray.cli import main
 from gric_ray.data.rows import Batch
 from tests.support import data
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 STRAYS = [f"red/{data.MARKUP}{n}.png" for n in range(3)]
 
 

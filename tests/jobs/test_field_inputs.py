@@ -17,6 +17,8 @@ from gric_ray import InputError, Settings
 from gric_ray.data.rows import l2_normalise
 from tests.support import data, processes
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def stored(result, name):
     return pq.read_table(f"{result.folder}/embeddings/set={name}", partitioning=None).sort_by("id")

@@ -16,6 +16,8 @@ from gric_ray.data.embeddings.columns import embedding_array
 from gric_ray.data.rows import Batch
 from tests.support import data
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def ids(table):
     return table["id"].to_pylist()

@@ -28,7 +28,7 @@ def commands(page):
     return [line for line in lines if line.startswith("gric-ray ")]
 
 
-def test_the_examples_run(local_ray, images, clip, tmp_path, monkeypatch):
+def test_the_examples_run(in_process, images, clip, tmp_path, monkeypatch):
     """In one folder and in reading order, with a tiny model as the default."""
     monkeypatch.setattr(model, "DEFAULT_MODEL", clip)
     monkeypatch.setattr(wordnet, "lexicon", lambda: ["lemon", "sky", "wall"])

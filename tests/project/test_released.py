@@ -4,13 +4,37 @@ released.txt only grows: at a release, add the new lines that `python -m tests.p
 """
 
 import inspect
+import shutil
+import tempfile
 from pathlib import Path
+
+import requests
 
 import gric_ray
 from gric_ray.cli.parser import build_parser
 from gric_ray.detection.methods import METHODS
 
 RELEASED = set(Path(__file__).with_name("released.txt").read_text().splitlines())
+
+
+# One request for each form of each route of the review, on the folder in tests/formats/2.
+REQUESTS = """
+    GET /
+    GET /page/main.js
+    GET /picture?part=scores&set=new&id=000.png&size=large
+    GET /api/folder
+    GET /api/choices?part=audit&set=new
+    GET /api/images?part=audit&set=new&kind=clean
+    GET /api/images?part=scores&name=png&decision=none
+    GET /api/images?part=scores&like_set=new&like=000.png
+    GET /api/progress?part=scores
+    GET /api/beside?part=scores&set=new&id=000.png
+    GET /api/keys?part=scores&least=-1000
+    GET /api/threshold?part=scores
+    GET /api/threshold?part=scores&least=-1000
+    GET /api/decided
+    POST /api/decisions?part=scores
+""".split("\n")[1:-1]
 
 
 def python_interface():
@@ -39,12 +63,42 @@ def command_line():
     yield from (f"gric-ray --detectors {name}" for name in METHODS)
 
 
+def review_interface():
+    """Yield the members of the server that `review` returns, each route, and each key of its answer."""
+    with tempfile.TemporaryDirectory() as top:
+        folder = shutil.copytree(Path(__file__).parents[1] / "formats/2", f"{top}/result")
+        with gric_ray.review(folder) as server, requests.Session() as browser:
+            yield from (f"review gives {name}" for name in dir(server) if not name.startswith("_"))
+            browser.trust_env = False
+            browser.get(server.url)  # the token becomes a cookie
+            for method, route in map(str.split, REQUESTS):
+                body = [{"set": "new", "id": "000.png", "decision": "relabel", "label": "red"}]
+                address = server.url.partition("/?")[0] + route
+                answer = browser.request(method, address, json=body if method == "POST" else None)
+                if answer.ok or "no picture" in answer.text:  # that folder comes without its images
+                    yield f"{method} {route}"
+                if answer.ok and route.startswith("/api/"):
+                    yield from (f"{method} {route} gives {key}" for key in keys_of(answer.json()))
+
+
+def keys_of(value):
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield key
+        yield from (
+            f"{key}.{more}" for entry in (inner if isinstance(inner, list) else [inner]) for more in keys_of(entry)
+        )
+
+
+def interface():
+    return {*python_interface(), *command_line(), *review_interface()}
+
+
 def test_nothing_released_is_gone_and_nothing_more_is_required():
-    now = {*python_interface(), *command_line()}
+    now = interface()
     assert {line for line in RELEASED - now if " requires " not in line} == set()
     known = {line.partition(" requires ")[0] for line in RELEASED} | {" ".join(line.split()[:2]) for line in RELEASED}
     assert {line for line in now - RELEASED if " requires " in line and line.split(" requires ")[0] in known} == set()
 
 
 if __name__ == "__main__":
-    print("\n".join(sorted({*python_interface(), *command_line()} - RELEASED)))
+    print("\n".join(sorted(interface() - RELEASED)))

@@ -8,14 +8,8 @@ from PIL import Image
 from tests.support import data, folders
 
 
-@pytest.fixture(scope="module")
-def _quick(local_ray):
-    with folders.quick_jobs():
-        yield
-
-
 @pytest.fixture
-def project(_quick, settings, tmp_path):
+def project(in_process, settings, tmp_path):
     """Two sources with the same file names, each with a broken file. `a` has a duplicate, and `b` a copy from `a`."""
     root, a, b = tmp_path / "project", data.scenes(12), data.scenes(12, 100)
     b = dict(zip(a, b.values(), strict=True))
@@ -27,4 +21,5 @@ def project(_quick, settings, tmp_path):
     def job(command, *arguments, out=root / "out", sets=None, **changes):
         return command(*arguments, out=out, settings=replace(settings, **changes), **sets or {})
 
-    return types.SimpleNamespace(root=root, out=root / "out", job=job, **sources)
+    with folders.without_charts():
+        yield types.SimpleNamespace(root=root, out=root / "out", job=job, **sources)

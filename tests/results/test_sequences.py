@@ -333,5 +333,5 @@ def test_the_rules_hold_after_any_sequence_of_commands(local_ray, settings, warn
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     machine = hypothesis.seed(int(os.environ.get("GRIC_RAY_SEED", 0)))(lambda: Commands(settings, warned))
-    with folders.quick_jobs():
+    with folders.encoding_in_process(), folders.without_charts():
         run_state_machine_as_test(machine, settings=limits)

@@ -12,6 +12,8 @@ import gric_ray
 from gric_ray import Settings
 from tests.support import data, processes
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.fixture
 def folder(audited, tmp_path):

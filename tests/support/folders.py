@@ -4,40 +4,64 @@ import contextlib
 import csv
 import os
 import threading
+import time
 import types
 from pathlib import Path
 from unittest import mock
 
 import pyarrow as pa
+import ray
 
 import gric_ray
 from gric_ray.reviewing.routes import application
 from gric_ray.reviewing.session import ReviewSession
 
 
+class LocalActor:
+    """Gives an object of this process the interface of a Ray actor."""
+
+    def __init__(self, instance):
+        self._instance = instance
+
+    def __getattr__(self, name):
+        method = getattr(self._instance, name)
+        return types.SimpleNamespace(remote=lambda *arguments: ray.put(method(*arguments)))
+
+
 @contextlib.contextmanager
-def quick_jobs():
-    """Encode in this process, and draw no charts. The listing, decoding, model and storage are the real ones."""
-    from gric_ray.engine.encode import attempts, chunks, plan, sink, source
+def encoding_in_process():
+    """Encode images and texts in this process, since each new worker takes seconds to import its libraries.
+
+    The listing, decoding, model and storage are the real ones. tests/engine covers the Ray Data plan.
+    """
+    from gric_ray.engine.encode import attempts, chunks, model, plan, sink, source
     from gric_ray.engine.encode.actor import EncodingActor
-    from gric_ray.reporting import plots
 
     def run_pass(work, known, encoding, tolerated, lease):
-        pool, totals = encoding.pool(), attempts.Totals()
-        actor = EncodingActor(encoding.starter(pool, known), encoding.decoder, None)
-        rows = source.chunks_of(work, source.Chunking(64, 64, 1), encoding.settings.max_bytes)
-        writer = sink.ShardSink({task.target.name: task.target.store for task in work}, tolerated, lease, tracker, 1)
-        for row in rows:
-            writer.write([chunks.encode_chunk(tracker, row, actor)], None)
-        return types.SimpleNamespace(totals=totals, summary=lambda images: {})
+        pool, tracker, started = encoding.pool(), attempts.AttemptTracker(), time.time()
+        handle, stores = LocalActor(tracker), {task.target.name: task.target.store for task in work}
+        start = ray.get(ray.put(encoding.starter(pool, known)))  # it must survive the way to a worker
+        actor, writer = (
+            EncodingActor(start, encoding.decoder, None),
+            sink.ShardSink(stores, tolerated, lease, handle, 1),
+        )
+        for row in source.chunks_of(work, source.Chunking(64, 64, 1), encoding.settings.max_bytes):
+            writer.write([chunks.encode_chunk(handle, row, actor)], None)
+        return plan.EncodingPass(tracker.totals(), pool, started, encoding.device)
 
-    with contextlib.ExitStack() as stack:
-        tracker = stack.enter_context(attempts.running_tracker())
-        stack.enter_context(mock.patch.object(plan, "run_pass", run_pass))
-        stack.enter_context(mock.patch.object(attempts.worker_warnings, "start_capture"))
-        for chart in ("histogram", "roc", "spectrum", "trend"):
-            stack.enter_context(mock.patch.object(plots, chart, return_value="data:,"))
+    with (
+        mock.patch.object(plan, "run_pass", run_pass),
+        mock.patch.object(model, "run_on_worker", lambda work, **_: work()),
+    ):
         yield
+
+
+def without_charts():
+    from gric_ray.reporting import plots
+
+    return mock.patch.multiple(
+        plots, **dict.fromkeys(("histogram", "roc", "spectrum", "trend"), lambda *_, **__: "data:,")
+    )
 
 
 class Killed(BaseException):
