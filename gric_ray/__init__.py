@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gric_ray.api import Result, audit, embed, fit, run, score
     from gric_ray.detection.detector import Detector
     from gric_ray.detection.estimator import OutlierDetector
-    from gric_ray.detection.verdicts.sets import Verdict
+    from gric_ray.detection.verdicts.whole_set import Verdict
     from gric_ray.engine.datasets import embed_dataset, fit_dataset, score_dataset
     from gric_ray.reporting import report
     from gric_ray.results.clean import clean
@@ -57,7 +57,7 @@ _HOMES = {
     "reviewing": ("review",),
     "engine.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
     "reporting": ("report",),
-    "detection.verdicts.sets": ("Verdict",),
+    "detection.verdicts.whole_set": ("Verdict",),
 }
 
 

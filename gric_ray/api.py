@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from gric_ray.detection.detector import Detector
-from gric_ray.detection.verdicts.sets import Verdict
+from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.errors import AbnormalError, InputError
 from gric_ray.io import files
 from gric_ray.results.failures import read_failures

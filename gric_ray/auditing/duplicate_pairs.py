@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gric_ray.auditing.alignment import agreement
+from gric_ray.auditing.image_registration import agreement
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.rows import Array, Batch, hash_vectors, row_norms
 from gric_ray.detection.fitting.near_duplicates import NEIGHBOURS, are_copies, neighbourhood_radii

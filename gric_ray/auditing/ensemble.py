@@ -88,7 +88,7 @@ class _FoldModel:
 class FoldEnsemble:
     """One model per fold, fitted on a sample of the collection, that scores images for an audit.
 
-    `folds` maps the sample's ids to their folds. No model saw any other row, so the first one scores those.
+    `folds` maps the sample's ids to their folds. Rows outside the sample are scored by the first fold's model.
     """
 
     fold_models: tuple[_FoldModel, ...]
@@ -156,9 +156,12 @@ class FoldEnsemble:
         scores = (self._combine(parts) - self.total_scale[0]) / self.total_scale[1]
         for fold, some in self._batches_by_fold(rows) if self.shifts else ():
             scores[some] += self.shifts[fold](rows.features[some])
-        unlabelled = np.column_stack([parts[:, :-1], np.full(len(parts), np.nan)])
+        without_misfit = np.column_stack([parts[:, :-1], np.full(len(parts), np.nan)])
         return AuditScores(
-            scores, label_scores, suggested, (self._combine(parts) - self._combine(unlabelled)) / self.total_scale[1]
+            scores,
+            label_scores,
+            suggested,
+            (self._combine(parts) - self._combine(without_misfit)) / self.total_scale[1],
         )
 
     def _combine(self, parts: Array) -> Array:
@@ -186,8 +189,8 @@ class FoldEnsemble:
         places = {
             label: at for at, label in enumerate(self.labels) if fold_model.known[at] >= 0 or not fold_model.classes
         }
-        names = np.zeros_like(cosines) if self.prompts is None else h @ self.prompts.T
-        return np.stack([cosines, names], axis=2), np.array([places.get(label, -1) for label in labels], np.int64)
+        to_prompts = np.zeros_like(cosines) if self.prompts is None else h @ self.prompts.T
+        return np.stack([cosines, to_prompts], axis=2), np.array([places.get(label, -1) for label in labels], np.int64)
 
     def _fit_label_model(self, rows: Batch) -> LabelModel:
         rows = rows[: min(4000, _MAX_LABEL_FEATURES // max(len(self.labels), 1))]

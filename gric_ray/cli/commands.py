@@ -84,10 +84,10 @@ def report(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     settings = _settings(arguments)
     from gric_ray.io.row_writer import write_lines, write_list
-    from gric_ray.results.destinations import require_harmless
     from gric_ray.results.export import sorted_rows
     from gric_ray.results.export.copying import copy_images
     from gric_ray.results.export.selection import Selection
+    from gric_ray.results.overwrite_guard import require_harmless
 
     selection = Selection.of(
         arguments.folder,

@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
-from gric_ray.detection.verdicts.sets import Verdict
+from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.wording import counted
 
 if TYPE_CHECKING:

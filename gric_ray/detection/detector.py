@@ -23,7 +23,7 @@ from gric_ray.detection.methods.registry import find_classes
 from gric_ray.detection.stored_types import stored_types
 from gric_ray.detection.verdicts.adaptation import Adaptation, Reference
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
-from gric_ray.detection.verdicts.sets import Verdict, is_abnormal
+from gric_ray.detection.verdicts.whole_set import Verdict, is_abnormal
 from gric_ray.errors import InputError, first_line
 from gric_ray.io import files, serialisation
 from gric_ray.settings import Settings

@@ -29,13 +29,13 @@ _Scores = dict[str, Array]  # by method name; an array may cover only the first 
 class Fit:
     """The result of fitting: the detector, the images it was calibrated on, and notes for the user.
 
-    `trusted` describes the pool, the in-memory sample of the trusted set. Methods that work from pixels are not yet
+    `trusted_sample` describes the trusted images that were held in memory. Methods that work from pixels are not yet
     calibrated: the job scores `held_out` with them, and calls `calibrated`.
     """
 
     detector: Detector
     held_out: HeldOut
-    trusted: HeldOut
+    trusted_sample: HeldOut
     notes: list[str]
 
 

@@ -82,7 +82,9 @@ def audit(sources: Mapping[str, str], out: str, settings: Settings) -> None:
 
 
 def _groupings(job: JobContext) -> dict[str, Grouping | None]:
-    return {name: grouping_of(one.found, one.images.listed, job.settings.group_by) for name, one in job.sets.items()}
+    return {
+        name: grouping_of(one.found, one.images.listed_images, job.settings.group_by) for name, one in job.sets.items()
+    }
 
 
 def _embeddings_to_audit(

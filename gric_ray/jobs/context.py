@@ -29,7 +29,7 @@ from gric_ray.results.decision_inputs import DecisionInput
 from gric_ray.results.decision_tables import SET_DATE
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.history import holds_fit
-from gric_ray.results.links import Link
+from gric_ray.results.linked_sets import Link
 from gric_ray.results.writer import FolderWriter
 from gric_ray.settings import Settings
 
@@ -76,7 +76,7 @@ class JobContext:
         """Return the lookup of a set's --keep-columns."""
         one, root = self.sets[name], self.settings.list_root
         root = files.normalise_path(root) if root else one.found.root
-        return Columns(self.settings.keep_columns, one.images.listed, root)
+        return Columns(self.settings.keep_columns, one.images.listed_images, root)
 
     def require_label_column(self, counts_by_set: Iterable[LabelCounts]) -> None:
         column = None if self.settings.ignore_labels else self.settings.label_column
@@ -138,7 +138,7 @@ def open_job(
             decisions, note = gather_decisions(asked, sets, writer.folder)
             job = JobContext(settings, writer, log, sets, choice, encoding, decisions)
             job.note(note)
-            _count_labels(job)
+            _apply_decisions_and_count_labels(job)
             _check_columns(job)
         yield job
 
@@ -168,7 +168,7 @@ def _require_links_to_survive(sets: Mapping[str, InputSet], out: str) -> None:
             )
 
 
-def _count_labels(job: JobContext) -> None:
+def _apply_decisions_and_count_labels(job: JobContext) -> None:
     """Apply the decisions to each set that is taken from an audit, and count the labels of all embeddings."""
     for name, one in job.sets.items():
         found = one.found
@@ -176,7 +176,8 @@ def _count_labels(job: JobContext) -> None:
             edits = job.decisions.about(one.images).edits
             if one.link.audit.findings["stray"] and not edits:
                 job.note(
-                    "The audit's strays were not reviewed. Leaving out any that are normal gives more false alarms."
+                    "The audit's strays are left out without a review. If some are normal images, there will be more "
+                    "false alarms; check them with gric-ray review."
                 )
             found = replace(
                 found, embeddings=replace(found.embeddings, files=replace(found.embeddings.files, edits=edits))

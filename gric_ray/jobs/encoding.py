@@ -54,11 +54,15 @@ def encode_targets(
 ) -> list[tuple[EncodeTarget, DiscoveredSet]]:
     """Pair each set of images with the place for its rows. A `subfolder` is for a second pass over the pixels."""
     assert job.encoding
-    spec, attempt, writer = job.encoding.spec, job.encoding.decoder.signature, job.writer
+    spec, decoder_signature, writer = job.encoding.spec, job.encoding.decoder.signature, job.writer
     return [
         (
             EncodeTarget(
-                n, found.kind, writer.listings(n), writer.store(n, spec, attempt, subfolder), kept_labels.get(n)
+                n,
+                found.kind,
+                writer.listings(n),
+                writer.store(n, spec, decoder_signature, subfolder),
+                kept_labels.get(n),
             ),
             found,
         )
@@ -130,7 +134,9 @@ def _encode(job: JobContext, kept_labels: KeptLabels) -> dict[str, EmbeddedSet]:
                 job.encoding = encoding.with_levels(measure_windows(targets, encoding.decoder, error))
                 continue
         if levels := encoding.spec.levels:
-            job.note(*(f"Images of {levels.describe(kind)} (--value-range, --bands)." for kind in levels.spans))
+            job.note(
+                *(f"Images of {levels.describe(kind)} (change with --value-range or --bands)." for kind in levels.spans)
+            )
         return encoded
     return {}
 

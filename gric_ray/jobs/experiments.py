@@ -22,10 +22,10 @@ from gric_ray.io import files, tables
 from gric_ray.models.fit_setup import build_fit_setup
 from gric_ray.models.model import describe
 from gric_ray.models.text import encode_texts
-from gric_ray.results.destinations import require_harmless
 from gric_ray.results.embeddings import embeddings_of
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import CALIBRATION, ID, ID_TEST, SCORES, TRUSTED
+from gric_ray.results.overwrite_guard import require_harmless
 from gric_ray.settings import Settings
 
 Table = list[dict[str, Any]]

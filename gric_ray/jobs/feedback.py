@@ -28,7 +28,7 @@ from gric_ray.wording import counted
 
 
 def require_same_model(job: JobContext, spec: EncoderSpec | None, dimensions: int) -> None:
-    """Refuse --decisions that are all on other sets, if another model made those sets' embeddings."""
+    """Refuse --decisions on another model's embeddings, unless some are on this job's own images."""
     given = job.decisions.given
     if not len(given) or any(len(given.about(one.images).rows) for one in job.sets.values()):
         return
@@ -80,7 +80,7 @@ def _standing(decisions: JobDecisions, images: ImageSet, keys: set[str]) -> list
 
 
 def _removed_as_copy_or_mislabelled(decisions: JobDecisions, results: Sequence[ResultSet]) -> set[str]:
-    """Return the keys of the decisions on such images. They look like those that belong, so they are no strays."""
+    """Return the keys of decisions on duplicate or mislabelled images, which look normal and are no strays."""
     keys = set[str]()
     for result in (result for result in results if result.part == AUDIT):
         given = decisions.given.about(result.images).standing

@@ -44,7 +44,7 @@ def run(sources: Mapping[str, str], out: str, settings: Settings) -> None:
                 raise InputError(f"--k must be below the {dimensions} dimensions of the embeddings")
             require_same_model(job, spec, dimensions)
             prepare = partial(prepare_fit, job, trusted, kept_labels[ID], vocabulary, spec, has_pixels=job.has_pixels)
-            grouping_of(trusted, job.sets[ID].images.listed, settings.group_by)  # refuses an unknown column
+            grouping_of(trusted, job.sets[ID].images.listed_images, settings.group_by)  # refuses an unknown column
             setup = prepare(counts[ID]) if trusted.is_listed else None
         done = encode_images(job, kept_labels)
         with job.timer("model"):  # only now are the labels of every tar known
@@ -55,10 +55,12 @@ def run(sources: Mapping[str, str], out: str, settings: Settings) -> None:
                 setup = replace(setup, spec=job.encoding.spec)
             job.note(*notes_on_labels(counts, kept_labels, settings), *vocabulary.notes)
         with job.timer("fitting"):
-            fit = _fit(job, done, setup, grouping_of(trusted, job.sets[ID].images.listed, settings.group_by))
+            fit = _fit(job, done, setup, grouping_of(trusted, job.sets[ID].images.listed_images, settings.group_by))
             detector = fit.detector
             if job.encoding and job.has_pixels:
-                detector = with_patch_banks(detector, fit.trusted, encode_targets(job, kept_labels)[0][0], job.encoding)
+                detector = with_patch_banks(
+                    detector, fit.trusted_sample, encode_targets(job, kept_labels)[0][0], job.encoding
+                )
         from_pixels = pixel_scores(job, kept_labels, detector)
         if held_out := from_pixels.get(CALIBRATION if CALIBRATION in done else ID):
             detector = calibrated(detector, fit.held_out, held_out.of_held_out(fit.held_out))
@@ -72,7 +74,7 @@ def _check_detectors(settings: Settings) -> None:
         method_of(name)
     if any(needs_pixels(name) for name in settings.detectors[:1] if name != "all"):
         for flag in (flag for flag in ("adapt", "decisions") if getattr(settings, flag)):
-            raise InputError(f"--{flag} works from embeddings, and {settings.detectors[0]} gives the verdict")
+            raise InputError(f"--{flag} needs a first detector that uses embeddings, not {settings.detectors[0]}")
 
 
 def _fit(job: JobContext, done: Mapping[str, EmbeddedSet], setup: FitSetup, grouping: Grouping | None) -> Fit:

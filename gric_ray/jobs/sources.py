@@ -20,7 +20,7 @@ from gric_ray.results.fingerprints import first_files, sample_states, version_of
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.images import ImageSet
 from gric_ray.results.layout import EMBEDDINGS_DIR, SET_ASIDE, FolderLayout
-from gric_ray.results.links import Link
+from gric_ray.results.linked_sets import Link
 from gric_ray.results.manifest import Manifest
 from gric_ray.results.records import SetVersion, SourceRecord
 from gric_ray.results.relocation import moved_to, source_key, with_sources
@@ -94,8 +94,8 @@ def identify(
             yield name, InputSet(discovered, images, link.images_seen_from(writer.layout.root), link)
         else:
             images = _new_images(name, discovered, manifest, writer)
-            manifest = with_sources(manifest, {images.of.source_key: images.source})
-            yield name, InputSet(discovered, images, images.of)
+            manifest = with_sources(manifest, {images.set_version.source_key: images.source})
+            yield name, InputSet(discovered, images, images.set_version)
 
 
 def count_labels(name: str, found: DiscoveredSet, *, ignore_labels: bool) -> DiscoveredSet:
@@ -126,7 +126,7 @@ def _new_images(name: str, found: DiscoveredSet, manifest: Manifest, writer: Fol
     return ImageSet(
         name=name,
         date=None,
-        of=SetVersion(key, version, found.kind, name),
+        set_version=SetVersion(key, version, found.kind, name),
         source=replace(source, samples=sample_states(root, some_files)),
         listings=listings,
         store=writer.layout,

@@ -9,7 +9,7 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.detector import Detector, Lexicon
 from gric_ray.detection.evaluation.metrics import drift
 from gric_ray.detection.verdicts.false_discovery import Rule
-from gric_ray.detection.verdicts.sets import Verdict
+from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
 from gric_ray.errors import GricRayError
 from gric_ray.io import tables

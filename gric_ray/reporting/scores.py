@@ -13,7 +13,7 @@ from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import Array, Batch, Rows
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.calibration import achieved_rate, threshold
-from gric_ray.detection.verdicts.sets import LEVEL
+from gric_ray.detection.verdicts.whole_set import LEVEL
 from gric_ray.errors import GricRayError
 from gric_ray.reporting import heat, pictures, plots, similarity
 from gric_ray.results.embeddings import embeddings_of, trusted_set

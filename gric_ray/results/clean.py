@@ -41,10 +41,10 @@ def clean(folder: str | os.PathLike[str], *, dry_run: bool = False) -> list[dict
 def _disposable(folder: ResultFolder) -> Iterator[str]:
     in_use = {f"{VERSIONS}/{record.images.version}" for record in folder.manifest.sets.values()}
     for result in folder.result_sets:
-        of = result.images.of
-        in_use.add(f"{VERSIONS}/{of.version}")
-        if not (result.images.is_current or of.folder):
-            in_use.add(f"{SET_ASIDE}/set={of.set}")
+        images = result.images.set_version
+        in_use.add(f"{VERSIONS}/{images.version}")
+        if not (result.images.is_current or images.folder):
+            in_use.add(f"{SET_ASIDE}/set={images.set}")
     if "detector.json" in files.sizes(folder.layout.detector):
         in_use.update(pixel_score_folders(Detector.load(folder.layout.detector)).values())
     for part in (HISTORY, SET_ASIDE, VERSIONS, PIXEL_SCORES):

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from gric_ray.errors import InputError
 from gric_ray.io.row_writer import write_list
-from gric_ray.results.destinations import require_harmless
 from gric_ray.results.folder import ResultFolder
+from gric_ray.results.overwrite_guard import require_harmless
 
 _TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _SCHEMA = pa.schema(

@@ -19,7 +19,7 @@ from gric_ray.errors import GricRayError, InputError
 from gric_ray.io import files, tables
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.images import ImageSet
-from gric_ray.results.links import folder_of
+from gric_ray.results.linked_sets import folder_of
 from gric_ray.wording import counted
 
 KEEP, REMOVE, RELABEL = CHOICES = ("keep", "remove", "relabel")
@@ -79,7 +79,7 @@ class DecisionLog:
         """Tie rows of id, decision, label and time to the files that `images` has under those ids."""
         known = images.fingerprints([row["id"] for row in decisions])
         shared = {"set": images.name, "date": images.date, "source": images.source.source, "root": images.source.root}
-        shared |= {"source_key": images.of.source_key, "version": images.version}
+        shared |= {"source_key": images.set_version.source_key, "version": images.version}
         rows = [{**row, **shared, "fingerprints": known.get(row["id"])} for row in decisions]
         return cls(pa.Table.from_pylist(rows, _LOG))
 
@@ -126,7 +126,7 @@ class DecisionLog:
         return Decided(pa.concat_tables([others, rows.filter(is_same_version).select(_MATCHED.names)]))
 
     def note_on_unused(self, images: ImageSet, decided: Decided) -> str | None:
-        """Say how many images of this set have a decision only on another file, of the same set name, date and id."""
+        """Warn of decisions on this set that do not apply, because other files have taken those images' names."""
         rows = self.rows.filter(pc.equal(self.rows["set"], images.name))
         rows = rows.filter(pc.equal(rows["date"].fill_null(""), images.date or ""))
         ids = Decided(rows).standing["id"]
@@ -143,7 +143,7 @@ def _on_same_files(rows: pa.Table, images: ImageSet) -> Iterator[dict[str, Any]]
     """Yield the rows, made on other versions or sources, whose files are in `images` too, under its own ids."""
     own, candidates = images.source.root, []
     for key, root in zip(*rows.group_by(["source_key", "root"]).aggregate([]).to_pydict().values(), strict=True):
-        is_own = key == images.of.source_key
+        is_own = key == images.set_version.source_key
         some = rows.filter(pc.and_(pc.equal(rows["source_key"], key), pc.equal(rows["root"], root)))
         is_related = f"{root}/".startswith(f"{own}/") or own.startswith(f"{root}/")
         # Only a file list can have images outside its root.
@@ -214,7 +214,7 @@ def read_rows(urls: Sequence[str]) -> pa.Table:
 
 
 def identify_old_rows(rows: pa.Table, folder: ResultFolder) -> DecisionLog:
-    """Tie the rows that name only a set, source and date to that set's files, unless a job has done so for good."""
+    """Tie rows of gric-ray 0.1, which name only a set, source and date, to its files. Skips rows already migrated."""
     is_old = pc.is_null(rows["source_key"])
     if not pc.any(is_old).as_py():
         return DecisionLog.joined()

@@ -21,7 +21,7 @@ from gric_ray.io.serialisation import read_json
 from gric_ray.results import legacy
 from gric_ray.results.images import ImageSet
 from gric_ray.results.layout import EMBEDDINGS_DIR, ERRORS_DIR, FORMAT, HISTORY, LISTING_DIR, SET_ASIDE, FolderLayout
-from gric_ray.results.links import Link, resolve_link
+from gric_ray.results.linked_sets import Link, resolve_link
 from gric_ray.results.manifest import Manifest
 from gric_ray.results.records import Json, ResultRecord, SetRecord, SetVersion
 from gric_ray.results.relocation import relocated, with_sources
@@ -54,7 +54,7 @@ class ResultFolder:
     layout: FolderLayout
     manifest: Manifest
     parent: "ResultFolder | None" = None
-    former_sources: Mapping[str, str] = field(default_factory=dict)  # by where a set's source is now, if it has moved
+    former_sources: Mapping[str, str] = field(default_factory=dict)  # each source's present path, to its former one
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -127,29 +127,33 @@ class ResultFolder:
         date = record.date if isinstance(record, ResultRecord) else None
         return self.images_of(record.images, name=name, date=date, label_column=record.label_column)
 
-    def images_of(self, of: SetVersion, *, name: str, date: str | None, label_column: str | None) -> ImageSet:
-        store = self._linked(of.folder) if of.folder else self.owner
-        listed = store.manifest.listed.get(of.set)
-        is_current = bool(of.version and listed and listed.version == of.version)
+    def images_of(self, images: SetVersion, *, name: str, date: str | None, label_column: str | None) -> ImageSet:
+        store = self._linked(images.folder) if images.folder else self.owner
+        listed = store.manifest.listed.get(images.set)
+        is_current = bool(images.version and listed and listed.version == images.version)
         encoder = store.manifest.encoder
         return ImageSet(
             name=name,
             date=date,
-            of=of,
-            source=self.manifest.sources[of.source_key],
-            listings=None if of.kind == EMBEDDINGS else Listings(self.owner.place_of(LISTING_DIR, of)),
-            store=FolderLayout(of.folder) if of.folder else store.layout,
-            is_current=is_current or (of.kind == EMBEDDINGS and not (self.parent and date)),
-            thumbnails=self.owner.layout.of_version("thumbnails", of.version or ""),
+            set_version=images,
+            source=self.manifest.sources[images.source_key],
+            listings=None if images.kind == EMBEDDINGS else Listings(self.owner.place_of(LISTING_DIR, images)),
+            store=FolderLayout(images.folder) if images.folder else store.layout,
+            is_current=is_current or (images.kind == EMBEDDINGS and not (self.parent and date)),
+            thumbnails=self.owner.layout.of_version("thumbnails", images.version or ""),
             label_column=label_column,
             levels=encoder.levels if encoder else Levels(),
         )
 
-    def place_of(self, part: str, of: SetVersion) -> str:
+    def place_of(self, part: str, images: SetVersion) -> str:
         """Return the folder with a version's listing or errors: under its set's name, or else in versions/."""
-        listed = self.manifest.listed.get(of.set)
-        is_listed = listed and listed.version == of.version and not of.folder
-        return self.layout.of_set(part, of.set) if is_listed else self.layout.of_version(part, of.version or "unknown")
+        listed = self.manifest.listed.get(images.set)
+        is_listed = listed and listed.version == images.version and not images.folder
+        return (
+            self.layout.of_set(part, images.set)
+            if is_listed
+            else self.layout.of_version(part, images.version or "unknown")
+        )
 
     def errors_of(self, name: str, record: SetRecord) -> str:
         """Return the folder with the error rows of the set `name` as it was when `record` was made."""
@@ -158,7 +162,7 @@ class ResultFolder:
         return self.owner.place_of(ERRORS_DIR, images) if is_own else self.layout.of_set(ERRORS_DIR, name)
 
     def bound_encoder(self) -> EncoderSpec | None:
-        """Return how the embeddings here were made. A job that failed before it stored any binds nothing."""
+        """Return how the embeddings here were made. None if there are none yet, so any model may be used."""
         parts = (f"{self.root}/{EMBEDDINGS_DIR}", f"{self.root}/{SET_ASIDE}")
         stored = (tables.parts(f"{part}/{entry}") for part in parts for entry in files.sizes(part))
         return self.manifest.encoder if self.manifest.encoder and any(stored) else None

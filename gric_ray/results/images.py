@@ -45,27 +45,27 @@ class ImageSet:
 
     name: str
     date: str | None
-    of: SetVersion
+    set_version: SetVersion
     source: SourceRecord
     listings: Listings | None
     store: FolderLayout  # the result folder that holds its embeddings
-    is_current: bool  # False once the name has gone to other files, so that some of its embeddings are set aside
+    is_current: bool  # False once the set has a newer version, and some of these embeddings are in set-aside/
     thumbnails: str = ""  # a folder of pictures that were saved for when the files are gone
     label_column: str | None = None
     levels: Levels | None = field(default_factory=Levels)
 
     @property
     def version(self) -> str:
-        return self.of.version or f"unknown-{self.of.source_key}"
+        return self.set_version.version or f"unknown-{self.set_version.source_key}"
 
     @property
-    def listed(self) -> ListedImages | None:
-        return ListedImages(self.listings, self.of.kind) if self.listings else None
+    def listed_images(self) -> ListedImages | None:
+        return ListedImages(self.listings, self.set_version.kind) if self.listings else None
 
     @property
     def has_own_files(self) -> bool:
         """Whether each image is a file of its own, rather than part of a shard."""
-        return self.of.kind == LooseFiles.name
+        return self.set_version.kind == LooseFiles.name
 
     @property
     def is_list(self) -> bool:
@@ -105,7 +105,7 @@ class ImageSet:
         readable = [item for item, problem in zip(ordered, problems, strict=True) if not problem]
         # A new time alone proves nothing: copying a data set gives every file one.
         digests = self._digests([(None, item) for item in readable if states[item.url] != _state_of(item)])
-        contents = SOURCES[self.of.kind if self.listings else LooseFiles.name].read(readable)
+        contents = SOURCES[self.set_version.kind if self.listings else LooseFiles.name].read(readable)
         for item, problem in zip(ordered, problems, strict=True):
             data = problem or next(contents)
             is_other = isinstance(data, bytes) and item.id in digests and content_digest(data) != digests[item.id]
@@ -151,7 +151,7 @@ class ImageSet:
     @cached_property
     def embeddings(self) -> FoundEmbeddings:
         """The embeddings of this version. Raises InputError where they can no longer be had."""
-        if self.of.kind == EMBEDDINGS:
+        if self.set_version.kind == EMBEDDINGS:
             return self._given_embeddings()
         if self.is_current:
             return stored_embeddings(*self._embedding_folders)
@@ -166,15 +166,15 @@ class ImageSet:
         found = discover(SourceSpec.of(url, output=self.store.root, options=LabelOptions(self.label_column))).embeddings
         if not found:
             raise InputError(f"{url} no longer holds embeddings")
-        version = version_of_files(self.of.source_key, found.source_files)
-        if version != self.of.version and (self.of.version or not self.is_current):
+        version = version_of_files(self.set_version.source_key, found.source_files)
+        if version != self.set_version.version and (self.set_version.version or not self.is_current):
             raise InputError(f"the embeddings in {url} have changed since this result was made")
         return found
 
     @property
     def _embedding_folders(self) -> list[str]:
         parts = [EMBEDDINGS_DIR] if self.is_current else [EMBEDDINGS_DIR, SET_ASIDE]
-        return [self.store.of_set(part, self.of.set) for part in parts]
+        return [self.store.of_set(part, self.set_version.set) for part in parts]
 
     @cached_property
     def _index(self) -> ListingIndex:

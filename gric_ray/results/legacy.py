@@ -16,7 +16,7 @@ from gric_ray.errors import GricRayError
 from gric_ray.io import files, tables
 from gric_ray.results.fingerprints import first_files, sample_states, version_of_shards
 from gric_ray.results.layout import LISTING_DIR, FolderLayout
-from gric_ray.results.links import folder_of, resolve_link
+from gric_ray.results.linked_sets import folder_of, resolve_link
 from gric_ray.results.manifest import Manifest
 from gric_ray.results.records import Json, SetRecord, SetVersion, SourceRecord, from_known_keys
 from gric_ray.results.relocation import exists, follow_move, is_found_at, moved_along

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
-from gric_ray.detection.verdicts.sets import Verdict
+from gric_ray.detection.verdicts.whole_set import Verdict
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -149,7 +149,7 @@ class DayRecord:
     flagged: int
     abnormal: bool | None = None
     p_value: float | None = None
-    kind: str | None = None
+    kind: str | None = None  # normal, strays or shift
     strays_estimate: int | None = None
     strays_at_least: int | None = None
     expected_false_flags: float | None = None

@@ -57,7 +57,7 @@ def source_key(manifest: Manifest, name: str, source: str, root: str) -> str:
 
 
 def follow_move(path: str, old: str, new: str, is_same: Callable[[], bool] = lambda: False) -> str:
-    """Return where `path` is now that a result folder has gone from `old` to `new`, with or without it.
+    """Return where `path` is now that a result folder has moved from `old` to `new`. It may have moved along.
 
     After a copy both places exist. The copy's own files then count, if `is_same` finds them to be the same files.
     """

@@ -29,7 +29,11 @@ def changed_embedding_sources(results: Iterable[ResultSet]) -> Iterator[str]:
     """Yield a note for each set whose local files of embeddings were rewritten. It reads each file's footer."""
     for result in results:
         images = result.images
-        if images.of.kind == EMBEDDINGS and files.is_local(images.source.source) and exists(images.source.source):
+        if (
+            images.set_version.kind == EMBEDDINGS
+            and files.is_local(images.source.source)
+            and exists(images.source.source)
+        ):
             try:
                 images.embeddings  # noqa: B018 (reading it checks the version)
             except InputError as error:
@@ -42,8 +46,8 @@ def require_sound_audit(manifest: Manifest, name: str) -> None:
     if record.findings["leak"] and (changed := _changed_partners(manifest, name)):
         together = (f"{n}={manifest.audits[n].source}" for n in record.audited_with if n in manifest.audits)
         raise InputError(
-            f"the findings of the set {name} are out of date: it had copies in {', '.join(changed)}, which was "
-            f"audited again without it; audit them together, as gric-ray audit {shlex.join(together)} "
+            f"the findings of the set {name} are out of date: it has duplicates in {', '.join(changed)}, which has "
+            f"since been audited separately; audit them together, as gric-ray audit {shlex.join(together)} "
             f"--out {shlex.quote(manifest.location or 'DIR')}"
         )
 

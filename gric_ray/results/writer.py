@@ -77,7 +77,7 @@ class FolderWriter:
             writer = cls(ResultFolder.open(root), lease)
             try:
                 yield writer
-            except InputError:  # a refusal leaves nothing behind; after any other end, the listings serve again
+            except InputError:  # a refusal leaves nothing behind; after a crash, the rerun reuses the listings
                 writer._discard_staged()
                 raise
 
@@ -103,11 +103,11 @@ class FolderWriter:
     def listings(self, name: str) -> Listings:
         return Listings(self.layout.of_set(LISTING_DIR, name))
 
-    def store(self, name: str, encoder: EncoderSpec, attempt: int, subfolder: str | None = None) -> SetStore:
+    def store(self, name: str, encoder: EncoderSpec, decoder_signature: int, subfolder: str | None = None) -> SetStore:
         """Return where a set's embeddings and error rows go; or with a `subfolder`, its scores from pixels."""
         layout = self.layout.inside(subfolder) if subfolder else self.layout
         embeddings, errors, aside = (layout.of_set(part, name) for part in (EMBEDDINGS_DIR, ERRORS_DIR, SET_ASIDE))
-        return SetStore(embeddings, errors, aside, encoder, attempt)
+        return SetStore(embeddings, errors, aside, encoder, decoder_signature)
 
     def begin(
         self,
@@ -117,7 +117,7 @@ class FolderWriter:
         *,
         audits: bool,
     ) -> None:
-        """Give each name to its new version. The listing and errors of the old one are kept in versions/."""
+        """Point each set's name at its new version, and keep the old version's listing and errors in versions/."""
         self.lease.require()
         self._identify_old_decisions()
         listed = dict(self.manifest.listed)
@@ -126,7 +126,7 @@ class FolderWriter:
                 for part in (LISTING_DIR, ERRORS_DIR):
                     self._keep_version(part, old, self.layout.of_set(part, name), parallel_map)
                 del listed[name]
-            if new.linked_listing and new.images.folder:  # so that its pictures do not depend on the other folder
+            if new.linked_listing and new.images.folder:  # so that its images can be shown without that folder
                 self._keep_version(LISTING_DIR, new.images, new.linked_listing, parallel_map)
         is_unfinished = self.manifest.is_audit_unfinished or audits
         self._save(with_sources(self.manifest, sources), listed=listed, is_audit_unfinished=is_unfinished)
@@ -241,7 +241,7 @@ class FolderWriter:
             staged.keep_only(new.shards)
             move_files(tables.parts(staged.folder), listings.folder, parallel_map)
             listings.keep_only(shard for shard in new.shards if not shard.unlisted)
-        elif not (is_same and new.linked_listing):  # a set that is taken from its own name leaves that as it is
+        elif not (is_same and new.linked_listing):  # a set that reuses its own embeddings keeps its listing
             tables.remove_parts(listings.folder)
             tables.remove_parts(errors)
 

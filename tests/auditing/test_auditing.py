@@ -8,10 +8,10 @@ from sklearn.metrics import average_precision_score
 
 from gric_ray import Settings
 from gric_ray.auditing import quality
-from gric_ray.auditing.alignment import agreement, signatures
 from gric_ray.auditing.duplicate_groups import members_of
 from gric_ray.auditing.duplicate_pairs import LINK, MIN_AGREEMENT
 from gric_ray.auditing.ensemble import STRAY_THRESHOLD, FoldEnsemble
+from gric_ray.auditing.image_registration import agreement, signatures
 from gric_ray.data.decoding.image_stats import IMAGE_STATS, measure
 from gric_ray.data.rows import Batch, l2_normalise
 from gric_ray.data.sources.columns import Columns

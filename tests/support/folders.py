@@ -37,13 +37,13 @@ def encoding_in_process():
     from gric_ray.engine.encode import attempts, chunks, model, plan, sink, source
     from gric_ray.engine.encode.actor import EncodingActor
 
-    def run_pass(work, known, encoding, tolerated, lease):
+    def run_pass(work, listed_images, encoding, max_failures, lease):
         pool, tracker, started = encoding.pool(), attempts.AttemptTracker(), time.time()
         handle, stores = LocalActor(tracker), {task.target.name: task.target.store for task in work}
-        start = ray.get(ray.put(encoding.starter(pool, known)))  # it must survive the way to a worker
+        start = ray.get(ray.put(encoding.starter(pool, listed_images)))  # it must survive the way to a worker
         actor, writer = (
             EncodingActor(start, encoding.decoder, None),
-            sink.ShardSink(stores, tolerated, lease, handle, 1),
+            sink.ShardSink(stores, max_failures, lease, handle, 1),
         )
         for row in source.chunks_of(work, source.Chunking(64, 64, 1), encoding.settings.max_bytes):
             writer.write([chunks.encode_chunk(handle, row, actor)], None)

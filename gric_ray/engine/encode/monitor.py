@@ -17,8 +17,8 @@ from gric_ray.engine.encode.attempts import Totals
 
 
 @contextmanager
-def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[None]:
-    """Monitor the pass that runs in the block, which has `known` listed images and `unlisted` tars to encode."""
+def monitored(tracker: Any, pool: Pool, listed_images: int, unlisted: int) -> Iterator[None]:
+    """Monitor the pass that runs in the block, which has `listed_images` and `unlisted` tars to encode."""
     reported = set[str]()
 
     def count() -> int:
@@ -33,7 +33,7 @@ def monitored(tracker: Any, pool: Pool, known: int, unlisted: int) -> Iterator[N
     try:
         with (
             requesting_resources(pool.requested_actors, pool.needs),
-            progress("Encoding", known, count, unlisted=unlisted, waits_for=waits_for),
+            progress("Encoding", listed_images, count, unlisted=unlisted, waits_for=waits_for),
             translating_ray_errors(),
         ):
             yield

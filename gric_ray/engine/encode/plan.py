@@ -67,11 +67,15 @@ class EncodingPass:
 
 
 def run_pass(
-    work: Sequence[ShardTask], known: int, encoding: EncodingConfig, tolerated: Mapping[str, float], lease: Lease
+    work: Sequence[ShardTask],
+    listed_images: int,
+    encoding: EncodingConfig,
+    max_failures: Mapping[str, float],
+    lease: Lease,
 ) -> EncodingPass:
-    """Read, embed and store the pending images of `work`, of which `known` are in shards that are already listed.
+    """Read, embed and store the pending images of `work`, `listed_images` of which are in listed shards.
 
-    The pass ends early if a set has more failures than `tolerated`, or if an image needs a new intensity window.
+    The pass ends early if a set has more failures than `max_failures`, or if an image needs a new intensity window.
     """
     estimated_images, unlisted, pool = work[0].images_left, sum(bool(a.shard.unlisted) for a in work), encoding.pool()
     chunking = _chunking(encoding, pool, estimated_images)
@@ -116,9 +120,9 @@ def run_pass(
         )
         stores = {task.target.name: task.target.store for task in work}
         sink = ShardSink(
-            stores, tolerated, lease, tracker, math.ceil(estimated_images / chunking.largest / _MAX_WRITES)
+            stores, max_failures, lease, tracker, math.ceil(estimated_images / chunking.largest / _MAX_WRITES)
         )
-        with monitored(tracker, pool, known, unlisted):
+        with monitored(tracker, pool, listed_images, unlisted):
             dataset.write_datasink(
                 sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(decoders / 2)
             )
@@ -135,11 +139,11 @@ def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Ch
 
     The model's time per image is taken to be proportional to the size of its weights.
     """
-    fitting = int(
+    within_budget = int(
         np.clip(_CHUNK_PIXEL_BYTES // (3 * math.prod(encoding.spec.preprocessing.crop)), 1, _MAX_CHUNK_IMAGES)
     )
     if pool.gpus:
-        return Chunking(min(encoding.settings.batch_size, fitting), fitting, pool.max_actors)
+        return Chunking(min(encoding.settings.batch_size, within_budget), within_budget, pool.max_actors)
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
     largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MAX_WRITES)
     stall_limit = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall

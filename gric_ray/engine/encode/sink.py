@@ -19,15 +19,15 @@ from gric_ray.results.lease import Lease
 
 
 class ShardSink(Datasink[None]):
-    """The Ray Data sink of an encoding pass. It stops the pass once a set has more failed images than `tolerated`.
+    """The Ray Data sink of an encoding pass. It stops the pass once a set has more failed images than `max_failures`.
 
     `bundle` is the number of chunks that one write task takes.
     """
 
     def __init__(
-        self, stores: Mapping[str, SetStore], tolerated: Mapping[str, float], lease: Lease, tracker: Any, bundle: int
+        self, stores: Mapping[str, SetStore], max_failures: Mapping[str, float], lease: Lease, tracker: Any, bundle: int
     ) -> None:
-        self._stores, self._tolerated, self._lease, self._tracker = stores, tolerated, lease, tracker
+        self._stores, self._max_failures, self._lease, self._tracker = stores, max_failures, lease, tracker
         self._bundle = bundle
 
     @property
@@ -56,7 +56,7 @@ class ShardSink(Datasink[None]):
             )
             starts, ends = zip(*(chunk.span for chunk in shard_chunks), strict=True)
             totals = Totals(sum(len(chunk.items) for chunk in shard_chunks), min(starts), max(ends), seconds)
-            stopped |= ray.get(self._tracker.written.remote(name, totals, len(bad))) > self._tolerated[name]
+            stopped |= ray.get(self._tracker.written.remote(name, totals, len(bad))) > self._max_failures[name]
         if stopped:
             ray.get(self._tracker.stop.remote())
 

@@ -107,7 +107,7 @@ def _pending(task: ShardTask) -> pa.Table:
     """Return the rows of a shard's listing that are wanted and not yet stored."""
     target = task.target
     items = target.listings.load(task.shard.key).items.select(LISTING.names)
-    return items.filter(RowMatcher.of(items, task.shard_files, target.store.attempt, target.keep).pending)
+    return items.filter(RowMatcher.of(items, task.shard_files, target.store.decoder_signature, target.keep).pending)
 
 
 def _read_listed(source: Container, items: list[Item], max_bytes: int) -> Iterator[tuple[Item, Contents]]:

@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from gric_ray.auditing.alignment import signatures
 from gric_ray.auditing.duplicate_pairs import LINK, links_among, without_equals
+from gric_ray.auditing.image_registration import signatures
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.embeddings.columns import embedding_array
 from gric_ray.data.rows import Array, Batch

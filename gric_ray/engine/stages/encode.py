@@ -34,7 +34,7 @@ def encode_sets(
     progresses = [_SetProgress(target, found, retry_failed=encoding.settings.retry_failed) for target, found in sets]
     before, first = [progress.done for progress in progresses], None
     for number in itertools.count():
-        tolerated = {progress.target.name: progress.tolerated(max_failed_share) for progress in progresses}
+        max_failures = {progress.target.name: progress.max_failures(max_failed_share) for progress in progresses}
         waiting = [(progress, shard) for progress in progresses for shard in progress.waiting()]
         if not waiting:
             break
@@ -48,10 +48,10 @@ def encode_sets(
             ShardTask(progress.target, shard, progress.statuses[shard.key].shard_files, left)
             for (progress, shard), left in zip(waiting, lefts, strict=True)
         ]
-        known = sum(count for count, (_, shard) in zip(counts, waiting, strict=True) if not shard.unlisted)
+        listed_images = sum(count for count, (_, shard) in zip(counts, waiting, strict=True) if not shard.unlisted)
         from gric_ray.engine.encode.plan import run_pass  # Ray Data takes seconds to import, and much does without it
 
-        finished = run_pass(work, known, encoding, tolerated, lease)
+        finished = run_pass(work, listed_images, encoding, max_failures, lease)
         if finished.totals.no_window:
             raise NoWindowError(*finished.totals.no_window)
         first = first or finished
@@ -106,7 +106,7 @@ class _SetProgress:
     def estimate_pending(self, shard: Shard) -> int:
         return shard.unlisted.size // _GUESSED_IMAGE_BYTES + 1 if shard.unlisted else self.statuses[shard.key].pending
 
-    def tolerated(self, max_failed_share: float) -> float:
+    def max_failures(self, max_failed_share: float) -> float:
         """Return how many more images may fail, and raise an error if too many have."""
         if any(shard.unlisted for shard in self._shards.values()):
             return math.inf

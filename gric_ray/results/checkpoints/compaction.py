@@ -63,7 +63,7 @@ def compact(
     New parts are written before old ones are deleted, so it is safe to interrupt and run again. Transient errors count
     as done only with `keep_transient`, as when this job wrote them, so that a rerun tries those images again.
     """
-    matcher, aside = RowMatcher(index.items, store.attempt, keep), Counter[str]()
+    matcher, aside = RowMatcher(index.items, store.decoder_signature, keep), Counter[str]()
 
     def set_aside(rows: pa.Table) -> None:
         store.write_embeddings(key, rows, aside=True)
@@ -148,7 +148,7 @@ def _compact_errors(
             listed = matcher.items.select(["id", FINGERPRINT]).take(positions[matched])
             kept.append(listed.append_column("reason", rows["reason"].filter(matched)))
             salts = rows[FINGERPRINT].filter(matched).to_numpy() ^ listed[FINGERPRINT].to_numpy()
-            dropped += not np.isin(salts, [store.attempt, ~store.attempt]).all()
+            dropped += not np.isin(salts, [store.decoder_signature, ~store.decoder_signature]).all()
     failures = Counter(cause(reason) for table in kept for reason in table["reason"].to_pylist())
     if len(parts) < 2 and not dropped:
         return parts, failures

@@ -41,15 +41,17 @@ class RowMatcher:
     row.
     """
 
-    def __init__(self, items: pa.Table, attempt: int, keep: frozenset[str] | None) -> None:
+    def __init__(self, items: pa.Table, decoder_signature: int, keep: frozenset[str] | None) -> None:
         self.items, self.wanted = items, wanted_mask(items, keep)
         self.done = np.zeros(len(items), dtype=bool)
-        self._attempt, self._unreadable = attempt, unreadable_mask(items)
+        self._decoder_signature, self._unreadable = decoder_signature, unreadable_mask(items)
 
     @classmethod
-    def of(cls, items: pa.Table, shard_files: ShardFiles, attempt: int, keep: frozenset[str] | None) -> "RowMatcher":
+    def of(
+        cls, items: pa.Table, shard_files: ShardFiles, decoder_signature: int, keep: frozenset[str] | None
+    ) -> "RowMatcher":
         """Match all the stored files of a shard that has been compacted, so that every row in them counts."""
-        matcher = cls(items, attempt, keep)
+        matcher = cls(items, decoder_signature, keep)
         for part in shard_files.embeddings:
             matcher.embeddings(part)
         for part in shard_files.errors:
@@ -84,7 +86,7 @@ class RowMatcher:
         if rows is None or not len(self.items):
             return np.zeros(0, np.int64), None
         found = np.full(len(rows), STALE)
-        for salt in (self._attempt, ~self._attempt)[: 1 + keep_transient]:
+        for salt in (self._decoder_signature, ~self._decoder_signature)[: 1 + keep_transient]:
             fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ salt
             found = np.maximum(
                 found, self._match_unlabelled(_positions(fingerprints, self.items[FINGERPRINT]), fingerprints)

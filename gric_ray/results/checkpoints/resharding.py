@@ -88,7 +88,7 @@ def _missing_image_keys(store: SetStore, listings: Listings, shard: tuple[int, t
     """Return the join keys of a shard's images that have no row: fingerprints, or id hashes for unreadable files."""
     number, (key, shard_files) = shard
     items = listings.load(key).items
-    items = items.filter(~RowMatcher.of(items, shard_files, store.attempt, None).done)
+    items = items.filter(~RowMatcher.of(items, shard_files, store.decoder_signature, None).done)
     keys, unreadable = items[FINGERPRINT].to_numpy().copy(), unreadable_mask(items)
     keys[unreadable] = _id_keys(items["id"].filter(unreadable))
     return _join_rows(keys, _MISSING_IMAGE, np.full(len(keys), number))
@@ -105,7 +105,9 @@ def _stored_row_keys(store: SetStore, by_id: bool, numbered: tuple[int, StoredFi
     rows = tables.read_unless_damaged(*part, [FINGERPRINT, "id"] if by_id else [FINGERPRINT])
     if rows is None:
         return _join_rows(np.zeros(0, np.int64), number, np.zeros(0))
-    fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ (store.attempt if _is_in(store.errors, part) else 0)
+    fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ (
+        store.decoder_signature if _is_in(store.errors, part) else 0
+    )
     keys = [fingerprints, _id_keys(rows["id"])] if by_id else [fingerprints]
     return _join_rows(np.concatenate(keys), number, np.tile(np.arange(len(rows)), len(keys)))
 
@@ -144,7 +146,7 @@ def _move(store: SetStore, move: tuple[StoredFile, dict[str, Array]]) -> Reshard
         return done
     write: Callable[[str, pa.Table], StoredFile] = store.write_embeddings
     if rows is not None and _is_in(store.errors, part):
-        fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ store.attempt
+        fingerprints = rows[FINGERPRINT].fill_null(0).to_numpy() ^ store.decoder_signature
         rows, write = (
             rows.drop_columns(FINGERPRINT).append_column(FINGERPRINT, pa.array(fingerprints)),
             store.write_errors,

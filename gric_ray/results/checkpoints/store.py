@@ -40,14 +40,14 @@ class ShardFiles:
 class SetStore:
     """The folders of one set's embeddings and error rows. `aside` keeps the embeddings of images that have left it.
 
-    `attempt` is mixed into the fingerprints of error rows, so other limits or codecs give those images another try.
+    `decoder_signature` is mixed into the fingerprints of error rows, so that new limits or codecs retry them.
     """
 
     embeddings: str
     errors: str
     aside: str
     encoder: EncoderSpec
-    attempt: int
+    decoder_signature: int
 
     def files_by_shard(self) -> dict[str | None, ShardFiles]:
         """List the stored files by the key of their shard. Those of format 1 have none."""
@@ -65,7 +65,9 @@ class SetStore:
     def write_errors(self, shard: str, rows: pa.Table) -> StoredFile:
         """Store error rows, which have their images' fingerprints. A transient error is marked, to be tried again."""
         transient = np.array([is_transient(reason) for reason in rows["reason"].to_pylist()])
-        fingerprints = rows[FINGERPRINT].to_numpy() ^ np.where(transient, ~self.attempt, self.attempt)
+        fingerprints = rows[FINGERPRINT].to_numpy() ^ np.where(
+            transient, ~self.decoder_signature, self.decoder_signature
+        )
         return _write(self.errors, shard, pa.table([rows["id"], rows["reason"], fingerprints], schema=ERRORS))
 
     def remove_leftovers(self) -> None:

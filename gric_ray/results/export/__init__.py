@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from gric_ray.io import files
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
-from gric_ray.results.destinations import require_harmless
 from gric_ray.results.export.copying import copy_images
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.folder import ResultSet
+from gric_ray.results.overwrite_guard import require_harmless
 from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)

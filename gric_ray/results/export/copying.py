@@ -20,10 +20,10 @@ from gric_ray.data.sources.walk import file_info
 from gric_ray.data.vocabulary.classes import quote_labels
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
-from gric_ray.results.destinations import is_inside, require_outside_results
 from gric_ray.results.export.selection import LeftOut, Selection
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.images import ImageSet
+from gric_ray.results.overwrite_guard import is_inside, require_outside_results
 from gric_ray.settings import Settings
 from gric_ray.wording import counted
 
