@@ -153,3 +153,13 @@ def test_an_id_that_two_sets_have_needs_its_set(project):
     table = folders.write_csv(project.root / "d.csv", [{"id": "red/001.png", "decision": "remove"}])
     with pytest.raises(InputError, match=r"could be red/001\.png in a or red/001\.png in b"):
         gric_ray.export(project.out, decisions=table)
+
+
+def test_a_file_that_stays_for_two_days_is_decided_on_for_each(project):
+    project.job(fit, project.a)
+    project.job(score, project.out, {"new": project.b}, date="2026-03-01")
+    Reviewer(project.out).decide("scores", "new", {"red/001.png": "remove"})
+    project.job(score, project.out, {"new": project.b}, date="2026-03-02")
+    (monday,) = project.out.glob("history/*")
+    assert Reviewer(monday).decided("scores", "new") == {"red/001.png": "remove"}
+    assert Reviewer(project.out).decided("scores", "new") == {}
