@@ -87,10 +87,10 @@ def local_ray():
 
 @pytest.fixture
 def in_process(local_ray):
-    """Makes the test's jobs quicker. Fixtures of a wider scope, and child processes, still use Ray's actors."""
+    """Makes the test's jobs quicker. Wider fixtures, and child processes, still use actors and draw charts."""
     from tests.support import folders
 
-    with folders.encoding_in_process():
+    with folders.encoding_in_process(), folders.without_charts():
         yield
 
 

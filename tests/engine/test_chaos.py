@@ -16,7 +16,7 @@ import pytest
 
 import gric_ray
 from gric_ray.io import files, tables
-from tests.support import data, processes
+from tests.support import data, folders, processes
 from tests.support.data import assert_same_scores
 
 SEEDS = range(*map(int, os.environ.get("GRIC_RAY_FAULT_SEEDS", "0:2").split(":")))
@@ -45,7 +45,8 @@ class Scenario:
         self.start.mkdir()
         if from_earlier:
             sets = {"monday": f"{self.root}/in/tars/0.tar", "tars": f"{self.root}/in/tars/0.tar"}
-            gric_ray.run(f"{self.root}/in/id", score=sets, out=self.start, settings=settings)
+            with folders.encoding_in_process():
+                gric_ray.run(f"{self.root}/in/id", score=sets, out=self.start, settings=settings)
             files.remove(f"{self.root}/in/id/red/000.png")
             files.write(f"{self.root}/in/id/red/more.png", data.colours(1, 50)["red/050.png"])
         self.clean, steps = self.fresh("clean"), []

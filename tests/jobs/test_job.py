@@ -83,6 +83,7 @@ def test_folder_tar_parquet_and_list_forms_score_alike(reference, images, settin
     assert 'alt="shard-00' in page
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_rerun_encodes_only_what_changed_and_equals_a_fresh_run(reference, images, settings, tmp_path):
     root, out = shutil.copytree(images, tmp_path / "images"), shutil.copytree(reference.folder, tmp_path / "out")
 
@@ -125,6 +126,7 @@ def _list(folder, text):
     return folder / "list.txt"
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_saved_detector_scores_on_later_days_into_one_folder(reference, images, tmp_path):
     detector = f"{reference.folder}/detector"
     gric_ray.score(detector, {"monday": images / "new"}, out=tmp_path)
@@ -134,6 +136,7 @@ def test_a_saved_detector_scores_on_later_days_into_one_folder(reference, images
     assert "nearest trusted: " in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("in_process")
 def test_another_model_or_precision_is_refused(reference, images, settings, tmp_path):
     other, out = (
         Settings(model=models.clip(tmp_path / "other", seed=1)),

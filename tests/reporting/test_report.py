@@ -9,8 +9,6 @@ from gric_ray.detection.detector import Lexicon
 from gric_ray.reporting import similarity
 from tests.support import data
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.fixture(scope="module")
 def result(reference, tmp_path_factory):

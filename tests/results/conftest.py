@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from tests.support import data, folders
+from tests.support import data
 
 
 @pytest.fixture
@@ -21,5 +21,4 @@ def project(in_process, settings, tmp_path):
     def job(command, *arguments, out=root / "out", sets=None, **changes):
         return command(*arguments, out=out, settings=replace(settings, **changes), **sets or {})
 
-    with folders.without_charts():
-        yield types.SimpleNamespace(root=root, out=root / "out", job=job, **sources)
+    return types.SimpleNamespace(root=root, out=root / "out", job=job, **sources)

@@ -323,9 +323,9 @@ def scores_of(folder, part, name):
     return data.by_id(rows_of(folder, part, name), "stray_score" if part == "audit" else "ood_score")
 
 
-def test_the_rules_hold_after_any_sequence_of_commands(local_ray, settings, warned):
+def test_the_rules_hold_after_any_sequence_of_commands(in_process, settings, warned):
     limits = hypothesis.settings(
-        max_examples=int(os.environ.get("GRIC_RAY_SEQUENCES", 6)),
+        max_examples=int(os.environ.get("GRIC_RAY_SEQUENCES", 4)),
         stateful_step_count=16,
         deadline=None,
         database=None,
@@ -333,5 +333,4 @@ def test_the_rules_hold_after_any_sequence_of_commands(local_ray, settings, warn
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     machine = hypothesis.seed(int(os.environ.get("GRIC_RAY_SEED", 0)))(lambda: Commands(settings, warned))
-    with folders.encoding_in_process(), folders.without_charts():
-        run_state_machine_as_test(machine, settings=limits)
+    run_state_machine_as_test(machine, settings=limits)

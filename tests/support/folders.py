@@ -36,11 +36,15 @@ def encoding_in_process():
     """
     from gric_ray.engine.encode import attempts, chunks, model, plan, sink, source
     from gric_ray.engine.encode.actor import EncodingActor
+    from gric_ray.engine.stages import patch_bank
+
+    def sent(work):
+        return ray.get(ray.put(work))  # it must survive the way to a worker
 
     def run_pass(work, listed_images, encoding, max_failures, lease):
         pool, tracker, started = encoding.pool(), attempts.AttemptTracker(), time.time()
         handle, stores = LocalActor(tracker), {task.target.name: task.target.store for task in work}
-        start = ray.get(ray.put(encoding.starter(pool, listed_images)))  # it must survive the way to a worker
+        start = sent(encoding.starter(pool, listed_images))
         actor, writer = (
             EncodingActor(start, encoding.decoder, None),
             sink.ShardSink(stores, max_failures, lease, handle, 1),
@@ -51,7 +55,8 @@ def encoding_in_process():
 
     with (
         mock.patch.object(plan, "run_pass", run_pass),
-        mock.patch.object(model, "run_on_worker", lambda work, **_: work()),
+        mock.patch.object(model, "run_on_worker", lambda work, **_: sent(work)()),
+        mock.patch.object(patch_bank, "run_on_worker", lambda work: sent(work)()),
     ):
         yield
 
