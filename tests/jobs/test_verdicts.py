@@ -15,8 +15,6 @@ from gric_ray.results.folder import ResultFolder
 from tests.support import data, models
 from tests.support.data import assert_same_scores
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 pytestmark = pytest.mark.usefixtures("local_ray")
 
 

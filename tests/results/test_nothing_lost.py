@@ -17,8 +17,6 @@ from tests.jobs.test_job import counts
 from tests.support import data, processes
 from tests.support.data import assert_same_scores, by_id
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 pytestmark = pytest.mark.usefixtures("local_ray")
 
 

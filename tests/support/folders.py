@@ -36,7 +36,6 @@ def encoding_in_process():
     """
     from gric_ray.engine.encode import attempts, chunks, model, plan, sink, source
     from gric_ray.engine.encode.actor import EncodingActor
-    from gric_ray.engine.stages import patch_bank
 
     def sent(work):
         return ray.get(ray.put(work))  # it must survive the way to a worker
@@ -56,7 +55,6 @@ def encoding_in_process():
     with (
         mock.patch.object(plan, "run_pass", run_pass),
         mock.patch.object(model, "run_on_worker", lambda work, **_: sent(work)()),
-        mock.patch.object(patch_bank, "run_on_worker", lambda work: sent(work)()),
     ):
         yield
 
