@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,13 +17,13 @@ from gric_ray.detection.fitting.features import Features, Operand
 from gric_ray.detection.fitting.held_out import ClassScores
 from gric_ray.detection.fitting.mask import Mask
 from gric_ray.detection.fitting.priors import Head, prepare
-from gric_ray.detection.fitting.sampling import Sampler
 from gric_ray.detection.methods import Method, needs_pixels
 from gric_ray.detection.methods.registry import find_classes
 from gric_ray.detection.stored_types import stored_types
-from gric_ray.detection.verdicts.adaptation import Adaptation, Reference
+from gric_ray.detection.verdicts.adaptation import Adaptation
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
-from gric_ray.detection.verdicts.whole_set import Verdict, is_abnormal
+from gric_ray.detection.verdicts.reference import Reference
+from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.errors import InputError, first_line
 from gric_ray.io import files, serialisation
 from gric_ray.settings import Settings
@@ -159,15 +159,12 @@ class Detector:
         return self.reference
 
     def adaptation(self, rows: Rows) -> Adaptation | None:
-        """Fit the `--adapt` score adjustment to one set.
+        """Learn the `--adapt` score adjustment from one set.
 
-        Returns None if the set looks normal as a whole, since adapting could then only add noise.
+        Returns None if its strays are too few or of too many kinds, since adapting would then only add noise.
         """
-        reference, calibration = self.require_adaptable(), self.calibration[self.verdict]
-        sample = Sampler.fit(rows, lambda _: Reference.MOST_ROWS, 0).split(rows, None)[0].features
-        scores = self._apply({self.verdict: self.methods[self.verdict].score_shared}, sample)[self.verdict]
-        looks_abnormal = len(scores) and is_abnormal(PValueCounts.of(p_values(scores, calibration)), len(calibration))
-        return Adaptation.to(reference, sample, scores) if looks_abnormal else None
+        main = replace(self, methods={self.verdict: self.methods[self.verdict]}, lexicon=None, reference=None)
+        return Adaptation.to(self.require_adaptable(), rows, lambda vectors: main.method_scores(vectors)[main.verdict])
 
     def adapted(self, scores: pa.Table, embeddings: Array, adaptation: Adaptation) -> pa.Table:
         """Apply an adaptation to a table from `score`, replacing `ood_score`, `p_value` and `is_ood`."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, validate_data
 
-from gric_ray.data.rows import Array, Batch, l2_normalise
+from gric_ray.data.rows import Array, Batch, Grouping, l2_normalise
 from gric_ray.detection.fitting.calibration import shortfall, threshold
 from gric_ray.detection.fitting.priors import Priors, text_head
 from gric_ray.detection.training import fit_detector
@@ -70,22 +70,31 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         *,
         calibration: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        calibration_groups: ArrayLike | None = None,
     ) -> Self:
         """Fit on inliers, with their class labels `y` if known.
 
         Without a `calibration` set, the threshold comes from cross-validation: each row is scored by a fit on other
-        rows. Rows that share a value of `groups` stay in one fold, and count as one observation.
+        rows. Rows that share a value of `groups` stay in one fold, and count as one observation. So do rows that
+        share a value of `calibration_groups`, and they are left out if `groups` has that value too.
         """
         features = validate_data(self, X, dtype=_FLOATS)
         labels = None if y is None else np.asarray(y).ravel()
         check_consistent_length(features, labels, groups)
-        names = None if groups is None else Batch.of(features, np.asarray(groups).ravel()).labels
-        grouping = None if names is None else lambda rows: names[rows.ids.astype(int)]
+        if calibration_groups is not None:
+            check_consistent_length(calibration, calibration_groups)
         held_out = None if calibration is None else Batch.of(validate_data(self, calibration, reset=False))
         settings = Settings(
             detectors=(self.detector,), false_alarm_rate=self.false_alarm_rate, k=self.k, seed=self.random_state or 0
         )
-        self.detector_ = fit_detector(Batch.of(features, labels), self._priors(), settings, held_out, grouping).detector
+        self.detector_ = fit_detector(
+            Batch.of(features, labels),
+            self._priors(),
+            settings,
+            held_out,
+            _grouping(groups),
+            calibration_grouping=_grouping(calibration_groups),
+        ).detector
         scores = self.detector_.calibration[self.detector_.verdict]
         if message := shortfall(len(scores), self.false_alarm_rate):
             warnings.warn(message, stacklevel=2)
@@ -139,3 +148,12 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         if text.shape[1] != self.n_features_in_:
             raise InputError(f"the prompts have {text.shape[1]} dimensions, and X has {self.n_features_in_}")
         return text
+
+
+def _grouping(groups: ArrayLike | None) -> Grouping | None:
+    """Look up the groups of rows whose ids are their row numbers."""
+    if groups is None:
+        return None
+    values = np.asarray(groups).ravel()
+    names = Batch.of(values, values).labels
+    return lambda rows: names[rows.ids.astype(int)]

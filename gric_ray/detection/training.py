@@ -1,28 +1,34 @@
 """Fits and calibrates a detector on trusted embeddings, whether they are in memory or distributed."""
 
-import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, hash_vectors, l2_normalise
+from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, l2_normalise
+from gric_ray.detection.calibration_set import CalibrationSet
 from gric_ray.detection.detector import Detector, Labeller
 from gric_ray.detection.fitting.calibration import one_score_per_unit
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.folds import SAMPLE_ROWS
 from gric_ray.detection.fitting.held_out import ClassScores, HeldOut
 from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.nuisance import AlteredCopies, choose_originals
 from gric_ray.detection.fitting.priors import Head, Priors
+from gric_ray.detection.fitting.text_match import TextMatch
 from gric_ray.detection.methods import choose, fit_method, needs_pixels
-from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE
+from gric_ray.detection.methods.camera_tolerant import CameraTolerant
+from gric_ray.detection.methods.fused import Fused
 from gric_ray.detection.methods.with_feedback import WithFeedback
-from gric_ray.detection.verdicts.adaptation import Reference
+from gric_ray.detection.verdicts.reference import Reference
 from gric_ray.errors import InputError
 from gric_ray.settings import Settings
 
 DEFAULT_FALSE_ALARM_RATE = 0.05
 
 _Scores = dict[str, Array]  # by method name; an array may cover only the first rows
+# Given some trusted rows, embeds an altered copy of each image that it can read. Returns None if there is none.
+CopyMaker = Callable[[Batch], AlteredCopies | None]
 
 
 @dataclass(frozen=True)
@@ -47,15 +53,28 @@ def fit_detector(
     grouping: Grouping | None = None,
     feedback: Feedback | None = None,
     reviewed: frozenset[str] = frozenset(),
+    calibration_grouping: Grouping | None = None,
+    make_copies: CopyMaker | None = None,
 ) -> Fit:
     """Fit the detectors named in `settings` on the trusted `rows`, and calibrate them.
 
     Without a `calibration` set, each trusted image is scored by a fit on the other folds. `reviewed` holds the ids of
-    rows that a user has reviewed. They are not a random sample, so they take no part in calibration.
+    rows that a user has reviewed. They are not a random sample, so they take no part in calibration. With
+    `make_copies`, `fused` learns to tolerate the alterations of those copies.
     """
     fit_inputs = FitInputs.gather(rows, priors, settings, calibrates=calibration is None, grouping=grouping)
     names, notes = choose(settings.detectors, fit_inputs.met_needs)
-    methods = {name: fit_method(name, fit_inputs) for name in names}
+    if make_copies and Fused.name in names:
+        fit_inputs = replace(
+            fit_inputs, altered_copies=make_copies(choose_originals(fit_inputs.split.pool, settings.seed))
+        )
+    is_tolerant = fit_inputs.altered_copies is not None
+    methods = {
+        name: CameraTolerant.around(Fused, fit_inputs) if is_tolerant and name == Fused.name else fit_method(name, fit_inputs)
+        for name in names
+    }
+    if Fused.name in names:
+        notes += TextMatch.of((fit_inputs.without_nuisance if is_tolerant else fit_inputs).normalised).notes()
     if feedback:
         methods[names[0]] = WithFeedback.around(methods[names[0]], fit_inputs, feedback)
     detector = Detector(
@@ -86,16 +105,20 @@ def fit_detector(
             held_out, vectors = HeldOut(*(column[unreviewed] for column in vars(trusted).values())), vectors[unreviewed]
             scores = {name: values[unreviewed[: len(values)]] for name, values in scores.items()}
     else:
-        held_out, scores, vectors, repeats = _score_calibration_set(detector, calibration, split.pool)
-        if repeats == 1:
-            notes.append("1 calibration image is a copy of another or of a trusted one, and is left out.")
-        elif repeats:
-            notes.append(f"{repeats:,} calibration images are copies of others or of trusted ones, and are left out.")
+        seen_groups = frozenset(grouping(split.pool)) - {UNLABELLED} if grouping else frozenset[str]()
+        held = CalibrationSet.score(calibration, detector.method_scores, split.pool, calibration_grouping, seen_groups)
+        held_out, scores, vectors = held.images, held.scores, held.first_embeddings
+        notes += held.notes
     if (verdict := scores.get(detector.verdict)) is not None:
-        normalised, first = fit_inputs.normalised.statistics, slice(Reference.MOST_ROWS)
-        space = normalised.mean, normalised.within_class_axes.whitening(SHRINKAGE, MAX_AXES)
-        embeddings = l2_normalise(vectors[first]).astype(np.float16)
-        reference = Reference(*space, embeddings, verdict[first], held_out.folds[first], held_out.units[first])
+        first = slice(Reference.MOST_ROWS)
+        reference = Reference(
+            mean=fit_inputs.normalised.statistics.mean,
+            embeddings=l2_normalise(vectors[first]).astype(np.float16),
+            scores=verdict[first],
+            folds=held_out.folds[first],
+            units=held_out.units[first],
+            nuisance=fit_inputs.nuisance if is_tolerant and detector.verdict == Fused.name else None,
+        )
         detector = replace(detector, reference=reference)
     return Fit(calibrated(detector, held_out, scores), held_out, trusted, notes)
 
@@ -122,35 +145,6 @@ def _out_of_fold_scores(detector: Detector, fit_inputs: FitInputs) -> _Scores:
             rows = fold_rows[fold_rows < len(values)]
             values[rows] = refitted.method_scores(pool[rows])[name]
     return scores
-
-
-def _score_calibration_set(detector: Detector, calibration: Rows, pool: Batch) -> tuple[HeldOut, _Scores, Array, int]:
-    """Score a separate calibration set, leaving out exact copies.
-
-    Returns the images that were used, their scores, the embeddings of the first ones (for `--adapt`), and the number of
-    copies left out.
-    """
-
-    def of_batch(batch: Batch) -> list[tuple[Array, Array, Array, _Scores]]:
-        return [(hash_vectors(batch.features), batch.ids, batch.labels, detector.method_scores(batch.features))]
-
-    *columns, scored = zip(*calibration.reduce(of_batch, operator.add), strict=True)
-    hashes, ids, labels = map(np.concatenate, columns)
-    if not len(ids):
-        raise InputError("no usable image is left to calibrate on")
-    distinct, rows = np.unique(hashes, return_index=True)
-    if (is_new := ~np.isin(distinct, hash_vectors(pool.features))).any():
-        rows = rows[is_new]
-    first = hashes[rows[: Reference.MOST_ROWS]]
-    vectors = Batch.concatenate(
-        calibration.reduce(lambda batch: [batch[np.isin(hash_vectors(batch.features), first)]], operator.add)
-    ).features
-    return (
-        HeldOut(ids[rows], labels[rows], np.full(len(rows), -1), np.arange(len(rows))),
-        {name: np.concatenate([scores[name] for scores in scored])[rows] for name in scored[0]},
-        vectors[np.unique(hash_vectors(vectors), return_index=True)[1]],
-        len(ids) - len(rows),
-    )
 
 
 def _fit_labeller(fit_inputs: FitInputs) -> Labeller | None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from gric_ray.data.rows import Array, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.axes import Whitening
+from gric_ray.detection.fitting.kernel_ridge import KernelRidge, kernel
 
 MAX_EXAMPLES, TRUSTED_ROWS = 500, 1000
-_KERNEL_SHARPNESS, _RIDGE = 3.0, 0.3
+_PENALTY = 0.3
 _STRENGTH, _MIN_CONFIDENCE, _FULL_CONFIDENCE_AT = 0.7, 0.25, 6
 
 
@@ -58,9 +59,8 @@ class FeedbackShift:
         targets = np.zeros((len(points), 2))
         targets[len(trusted) : len(points) - removed, 1] = np.maximum(kept_excess, 0)
         targets[len(points) - removed :, 0] = 1
-        inverse = np.linalg.inv(_kernel(points, points) + _RIDGE * np.eye(len(points)))
-        weights = inverse @ targets
-        leave_one_out = targets[:, 0] - weights[:, 0] / np.diag(inverse)
+        ridge = KernelRidge.on(points, _PENALTY)
+        weights, leave_one_out = ridge.weights(targets), ridge.leave_one_out(targets[:, 0])
         centre, spread = leave_one_out[: len(trusted)].mean(), max(leave_one_out[: len(trusted)].std(), 1e-3)
         # If the removed images do not predict one another, they will not predict new outliers either.
         separation = (np.median(leave_one_out[-removed:]) - centre) / spread if removed else 0
@@ -69,11 +69,7 @@ class FeedbackShift:
 
     def __call__(self, h: Array) -> Array:
         like_removed, reduction = (
-            _kernel(l2_normalise(self.whitening(l2_normalise(h) - self.mean)), self.points) @ self.weights
+            kernel(l2_normalise(self.whitening(l2_normalise(h) - self.mean)), self.points) @ self.weights
         ).T
         rise = np.logaddexp(0, (like_removed - self.centre) / self.spread) - np.log(2)
         return np.asarray(np.minimum(self.strength * rise, 20) - np.maximum(reduction, 0))
-
-
-def _kernel(a: Array, b: Array) -> Array:
-    return np.asarray(np.exp(_KERNEL_SHARPNESS * (a @ b.T - 1)))

@@ -55,12 +55,17 @@ class Split:
         direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1:], np.float32)
         positions = pool.features @ direction
         near_duplicates = NearDuplicates.among(pool.features, pool.labels)
-        units = _unit_numbers(grouping(pool)) if grouping else np.arange(len(pool))
+        units = unit_numbers(grouping(pool)) if grouping else np.arange(len(pool))
         folds = _assign_folds(_linked_sets(near_duplicates, units), classes_of(pool.labels)[1], positions)
         if calibrates and not (keep := near_duplicates.rows_to_keep(positions)).all():
             pool, folds, units = pool[keep], folds[keep], units[keep]
         split = cls(pool, folds, units, pooled - len(pool), rows, sampler, uses_unpooled)
         return split, others.merge(split.statistics_of(transform))
+
+    def folds_of(self, ids: Array) -> Array:
+        """Look up the folds of some of the pool's rows."""
+        fold_of = dict(zip(self.pool.ids, self.folds, strict=True))
+        return np.array([fold_of[id_] for id_ in ids], np.int64)
 
     def statistics(self, transform: Transform) -> Statistics:
         """Compute the statistics of all rows. For a set larger than the pool, this takes another pass over it."""
@@ -79,7 +84,13 @@ class Split:
         return functools.reduce(Statistics.merge, (Statistics.of(transform(p.features), p.labels) for p in pieces))
 
 
-def _unit_numbers(groups: Array) -> Array:
+def folds_apart(vectors: Array, scores: Array) -> Array:
+    """Assign folds to distinct unlabelled rows. Near-duplicates share one, and each gets a fair share of high scores."""
+    near_duplicates = NearDuplicates.among(vectors, np.full(len(vectors), UNLABELLED, dtype=object))
+    return _assign_folds(_linked_sets(near_duplicates, np.arange(len(vectors))), np.zeros(len(vectors)), -scores)
+
+
+def unit_numbers(groups: Array) -> Array:
     """Number the groups. Each row without a group gets a number of its own."""
     names, positions = classes_of(groups)
     return np.where(groups == UNLABELLED, len(names) + np.arange(len(groups)), positions)

@@ -9,6 +9,7 @@ import numpy as np
 from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, Rows, T, l2_normalise
 from gric_ray.detection.fitting.folds import SAMPLE_ROWS, Split
 from gric_ray.detection.fitting.mask import Mask
+from gric_ray.detection.fitting.nuisance import AlteredCopies, Nuisance
 from gric_ray.detection.fitting.priors import Head, Need, Priors
 from gric_ray.detection.fitting.sampling import Transform
 from gric_ray.detection.fitting.statistics import Statistics
@@ -31,6 +32,7 @@ class FitInputs:
     settings: Settings
     split: Split
     transform: Transform
+    altered_copies: AlteredCopies | None = None
     parent: "FitInputs | None" = None
     fold: int = -1
 
@@ -111,6 +113,20 @@ class FitInputs:
             return self.parent.masked.without(self.fold)
         mask, renormalise = self.mask, self.priors.unit_length
         return self._followed_by(lambda h: mask.apply(h, renormalise=renormalise))
+
+    @cached_property
+    def nuisance(self) -> Nuisance:
+        """The directions in which the altered copies differ from their originals. All folds share them."""
+        if self.parent:
+            return self.parent.nuisance
+        return Nuisance.fit(_required(self.altered_copies), self.normalised.statistics.mean)
+
+    @cached_property
+    def without_nuisance(self) -> "FitInputs":
+        """The same inputs, with the nuisance directions removed from the features."""
+        if self.parent:
+            return self.parent.without_nuisance.without(self.fold)
+        return self._followed_by(self.nuisance.removed_from)
 
     @property
     def normalised(self) -> "FitInputs":

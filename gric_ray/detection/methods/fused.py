@@ -9,6 +9,7 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.inputs import FitInputs
 from gric_ray.detection.fitting.priors import Need
+from gric_ray.detection.fitting.text_match import TextMatch
 from gric_ray.detection.methods.base import Method, SharingMethod
 from gric_ray.detection.methods.class_cosine import ClassCosine
 from gric_ray.detection.methods.local_cosine import LocalCosine
@@ -84,12 +85,14 @@ def has_classes(fit_inputs: FitInputs) -> bool:
 
 
 def _part_weights(fit_inputs: FitInputs) -> dict[type[Method], float]:
-    """Choose the methods to combine, and their weights, from the inputs that are available."""
+    """Choose the methods to combine, and their weights, from the inputs and how well their text matches the images."""
     weights: dict[type[Method], float] = {LocalCosine: 2.0, MahalanobisLog: 0.25}
     weights = {ClassCosine: 2.0} if has_classes(fit_inputs) else weights
-    has_names = NegativeWords.needs <= fit_inputs.met_needs  # negative_words uses the lexicon too
-    weights |= {WordKnn: 0.25 if has_names else 0.5, NegativeWords: 1.0, McmInformative: 1.0}
-    return {method: weight for method, weight in weights.items() if method.needs <= fit_inputs.met_needs}
+    match = TextMatch.of(fit_inputs.normalised)
+    names = match.names_weight
+    shared = names if NegativeWords.needs <= fit_inputs.met_needs else 0  # negative_words uses the lexicon too
+    weights |= {WordKnn: match.lexicon_weight * (0.5 - shared / 4), NegativeWords: names, McmInformative: names}
+    return {method: weight for method, weight in weights.items() if weight and method.needs <= fit_inputs.met_needs}
 
 
 def _head_knows_the_classes(fit_inputs: FitInputs) -> bool:

@@ -9,6 +9,7 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.features import Features
 from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
 from gric_ray.detection.fitting.inputs import FitInputs
+from gric_ray.detection.fitting.kernel_ridge import ScoreScale
 from gric_ray.detection.methods.base import Method, SharingMethod
 from gric_ray.detection.methods.class_cosine import MAX_AXES, SHRINKAGE
 from gric_ray.detection.methods.fused import PROBE_ROWS
@@ -16,10 +17,7 @@ from gric_ray.detection.methods.fused import PROBE_ROWS
 
 @dataclass(frozen=True)
 class WithFeedback(SharingMethod):
-    """Raises an inner detector's scores near removed images, and lowers them near kept ones.
-
-    If the trusted scores are all positive they have a long tail, so the shift multiplies them instead of adding.
-    """
+    """Raises an inner detector's scores near removed images, and lowers them near kept ones."""
 
     STORED_AS = "Taught"
 
@@ -38,11 +36,10 @@ class WithFeedback(SharingMethod):
             if len(scores) < PROBE_ROWS:
                 probe = fit_inputs.transform(fit_inputs.split.pool.features[fold_rows[:PROBE_ROWS]])
                 scores = np.append(scores, inner.refit(fold_inputs).score(probe))
-        is_positive, kept = bool(scores.min() > 0), inner.score(fit_inputs.transform(feedback.kept))
-        levels = [np.log(np.maximum(s, 1e-300)) if is_positive else s for s in (scores, kept)]
-        deviation = max(float(levels[0].std()), 1e-12)
-        excess = (levels[1] - levels[0].mean()) / deviation
-        return cls(inner, feedback, excess, fit_feedback_shift(fit_inputs, feedback, excess), deviation, is_positive)
+        scale = ScoreScale.of(scores)
+        excess = scale.standardised(inner.score(fit_inputs.transform(feedback.kept)))
+        shift = fit_feedback_shift(fit_inputs, feedback, excess)
+        return cls(inner, feedback, excess, shift, scale.deviation, scale.is_positive)
 
     @classmethod
     def fit(cls, fit_inputs: FitInputs) -> Self:
@@ -56,8 +53,8 @@ class WithFeedback(SharingMethod):
         )
 
     def score_shared(self, features: Features) -> Array:
-        scores, step = self.inner.score_shared(features), self.deviation * self.shift(features.h)
-        return scores * np.exp(step) if self.is_positive else scores + step
+        scale = ScoreScale(self.is_positive, self.deviation)
+        return scale.raised(self.inner.score_shared(features), self.shift(features.h))
 
 
 def fit_feedback_shift(fit_inputs: FitInputs, feedback: Feedback, kept_excess: Array) -> FeedbackShift:

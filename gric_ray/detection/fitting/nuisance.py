@@ -1,0 +1,52 @@
+"""Finds the directions in which an embedding moves when its image is saved again, resized or exposed differently."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gric_ray.data.rows import Array, Batch, l2_normalise, row_norms
+
+MAX_COPIES = 200
+# One direction is removed for so many copies, and for so many dimensions, whichever gives fewer.
+COPIES_PER_DIRECTION, DIMENSIONS_PER_DIRECTION = 12, 24
+
+
+@dataclass(frozen=True)
+class AlteredCopies:
+    """The embeddings of some trusted images, and row for row those of a mildly altered copy of each."""
+
+    originals: Batch
+    altered: Array
+
+
+@dataclass(frozen=True)
+class Nuisance:
+    """The directions of embedding space that say how an image was taken or stored, rather than what it shows."""
+
+    mean: Array  # (d,), of the unit-length trusted embeddings
+    directions: Array  # (k, d), orthonormal
+
+    @classmethod
+    def fit(cls, copies: AlteredCopies, mean: Array) -> Self:
+        """Take the leading singular vectors of the differences between the copies and their originals."""
+        differences = l2_normalise(copies.altered) - l2_normalise(copies.originals.features)
+        count = min(len(differences) // COPIES_PER_DIRECTION, len(mean) // DIMENSIONS_PER_DIRECTION)
+        _, lengths, directions = np.linalg.svd(differences, full_matrices=False)
+        return cls(mean, directions[:count][lengths[:count] > 1e-6])
+
+    def removed_from(self, embeddings: Array) -> Array:
+        """Give (n, d) embeddings the trusted mean along these directions. Each keeps its length."""
+        unit = l2_normalise(embeddings)
+        unit -= (unit - self.mean) @ self.directions.T @ self.directions
+        return l2_normalise(unit) * row_norms(np.asarray(embeddings, np.float64))[:, None]
+
+
+def choose_originals(pool: Batch, seed: int) -> Batch:
+    """Choose the trusted images to alter, at random.
+
+    The choice follows the embeddings, so it is the same under any file names, and survives rounding differences.
+    """
+    direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1])
+    lottery = (pool.features @ direction.astype(np.float32) / row_norms(pool.features) * 100) % 1
+    return pool[np.argsort(lottery, kind="stable")[:MAX_COPIES]]
