@@ -1,4 +1,4 @@
-"""Measures false-alarm rates, set verdicts, --adapt and --decisions on the benchmarks of `suites.py`, in percent."""
+"""Measures false-alarm rates, set verdicts and --decisions on the benchmarks of `suites.py`, in percent."""
 
 import argparse
 from pathlib import Path
@@ -64,22 +64,6 @@ def classes(suite, _):
     yield row
 
 
-def adapt(suite, _):
-    detector, normal = suite.fit(), suite.normal["id_test"].features
-    clean = 100 * np.mean(detector.judge(normal, adapt=True)[0]["is_ood"])
-    for name, strays in suite.strays.items():
-        row = {"pair": name, "clean flagged": clean}
-        for share in (20, 5):
-            count, found = round(len(normal) * share / (100 - share)), []
-            for seed in range(10):
-                mixed = np.vstack([normal, np.random.default_rng(seed).permutation(strays.features)[:count]])
-                table = detector.judge(mixed, adapt=True)[0]
-                columns = (np.split(table[column].to_numpy(), [len(normal)]) for column in ("score_fused", "ood_score"))
-                found.append([100 * separation(*scores)["fpr95"] for scores in columns])
-            row[f"FPR95 at {share}%"], row[f"adapted at {share}%"] = np.mean(found, axis=0)
-        yield row
-
-
 def teach(suite, _):
     """Measure --decisions: give correct feedback on the top 20 of a set with 20% strays, and evaluate on the rest."""
     before, normal = suite.fit(), suite.normal["id_test"].features
@@ -131,7 +115,7 @@ def days(suite, _):
 
 
 def main():
-    checks = {check.__name__: check for check in (rate, copies, classes, adapt, teach, days)}
+    checks = {check.__name__: check for check in (rate, copies, classes, teach, days)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--checks", nargs="+", choices=checks, default=list(checks))

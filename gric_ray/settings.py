@@ -60,11 +60,14 @@ class Settings:
     neighbours: int | None = _option(
         None, FIT, "k of knn (default: one for every 200 sampled images)", type=int, metavar="K"
     )
+    flag_camera_changes: bool = _option(
+        False, FIT, "let re-saving, resizing or a change of exposure make an image a stray (default: tolerate them)"
+    )
     seed: int = _option(0, CLASSES, "draws other folds and samples", type=int, metavar="N")
     group_by: str | None = _option(
         None,
         CLASSES,
-        "a column, or folder: trusted images that share it, such as a video's frames, count once",
+        "a column, or folder: trusted or calibration images that share it, such as a video's frames, count once",
         metavar="COLUMN",
     )
 

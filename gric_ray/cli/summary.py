@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.quality import FLAGS
+from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.wording import counted
 
@@ -86,6 +87,7 @@ def _sets(run: dict[str, Any]) -> str:
         if "verdict" in record:
             verdict = Verdict(**record["verdict"])
             lines.append(f"{name}: {verdict}. {_flags(record['flagged'], verdict)}")
+            lines += [f"  {describe(verdict.changes)}"] * bool(verdict.changes)
             lines += [f"  New: {g['flagged']:,} like {g['name']}" for g in record.get("groups", []) if g.get("is_new")]
     for name, record in run["sets"].items():
         lines += [f"{count:,} failed in {name}: {cause}" for cause, count in list(record["failures"].items())[:3]]
@@ -144,6 +146,8 @@ def _time(run: dict[str, Any]) -> str:
             f"Encoded {counted(encoding['images'], 'image')} at {encoding['images_per_second']:,.1f} a second on "
             f"{pool} ({shares}). The bottleneck was {limit}."
         )
-    elif "encoding" in run:
+    elif "encoding" in run and not run.get("altered_copies"):
         lines.append("Encoded nothing: every embedding was already stored.")
+    if copies := run.get("altered_copies"):
+        lines.append(f"The fit encoded an altered copy of {counted(copies, 'trusted image')}, to tolerate re-saving.")
     return "\n".join(lines)

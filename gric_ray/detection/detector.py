@@ -21,6 +21,7 @@ from gric_ray.detection.methods import Method, needs_pixels
 from gric_ray.detection.methods.registry import find_classes
 from gric_ray.detection.stored_types import stored_types
 from gric_ray.detection.verdicts.adaptation import Adaptation
+from gric_ray.detection.verdicts.changes import FileSample
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
 from gric_ray.detection.verdicts.reference import Reference
 from gric_ray.detection.verdicts.whole_set import Verdict
@@ -87,6 +88,7 @@ class Detector:
     lexicon: Lexicon | None = None
     class_scores: ClassScores | None = serialisation.added_field(None)
     reference: Reference | None = serialisation.added_field(None)
+    trusted_files: FileSample | None = serialisation.added_field(None)  # what a verdict's `changes` compares with
 
     @property
     def verdict(self) -> str:

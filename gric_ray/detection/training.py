@@ -13,10 +13,10 @@ from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.folds import SAMPLE_ROWS
 from gric_ray.detection.fitting.held_out import ClassScores, HeldOut
 from gric_ray.detection.fitting.inputs import FitInputs
-from gric_ray.detection.fitting.nuisance import AlteredCopies, choose_originals
+from gric_ray.detection.fitting.nuisance import MIN_COPIES, AlteredCopies, choose_originals
 from gric_ray.detection.fitting.priors import Head, Priors
 from gric_ray.detection.fitting.text_match import TextMatch
-from gric_ray.detection.methods import choose, fit_method, needs_pixels
+from gric_ray.detection.methods import Method, choose, fit_method, needs_pixels
 from gric_ray.detection.methods.camera_tolerant import CameraTolerant
 from gric_ray.detection.methods.fused import Fused
 from gric_ray.detection.methods.with_feedback import WithFeedback
@@ -26,9 +26,13 @@ from gric_ray.settings import Settings
 
 DEFAULT_FALSE_ALARM_RATE = 0.05
 
+_NO_COPIES = (
+    "The trusted images or their model are no longer at hand, so the fit cannot learn to tolerate re-saving: "
+    "a resized or re-saved image may be flagged."
+)
+
 _Scores = dict[str, Array]  # by method name; an array may cover only the first rows
-# Given some trusted rows, embeds an altered copy of each image that it can read. Returns None if there is none.
-CopyMaker = Callable[[Batch], AlteredCopies | None]
+CopyMaker = Callable[[Batch], AlteredCopies]  # embeds an altered copy of each of these images that it can read
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Fit:
     held_out: HeldOut
     trusted_sample: HeldOut
     notes: list[str]
+    sample_ids: Array  # a small random sample of the trusted images, the same under any file names
+    altered_copies: AlteredCopies | None
 
 
 def fit_detector(
@@ -64,15 +70,15 @@ def fit_detector(
     """
     fit_inputs = FitInputs.gather(rows, priors, settings, calibrates=calibration is None, grouping=grouping)
     names, notes = choose(settings.detectors, fit_inputs.met_needs)
-    if make_copies and Fused.name in names:
-        fit_inputs = replace(
-            fit_inputs, altered_copies=make_copies(choose_originals(fit_inputs.split.pool, settings.seed))
-        )
+    sample = choose_originals(fit_inputs.split.pool, settings.seed)
+    if make_copies and Fused.name in names and len(sample) >= MIN_COPIES:
+        copies = make_copies(sample)
+        if len(copies.originals) >= MIN_COPIES:
+            fit_inputs = replace(fit_inputs, altered_copies=copies)
+        else:
+            notes.append(_NO_COPIES)
     is_tolerant = fit_inputs.altered_copies is not None
-    methods = {
-        name: CameraTolerant.around(Fused, fit_inputs) if is_tolerant and name == Fused.name else fit_method(name, fit_inputs)
-        for name in names
-    }
+    methods = {name: _fit_method(name, fit_inputs) for name in names}
     if Fused.name in names:
         notes += TextMatch.of((fit_inputs.without_nuisance if is_tolerant else fit_inputs).normalised).notes()
     if feedback:
@@ -120,7 +126,7 @@ def fit_detector(
             nuisance=fit_inputs.nuisance if is_tolerant and detector.verdict == Fused.name else None,
         )
         detector = replace(detector, reference=reference)
-    return Fit(calibrated(detector, held_out, scores), held_out, trusted, notes)
+    return Fit(calibrated(detector, held_out, scores), held_out, trusted, notes, sample.ids, fit_inputs.altered_copies)
 
 
 def calibrated(detector: Detector, held_out: HeldOut, scores: _Scores) -> Detector:
@@ -129,6 +135,13 @@ def calibrated(detector: Detector, held_out: HeldOut, scores: _Scores) -> Detect
     if detector.verdict in scores:
         detector = replace(detector, class_scores=ClassScores.of(held_out.labels, scores[detector.verdict]))
     return replace(detector, calibration=detector.calibration | calibration)
+
+
+def _fit_method(name: str, fit_inputs: FitInputs) -> Method:
+    """Fit one method. Only `fused` uses the altered copies, so the published methods stay as they were published."""
+    if name == Fused.name and fit_inputs.altered_copies:
+        return CameraTolerant.around(Fused, fit_inputs)
+    return fit_method(name, fit_inputs)
 
 
 def _out_of_fold_scores(detector: Detector, fit_inputs: FitInputs) -> _Scores:

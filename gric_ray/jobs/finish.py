@@ -53,6 +53,7 @@ def finish_job(
         latest=tuple(records),
         started_at=job.log.started_at,
         encoding=job.log.encoding,
+        altered_copies=job.log.altered_copies,
         detector_from=detector_from if has_scored else manifest.run.detector_from,
     )
     # Earlier days are not read again, so their rows do not count towards where these steps run.
@@ -62,9 +63,11 @@ def finish_job(
     if detector:
         earlier_rate = next(filter(None, (record.false_discovery_rate for record in manifest.scored.values())), None)
         with job.timer("metrics"):
-            judge_sets(writer, detector, job.settings.false_discovery_rate if has_scored else earlier_rate)
+            rate = job.settings.false_discovery_rate if has_scored else earlier_rate
+            judge_sets(writer, detector, rate, job.settings.max_pixels)
             metrics = _metrics(job, rows)
         run = replace(run, metrics=metrics, detector=DetectorSummary.of(detector), encoder=detector.encoder)
+        job.note(_advice_to_adapt(job, detector) if has_scored else None)
     job.note(*_notes_on_earlier_results(job))
     if manifest.results:
         with job.timer("report"):
@@ -87,6 +90,18 @@ def _metrics(job: JobContext, rows: int) -> tuple[Json, ...]:
     )
     writer.write_metrics(pa.Table.from_pylist(metrics, METRICS_TABLE))
     return tuple(metrics)
+
+
+def _advice_to_adapt(job: JobContext, detector: Detector) -> str | None:
+    """Suggest --adapt for this job's abnormal sets, if it is off and the detector can use it."""
+    verdicts = {name: job.writer.manifest.scored[name].verdict for name in job.sets if name not in TRUSTED}
+    names = [name for name, verdict in verdicts.items() if verdict and verdict.abnormal]
+    if job.settings.adapt or not names or detector.reference is None:
+        return None
+    return (
+        f"--adapt would help to find more of the strays in {', '.join(names)}, if they resemble one another. "
+        "Add it to the same command; no image is encoded again."
+    )
 
 
 def _save_pictures(job: JobContext) -> None:

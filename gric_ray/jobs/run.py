@@ -13,8 +13,10 @@ from gric_ray.detection.training import Fit, calibrated
 from gric_ray.engine.cluster.reduce import DistributedRows
 from gric_ray.engine.cluster.tasks import run_here_or_on_worker
 from gric_ray.engine.encode.targets import EmbeddedSet
+from gric_ray.engine.stages.file_sample import measure_sample
 from gric_ray.engine.stages.patch_bank import with_patch_banks
 from gric_ray.errors import InputError
+from gric_ray.jobs.altered_copies import copy_embedder, store_copies
 from gric_ray.jobs.context import JobContext, open_job
 from gric_ray.jobs.encoding import encode_images, encode_targets
 from gric_ray.jobs.feedback import gather_feedback, require_same_model
@@ -44,7 +46,7 @@ def run(sources: Mapping[str, str], out: str, settings: Settings) -> None:
                 raise InputError(f"--k must be below the {dimensions} dimensions of the embeddings")
             require_same_model(job, spec, dimensions)
             prepare = partial(prepare_fit, job, trusted, kept_labels[ID], vocabulary, spec, has_pixels=job.has_pixels)
-            grouping_of(trusted, job.sets[ID].images.listed_images, settings.group_by)  # refuses an unknown column
+            _groupings(job)  # refuses an unknown column
             setup = prepare(counts[ID]) if trusted.is_listed else None
         done = encode_images(job, kept_labels)
         with job.timer("model"):  # only now are the labels of every tar known
@@ -55,8 +57,10 @@ def run(sources: Mapping[str, str], out: str, settings: Settings) -> None:
                 setup = replace(setup, spec=job.encoding.spec)
             job.note(*notes_on_labels(counts, kept_labels, settings), *vocabulary.notes)
         with job.timer("fitting"):
-            fit = _fit(job, done, setup, grouping_of(trusted, job.sets[ID].images.listed_images, settings.group_by))
-            detector = fit.detector
+            fit = _fit(job, done, setup)
+            paths = dict.fromkeys(fit.sample_ids)
+            files = measure_sample(job.sets[ID].images, paths, done[ID].usable, settings.max_pixels)
+            detector = replace(fit.detector, trusted_files=files)
             if job.encoding and job.has_pixels:
                 detector = with_patch_banks(
                     detector, fit.trusted_sample, encode_targets(job, kept_labels)[0][0], job.encoding
@@ -77,7 +81,21 @@ def _check_detectors(settings: Settings) -> None:
             raise InputError(f"--{flag} needs a first detector that uses embeddings, not {settings.detectors[0]}")
 
 
-def _fit(job: JobContext, done: Mapping[str, EmbeddedSet], setup: FitSetup, grouping: Grouping | None) -> Fit:
+def _groupings(job: JobContext) -> tuple[Grouping | None, Grouping | None]:
+    """Return the --group-by lookups of the trusted set and of the calibration set."""
+
+    def of_set(name: str) -> Grouping | None:
+        return grouping_of(job.sets[name].found, job.sets[name].images.listed_images, job.settings.group_by)
+
+    trusted = of_set(ID)
+    try:
+        return trusted, of_set(CALIBRATION) if CALIBRATION in job.sets else None
+    except InputError:
+        job.note(f"The calibration set has no column {job.settings.group_by!r}, so each of its images counts alone.")
+        return trusted, None
+
+
+def _fit(job: JobContext, done: Mapping[str, EmbeddedSet], setup: FitSetup) -> Fit:
     """Fit the detector. With --decisions, removed images are left out, and no reviewed image calibrates it."""
     log.info("Fitting on %s", counted(done[ID].usable, "image"))
     rows = {name: done[name].embeddings for name in (ID, CALIBRATION) if name in done}
@@ -85,6 +103,7 @@ def _fit(job: JobContext, done: Mapping[str, EmbeddedSet], setup: FitSetup, grou
     if CALIBRATION in rows:
         edits[CALIBRATION] = dict.fromkeys(edits[CALIBRATION])
     edited = {name: DistributedRows(replace(some, edits={**some.edits, **edits[name]})) for name, some in rows.items()}
+    (grouping, calibration_grouping), embedder = _groupings(job), copy_embedder(job, setup.spec)
     work = partial(
         setup.fit,
         edited[ID],
@@ -93,7 +112,11 @@ def _fit(job: JobContext, done: Mapping[str, EmbeddedSet], setup: FitSetup, grou
         grouping=grouping,
         feedback=gather_feedback(job, done, setup.spec),
         reviewed=frozenset(edits[ID]),
+        calibration_grouping=calibration_grouping,
+        make_copies=embedder,
     )
     fit = run_here_or_on_worker(sum(some.rows for some in rows.values()), work)
     job.note(*fit.notes)
+    if embedder and fit.altered_copies:
+        store_copies(job, fit.altered_copies, embedder.known)
     return fit

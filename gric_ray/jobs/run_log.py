@@ -15,6 +15,7 @@ class RunLog:
         self.timer, self.started_at = StageTimer(), time.time()
         self.notes: list[str] = []
         self.encoding: Mapping[str, Any] | None = None  # where the time of the encoding stage went
+        self.altered_copies: int | None = None  # how many the fit encoded
 
     def note(self, *messages: str | None) -> None:
         """Warn of each message, once."""

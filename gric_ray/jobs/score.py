@@ -8,6 +8,7 @@ from typing import Any
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.calibration import shortfall
 from gric_ray.detection.methods import needs_pixels
+from gric_ray.detection.verdicts import adaptation
 from gric_ray.engine.cluster.tasks import parallel_map_for
 from gric_ray.engine.encode.targets import EmbeddedSet
 from gric_ray.engine.stages.partitions import score_partitions
@@ -65,6 +66,10 @@ def write_scores(
         total = sum(result.usable for result in done.values())
         counts = score_sets(partitions, total, detector, writer.layout, from_pixels, adapted)
     for name, count in counts.items():
+        if name in adapted and name not in TRUSTED and not count.adapted:
+            job.note(
+                f"--adapt left the scores of {name} as they are: it has too few strays of any one kind to learn from."
+            )
         records[name] = replace(
             _planned(job, name, with_late_failures(job, name, done[name], count.scored, count.failures)),
             date=records[name].date,
@@ -83,7 +88,8 @@ def _planned(job: JobContext, name: str, done: EmbeddedSet) -> ScoredRecord:
         record = replace(record, decided_until=job.decisions.stored.about(job.sets[name].images).until)
     date = None if name in TRUSTED else settings.date or _earlier_date(job, name, done)
     adapted = settings.adapt and name not in SEEN_BY_FIT
-    return record.extended(ScoredRecord, columns=settings.keep_columns, date=date, adapted=adapted)
+    version = adaptation.VERSION if adapted else None
+    return record.extended(ScoredRecord, columns=settings.keep_columns, date=date, adapted=adapted, adaptation=version)
 
 
 def _earlier_date(job: JobContext, name: str, done: EmbeddedSet) -> str | None:

@@ -8,14 +8,17 @@ from gric_ray.data.embeddings.stored import partitions_of
 from gric_ray.data.rows import Array
 from gric_ray.detection.detector import Detector, Lexicon
 from gric_ray.detection.evaluation.metrics import drift
+from gric_ray.detection.verdicts.changes import Change
 from gric_ray.detection.verdicts.false_discovery import Rule
 from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
+from gric_ray.engine.stages.file_sample import measure_sample, sample_ids
 from gric_ray.errors import GricRayError
 from gric_ray.io import tables
 from gric_ray.jobs.stray_groups import group_strays
+from gric_ray.reporting.pictures import paths_of
 from gric_ray.results.embeddings import embeddings_of
-from gric_ray.results.folder import ResultFolder
+from gric_ray.results.folder import ResultFolder, ResultSet
 from gric_ray.results.layout import SCORES, SEEN_BY_FIT, TRUSTED, FolderLayout
 from gric_ray.results.metrics import read_column
 from gric_ray.results.records import ScoredRecord, StrayGroup
@@ -26,7 +29,7 @@ from gric_ray.results.writer import FolderWriter
 _MIN_IMAGES_OF_A_KIND = 3
 
 
-def judge_sets(writer: FolderWriter, detector: Detector, false_discovery_rate: float | None) -> None:
+def judge_sets(writer: FolderWriter, detector: Detector, false_discovery_rate: float | None, max_pixels: int) -> None:
     """Judge the sets that need it. A record has no rate while its flags change, so a killed job's are done again."""
     scored, method = writer.manifest.scored, detector.verdict
     rules = {n: Rule(detector.false_alarm_rate, None if n in SEEN_BY_FIT else false_discovery_rate) for n in scored}
@@ -36,7 +39,12 @@ def judge_sets(writer: FolderWriter, detector: Detector, false_discovery_rate: f
     writer.record_sets({name: replace(record, false_alarm_rate=None) for name, record in waiting.items()})
     for name, record in waiting.items():
         work = partial(_judge, writer.layout, name, record, rules[name], method, detector.calibration[method])
-        record = run_here_or_on_worker(record.scored, work)
+        earlier, record = record.verdict, run_here_or_on_worker(record.scored, work)
+        if record.verdict:  # an earlier day's files may be gone by now, so its changes are kept
+            changes = (
+                earlier.changes if earlier else _changes(writer.folder.results[SCORES][name], detector, max_pixels)
+            )
+            record = replace(record, verdict=replace(record.verdict, changes=changes))
         waiting[name] = record if name in TRUSTED else _with_groups(writer, name, record, detector)
     writer.record_sets(waiting)
 
@@ -64,6 +72,16 @@ def _judge(
         verdict=Verdict.of(unadapted, len(calibration), flagged=flagged, cut=rule.cut(counts)),
         drift=drift(calibration, read_column(layout, name, f"score_{method}"), record.scored),
     )
+
+
+def _changes(result: ResultSet, detector: Detector, max_pixels: int) -> tuple[Change, ...]:
+    """Compare a sample of a set's files with the trusted ones. That takes images on both sides."""
+    if detector.trusted_files is None:
+        return ()
+    rows = result.record.listed
+    paths = run_here_or_on_worker(rows, lambda: paths_of(result, sample_ids(result)))
+    sample = measure_sample(result.images, paths, rows, max_pixels)
+    return sample.changes_since(detector.trusted_files) if sample else ()
 
 
 def _with_groups(writer: FolderWriter, name: str, record: ScoredRecord, detector: Detector) -> ScoredRecord:

@@ -106,7 +106,11 @@ def _download(name: str, revision: str | None) -> Path:
 
     log.info("Fetching %s", name)
     try:
-        folder = snapshot(revision)
+        try:
+            folder = snapshot(revision)
+        except hub.errors.LocalEntryNotFoundError:
+            # A mirror may name a newer commit than it has. A file that it serves tells which one it does have.
+            folder = snapshot(Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name)
         if not any(folder.glob("*.safetensors")):
             # Older repositories, such as openai/clip-vit-base-patch16, have safetensors only in a pull request.
             requests = hub.get_repo_discussions(name, author="SFconvertbot", discussion_type="pull_request")

@@ -10,6 +10,7 @@ import jinja2
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import Rows
 from gric_ray.detection.detector import Detector
+from gric_ray.detection.verdicts.changes import describe
 from gric_ray.errors import InputError
 from gric_ray.reporting.audit import gather_audit
 from gric_ray.reporting.scores import gather_scores
@@ -42,6 +43,7 @@ def write_report(folder: ResultFolder, detector: Detector | None, reader: Callab
         lstrip_blocks=True,
     )
     templates.filters |= {"count": "{:,.0f}".format, "percent": lambda share: f"{100 * share:.1f}"}
+    templates.filters["in_words"] = describe
     manifest = folder.manifest
     scores: dict[str, Any] = gather_scores(folder, detector, reader) if detector else {"notes": manifest.run.notes}
     shown = {**manifest.audits, **scores.get("overview", {})}

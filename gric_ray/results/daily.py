@@ -14,7 +14,7 @@ _TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _SCHEMA = pa.schema(
     {"set": _TEXT, "date": _TEXT, "scored": _COUNT, "flagged": _COUNT, "abnormal": pa.bool_(), "p_value": _NUMBER}
     | {"kind": _TEXT, "strays_estimate": _COUNT, "strays_at_least": _COUNT, "expected_false_flags": _NUMBER}
-    | {"new_kinds": _TEXT, "detector": _TEXT}
+    | {"new_kinds": _TEXT, "detector": _TEXT, "changes": _TEXT}
 )
 
 

@@ -59,6 +59,10 @@ class FolderLayout:
         return f"{self.root}/kinds"
 
     @property
+    def altered_copies(self) -> str:
+        return f"{self.root}/altered"
+
+    @property
     def work(self) -> str:
         """Scratch space for the files that a running job passes between its tasks."""
         return f"{self.root}/work"

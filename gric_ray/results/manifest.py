@@ -58,6 +58,7 @@ class RunRecord:
     notes: tuple[str, ...] = ()
     started_at: float = 0
     encoding: Mapping[str, Any] | None = None  # where the encoding time went; empty if nothing was left to encode
+    altered_copies: int | None = None  # how many altered copies of trusted images its fit encoded
     detector_from: str | None = None  # the folder of the job that fitted the detector, if that is another one
     metrics: tuple[Json, ...] | None = None
     detector: DetectorSummary | None = None

@@ -15,7 +15,7 @@ Path = str | os.PathLike[str]
 _OWN_ENTRIES = {
     *(layout.SCORES, layout.AUDIT, layout.EMBEDDINGS_DIR, layout.ERRORS_DIR, layout.LISTING_DIR, layout.HISTORY),
     *(layout.SET_ASIDE, layout.VERSIONS, layout.PIXEL_SCORES, MARKER),
-    *"detector decisions kinds work run.json metrics.parquet report.html".split(),
+    *"altered detector decisions kinds work run.json metrics.parquet report.html".split(),
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
+from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
 
 Json = dict[str, Any]
@@ -85,6 +86,9 @@ class SetRecord:
         for group in data.get("groups") or ():
             if group["is_new"] is None:
                 del group["is_new"]
+        for change in (data.get("verdict") or {}).get("changes", ()):
+            if change["share"] is None:
+                del change["share"]
         return {key: value for key, value in data.items() if value is not None or key not in _LEFT_OUT_IF_NONE}
 
     def extended(self, cls: type[T], **more: Any) -> T:
@@ -92,7 +96,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
-_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until")
+_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +115,8 @@ class ScoredRecord(ResultRecord):
     scored: int = 0
     flagged: int = 0
     accuracy: float | None = None
-    adapted: bool = False
+    adapted: bool = False  # whether --adapt was given; it leaves the scores of some sets as they are
+    adaptation: int | None = None  # the version of its method, where that is not the first
     false_alarm_rate: float | None = None
     false_discovery_rate: float | None = None
     verdict: Verdict | None = None
@@ -122,7 +127,7 @@ class ScoredRecord(ResultRecord):
         """Everything but the detector that the scores depend on. Equal inputs give the same scores again."""
         reading = self.kept_labels, self.label_column, self.ignores_labels, self.columns
         images = self.images.source_key, self.images.version, self.from_audit, self.decided_until
-        return *images, self.date, self.adapted, *reading
+        return *images, self.date, self.adapted, self.adaptation, *reading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,9 +160,13 @@ class DayRecord:
     expected_false_flags: float | None = None
     new_kinds: str | None = None
     detector: str | None = None
+    changes: str | None = None  # in words
 
     @classmethod
     def of(cls, name: str, record: ScoredRecord, detector: str | None) -> Self:
+        verdict: Json = (
+            asdict(record.verdict) | {"changes": describe(record.verdict.changes) or None} if record.verdict else {}
+        )
         return cls(
             set=name,
             date=record.date,
@@ -165,5 +174,5 @@ class DayRecord:
             flagged=record.flagged,
             new_kinds="; ".join(group.name for group in record.groups or () if group.is_new) or None,
             detector=detector,
-            **asdict(record.verdict) if record.verdict else {},
+            **verdict,
         )

@@ -29,6 +29,8 @@ def stored_equivalent(detector: Detector, folder: str) -> Detector | None:
         return None
     if detector.encoder and stored.encoder and stored.encoder.decoding is None:  # gric-ray 0.1 did not record it
         detector = dataclasses.replace(detector, encoder=dataclasses.replace(detector.encoder, decoding=None))
+    if detector.trusted_files is None:  # the trusted images could not be read this time
+        detector = dataclasses.replace(detector, trusted_files=stored.trusted_files)
     return stored if _nearly_equal(stored, detector) else None
 
 

@@ -197,6 +197,9 @@ class FolderWriter:
     def write_stray_kinds(self, table: pa.Table) -> None:
         tables.write_table(tables.part_url(self.layout.stray_kinds, []), table)
 
+    def write_altered_copies(self, table: pa.Table) -> None:
+        tables.write_table(tables.part_url(self.layout.altered_copies, []), table)
+
     def mark_unfinished(self) -> None:
         """Remove run.json and what goes with it, so that nobody reads results while they change."""
         self.lease.require()

@@ -12,6 +12,7 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from gric_ray.auditing.findings import KINDS
+from gric_ray.detection.verdicts.changes import describe
 from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.results.decisions import CHOICES, KEEP, RELABEL
 from gric_ray.results.layout import AUDIT, ID
@@ -55,7 +56,7 @@ class _Routes:
         self._session = session
 
     def folder(self) -> Row:
-        """Describe the folder: its sets, its kinds of finding, and notes on whatever is out of date."""
+        """Describe the folder: its sets, its kinds of finding, what is out of date, and how files have changed."""
         result = self._session.result()
         parts = [
             {
@@ -72,13 +73,18 @@ class _Routes:
         ]
         # An audit comes first where the only scores are those of the fit.
         parts.sort(key=lambda entry: ID in entry["usual"] and entry["part"] != AUDIT)
-        root, has_text = result.folder.root, result.search.has_text
+        root, has_text, manifest = result.folder.root, result.search.has_text, result.folder.manifest
         return {
             "name": os.path.basename(root),
             "folder": root,
             "parts": parts,
             "has_text": has_text,
             "notes": result.notes,
+            "changes": [
+                {"set": name, "text": describe(record.verdict.changes), "is_latest": name in manifest.run.latest}
+                for name, record in manifest.scored.items()
+                if record.verdict and record.verdict.changes
+            ],
         }
 
     def choices(self) -> Row:

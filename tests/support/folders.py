@@ -36,6 +36,7 @@ def encoding_in_process():
     """
     from gric_ray.engine.encode import attempts, chunks, model, plan, sink, source
     from gric_ray.engine.encode.actor import EncodingActor
+    from gric_ray.engine.stages import altered_copies
 
     def sent(work):
         return ray.get(ray.put(work))  # it must survive the way to a worker
@@ -55,6 +56,7 @@ def encoding_in_process():
     with (
         mock.patch.object(plan, "run_pass", run_pass),
         mock.patch.object(model, "run_on_worker", lambda work, **_: sent(work)()),
+        mock.patch.object(altered_copies, "run_on_worker", lambda work, **_: sent(work)()),
     ):
         yield
 

@@ -129,6 +129,13 @@ def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
         )
 
 
+def header(data: bytes, max_pixels: int) -> Image.Image | None:
+    """Open an image without decoding its pixels. Returns None for a format that Pillow does not know."""
+    with contextlib.suppress(BadImageError), _opened(data, max_pixels) as image:
+        return image
+    return None
+
+
 @contextmanager
 def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     """Open an image's header with Pillow, refusing one that has too many pixels."""

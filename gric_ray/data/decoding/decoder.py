@@ -57,14 +57,15 @@ class Decoder:
         return self.on_cpu(data)
 
     def on_cpu(self, data: bytes) -> Array:
-        return resize(self._image(data), self.preprocessing, fast=self.fast)
+        return resize(self.image(data), self.preprocessing, fast=self.fast)
 
     def with_stats(self, data: bytes) -> tuple[Array, bytes]:
         """Return the pixels, and the image statistics for an audit."""
-        image = self._image(data)
+        image = self.image(data)
         image_stats = measure(image, image.info["size"], data)
         return resize(image, self.preprocessing, fast=self.fast), image_stats
 
-    def _image(self, data: bytes) -> Image.Image:
+    def image(self, data: bytes) -> Image.Image:
+        """Decode a file without resizing it."""
         side = self.preprocessing.side if self.fast else None
         return decode(data, side=side, max_pixels=self.max_pixels, max_bytes=self.max_bytes, levels=self.levels)

@@ -56,7 +56,8 @@ class Split:
         positions = pool.features @ direction
         near_duplicates = NearDuplicates.among(pool.features, pool.labels)
         units = unit_numbers(grouping(pool)) if grouping else np.arange(len(pool))
-        folds = _assign_folds(_linked_sets(near_duplicates, units), classes_of(pool.labels)[1], positions)
+        pairs = np.concatenate([near_duplicates.copies, near_duplicates.possible_copies])
+        folds = _assign_folds(_linked_sets(pairs, units), classes_of(pool.labels)[1], positions)
         if calibrates and not (keep := near_duplicates.rows_to_keep(positions)).all():
             pool, folds, units = pool[keep], folds[keep], units[keep]
         split = cls(pool, folds, units, pooled - len(pool), rows, sampler, uses_unpooled)
@@ -84,10 +85,14 @@ class Split:
         return functools.reduce(Statistics.merge, (Statistics.of(transform(p.features), p.labels) for p in pieces))
 
 
-def folds_apart(vectors: Array, scores: Array) -> Array:
-    """Assign folds to distinct unlabelled rows. Near-duplicates share one, and each gets a fair share of high scores."""
-    near_duplicates = NearDuplicates.among(vectors, np.full(len(vectors), UNLABELLED, dtype=object))
-    return _assign_folds(_linked_sets(near_duplicates, np.arange(len(vectors))), np.zeros(len(vectors)), -scores)
+def folds_by_score(vectors: Array, scores: Array) -> tuple[Array, Array]:
+    """Assign folds to unlabelled rows, so that each gets a fair share of the high scores, and copies share one.
+
+    Also returns a mask that keeps one row of each set of copies.
+    """
+    found = NearDuplicates.among(vectors, np.full(len(vectors), UNLABELLED, dtype=object))
+    linked = _linked_sets(found.copies, np.arange(len(vectors)))
+    return _assign_folds(linked, np.zeros(len(vectors)), -scores), found.rows_to_keep(np.arange(len(vectors)))
 
 
 def unit_numbers(groups: Array) -> Array:
@@ -96,13 +101,12 @@ def unit_numbers(groups: Array) -> Array:
     return np.where(groups == UNLABELLED, len(names) + np.arange(len(groups)), positions)
 
 
-def _linked_sets(near_duplicates: NearDuplicates, units: Array) -> Array:
-    """Number the sets of rows that must share a fold, because they are near-duplicates or in one group.
+def _linked_sets(pairs: Array, units: Array) -> Array:
+    """Number the sets of rows that must share a fold, because they are `pairs` of near-duplicates or in one group.
 
     A chain of links that joins more than a fold's worth of rows is a continuum rather than copies, and is ignored.
     """
-    pairs = units[np.concatenate([near_duplicates.copies, near_duplicates.possible_copies])]
-    joined = components(pairs, units.max() + 1)[units]
+    joined = components(units[pairs], units.max() + 1)[units]
     is_too_large = np.bincount(joined)[joined] > max(len(units) / FOLDS, 4)
     return np.unique(np.where(is_too_large, -1 - units, joined), return_inverse=True)[1]
 

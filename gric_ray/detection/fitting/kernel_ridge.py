@@ -73,6 +73,12 @@ class KernelRidge:
         """Predict each point's target from all the other points, in closed form."""
         return np.asarray(targets - self.weights(targets) / np.diag(self.inverse))
 
+    def leave_neighbours_out(self, targets: Array, neighbours: Array) -> Array:
+        """Predict each point's target without that point and without its row of the (points, k) `neighbours`."""
+        blocks = np.column_stack([np.arange(len(targets)), neighbours])
+        inverses = self.inverse[blocks[:, :, None], blocks[:, None, :]]
+        return np.asarray(targets - np.linalg.solve(inverses, self.weights(targets)[blocks][:, :, None])[:, 0, 0])
+
     def without(self, left_out: Array) -> "KernelRidge":
         """Return the regression on the points outside a boolean mask, which is cheaper than preparing it anew."""
         rows = self.inverse[left_out]

@@ -7,7 +7,7 @@ import numpy as np
 
 from gric_ray.data.rows import Array, Batch, l2_normalise, row_norms
 
-MAX_COPIES = 200
+MIN_COPIES, MAX_COPIES = 24, 200
 # One direction is removed for so many copies, and for so many dimensions, whichever gives fewer.
 COPIES_PER_DIRECTION, DIMENSIONS_PER_DIRECTION = 12, 24
 
@@ -47,6 +47,6 @@ def choose_originals(pool: Batch, seed: int) -> Batch:
 
     The choice follows the embeddings, so it is the same under any file names, and survives rounding differences.
     """
-    direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1])
-    lottery = (pool.features @ direction.astype(np.float32) / row_norms(pool.features) * 100) % 1
+    direction = np.random.default_rng(seed % 2**64).standard_normal(pool.features.shape[1:], np.float32)
+    lottery = (pool.features @ direction / row_norms(pool.features) * 100) % 1
     return pool[np.argsort(lottery, kind="stable")[:MAX_COPIES]]

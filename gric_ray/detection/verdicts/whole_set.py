@@ -13,6 +13,7 @@ from scipy.special import gammaln, ndtr
 
 from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.calibration import achieved_rate
+from gric_ray.detection.verdicts.changes import Change
 from gric_ray.detection.verdicts.false_discovery import PValueCounts
 
 LEVEL = 0.01
@@ -27,7 +28,8 @@ class Verdict:
     """The result of testing a whole set against the calibration images.
 
     `kind` is "normal", "strays" (a minority of outliers) or "shift" (the whole distribution has moved).
-    `strays_at_least` is a 95% lower confidence bound on the number of outliers.
+    `strays_at_least` is a 95% lower confidence bound on the number of outliers. `changes` says how the files differ
+    from the trusted ones in size, format, compression, brightness, sharpness or colour, even if the set is normal.
     """
 
     abnormal: bool
@@ -36,6 +38,12 @@ class Verdict:
     strays_estimate: int
     strays_at_least: int
     expected_false_flags: float
+    changes: tuple[Change, ...] = ()
+
+    def __post_init__(self) -> None:
+        """Accept the changes as run.json has them."""
+        changes = tuple(Change(**change) if isinstance(change, dict) else change for change in self.changes)
+        object.__setattr__(self, "changes", changes)
 
     @classmethod
     def of(cls, p_counts: PValueCounts, n: int, *, flagged: int, cut: float) -> Self:
@@ -61,11 +69,6 @@ class Verdict:
             "strays": f"ABNORMAL ({chance}): {strays}",
             "shift": f"ABNORMAL ({chance}): the whole set has shifted; {strays}",
         }[self.kind]
-
-
-def is_abnormal(p_counts: PValueCounts, n: int) -> bool:
-    """Tell whether a set differs significantly from the `n` calibration images, without estimating its outliers."""
-    return _set_p_value(_rank_counts(p_counts, n)) <= LEVEL
 
 
 def _rank_counts(p_counts: PValueCounts, n: int) -> Array:

@@ -9,9 +9,8 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array
 from gric_ray.data.vocabulary.classes import Vocabulary
 from gric_ray.data.vocabulary.prompts import Prompt
-from gric_ray.engine.cluster import resources
 from gric_ray.engine.cluster.tasks import run_on_worker, wait_for_a_worker
-from gric_ray.engine.encode.selection import SLIVER_OF_A_GPU, threads_for_one_task
+from gric_ray.engine.encode.selection import gpus_for_one_task, threads_for_one_task
 from gric_ray.errors import InputError
 from gric_ray.models.fit_setup import FitSetup, build_fit_setup
 from gric_ray.models.model import Model, describe
@@ -59,8 +58,7 @@ def text_encoder(spec: EncoderSpec, settings: Settings) -> Callable[..., Array]:
     def encode(texts: list[str], *, rough: bool = False) -> Array:
         noun = ("word" if rough else "prompt") + "s" * (len(texts) != 1)
         log.info("Encoding %s %s; the result is cached for this model", f"{len(texts):,}", noun)
-        cluster = resources.Cluster.now()
-        gpus = min(cluster.gpu_share(settings), SLIVER_OF_A_GPU) if cluster.total("GPU") else 0
+        gpus = gpus_for_one_task(settings)
         wait_for_a_worker(gpus=gpus)
         work = partial(encode_texts, spec, texts, threads_for_one_task(), on_gpu=bool(gpus), rough=rough)
         return run_on_worker(work, gpus=gpus, alone=True)

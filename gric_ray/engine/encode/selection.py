@@ -57,6 +57,12 @@ def threads_for_one_task() -> int:
     return min(resources.max_node_cpus(), _MAX_THREADS)
 
 
+def gpus_for_one_task(settings: Settings) -> float:
+    """Return the share of a GPU for a short task that runs a model. It is 0 unless the cluster already has one."""
+    cluster = resources.Cluster.now()
+    return min(cluster.gpu_share(settings), SLIVER_OF_A_GPU) if cluster.total("GPU") else 0
+
+
 def _decoding(
     spec: EncoderSpec, model: Model, device: str, settings: Settings, earlier: EncoderSpec | None, *, binding: bool
 ) -> str:

@@ -32,6 +32,7 @@ class ScoreCounts:
     labelled: int = 0
     correct: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    adapted: int = 0  # how many were scored with an adaptation
 
     def __add__(self, other: "ScoreCounts") -> "ScoreCounts":
         return ScoreCounts(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -45,7 +46,7 @@ def score_sets(
     from_pixels: Mapping[str, Callable[[EmbeddingFiles], PixelLookup]],
     adapted: Mapping[str, EmbeddingFiles],
 ) -> dict[str, ScoreCounts]:
-    """Write a file of scores for each partition. The detector is first adapted to each set in `adapted`."""
+    """Write a file of scores for each partition. The detector first tries to adapt to each set in `adapted`."""
     counts = dict.fromkeys(sets, ScoreCounts())
 
     def score_together(names: Sequence[str], adaptation: Adaptation | None) -> None:
@@ -94,4 +95,5 @@ def _score(
         labelled=pc.sum(pc.is_in(table["label"], classes)).as_py(),
         correct=pc.sum(pc.equal(table["label"], table["predicted_label"]), min_count=0).as_py(),
         failures=causes,
+        adapted=len(table) if adaptation else 0,
     )

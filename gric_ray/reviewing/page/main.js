@@ -120,14 +120,21 @@ function onKey(event) {
   if (event.shiftKey) grid.extend(from, grid.at);
 }
 
+// Shows the folder's notes, and how the files in view differ from the trusted ones. Of many days, only the latest speak.
+function drawNotes({ notes, changes }, { part, set }) {
+  const inView = changes.filter((one) => part === "scores" && (set ? one.set === set : one.is_latest));
+  const texts = [...notes, ...inView.map((one) => `${one.set}: ${one.text}`)];
+  byId("notes").replaceChildren(...texts.map((textContent) => Object.assign(document.createElement("p"), { textContent })));
+}
+
 async function start() {
   say("loading", "Loading…");
   history.replaceState(null, "", `/${location.hash}`);  // the token is in a cookie now
   const folder = await ask("folder");
   document.title = `${folder.name} · gric-ray review`;
   byId("name").textContent = folder.name;
-  byId("notes").replaceChildren(...folder.notes.map((textContent) => Object.assign(document.createElement("p"), { textContent })));
   filters = new Filters(folder, () => {
+    drawNotes(folder, filters.query);
     byId("back").hidden = !isSearch();
     byId("count").textContent = "";
     grid.show(filters.query, filters.hasSeveralSets).then(drawProgress);
