@@ -109,6 +109,20 @@ def test_a_separate_calibration_set_is_used_whole_but_for_copies():
     assert fit.notes[-1].startswith("10 calibration images are copies")
 
 
+def test_a_calibration_set_of_videos_keeps_the_rate():
+    def videos(count, seed):
+        scenes, noise = blobs(count, seed).features, np.random.default_rng(seed).normal(size=(count * 20, 16))
+        return np.repeat(scenes, 20, axis=0) + noise / 10, np.repeat(np.arange(count), 20)
+
+    shares, trusted, normal = [], blobs(100).features, videos(300, 1)[0][::20]
+    for seed in range(2, 32):
+        frames, groups = videos(25, seed)
+        detector = OutlierDetector("mahalanobis").fit(trusted, calibration=frames, calibration_groups=groups)
+        assert len(detector.detector_.calibration["mahalanobis"]) == 25
+        shares.append(np.mean(detector.predict(normal) == -1))
+    assert 0.02 < np.mean(shares) < 0.055
+
+
 def test_a_numpy_integer_is_a_seed():
     assert type(Settings(seed=np.int64(3)).seed) is int
     assert OutlierDetector(random_state=np.uint8(3)).fit(blobs(50).features).detector_.fit_count == 50

@@ -8,17 +8,19 @@ from gric_ray.io.serialisation import stored_name
 # Only add to this. To rename something in the code, keep its stored name: see `stored_name`.
 STORED = {
     "Bats": "head low high",
+    "CameraTolerant": "inner nuisance scale rises points weights",
     "CentredKnn": "mean bank k",
     "ClassCosine": "mean whitening directions",
     "ClassScores": "labels classes scores",
     "Detector": (
         "methods calibration false_alarm_rate mask unit_length fit_count labeller "
-        "encoder prompts lexicon class_scores reference"
+        "encoder prompts lexicon class_scores reference trusted_files"
     ),
     "Dice": "head",
     "DiceReact": "head ceiling",
     "EncoderSpec": "model revision fingerprint has_text dimensions preprocessing precision levels recipe decoding",
     "Energy": "head",
+    "FileSample": "formats numbers",
     "Fused": "parts weights centres spreads on_sphere",
     "GradNorm": "head",
     "Gric": "mask matching",
@@ -42,6 +44,7 @@ STORED = {
     "Msp": "head",
     "NegLabel": "prompts negatives",
     "NegativeWords": "prompts negatives",
+    "Nuisance": "mean directions",
     "Odin": "head temperature epsilon",
     "PatchKnn": "bank folds",
     "Pca": "mean axes",
@@ -51,7 +54,8 @@ STORED = {
     "Prompt": "label name superclass plain informative",
     "Pull": "mean whitening points weights centre spread strength",
     "React": "head ceiling",
-    "Reference": "mean whitening embeddings scores folds units",
+    "Reference": "mean whitening embeddings scores folds units nuisance",
+    "ScoreScale": "is_positive deviation centre",
     "Taught": "inner lessons kept_excess pull deviation is_positive",
     "Vim": "head origin residual_axes alpha",
     "WhitenedCosine": "mean whitening centres",

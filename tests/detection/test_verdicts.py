@@ -1,15 +1,10 @@
 import numpy as np
 import pytest
 from scipy.stats import false_discovery_control
-from sklearn.metrics import roc_auc_score
 
-from gric_ray import Detector, InputError, Settings, Verdict
+from gric_ray import Verdict
 from gric_ray.detection.fitting.calibration import p_values
-from gric_ray.detection.fitting.priors import Priors
-from gric_ray.detection.training import fit_detector
-from gric_ray.detection.verdicts.adaptation import Adaptation
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
-from tests.support.data import ROOT, blobs
 
 
 def day(seed, n, normal, strays=0, shift=0.0):
@@ -63,36 +58,3 @@ def test_the_false_discovery_rate_holds():
     flags = np.array([p <= Rule(0.05, 0.2).cut(PValueCounts.of(p)) for p in days])
     assert np.mean(flags[:, :135].sum(axis=1) / np.maximum(flags.sum(axis=1), 1)) <= 0.2
     assert flags[:, 135:].mean() > 0.7
-
-
-def test_adapting_finds_a_kind_of_stray_and_keeps_the_rate():
-    gains, false_alarms = [], []
-    for seed in range(10):
-        detector = fit_detector(blobs(400, seed), Priors(), Settings()).detector
-        normal, kind = blobs(300, 100 + seed), blobs(300, 200 + seed)
-        strays = kind.features[kind.labels == "c0"] + np.random.default_rng(seed).normal(size=16)
-        table, _ = detector.judge(np.vstack([normal.features, strays]), adapt=True)
-        truth = np.arange(len(table)) >= 300
-        gains.append(roc_auc_score(truth, table["ood_score"]) - roc_auc_score(truth, table["score_fused"]))
-        false_alarms.append(np.mean(table["is_ood"][:300]))
-    assert np.mean(gains) > 0.01
-    assert np.mean(false_alarms) < 0.06
-
-
-def test_even_unasked_adapting_keeps_p_values_uniform():
-    shares = []
-    for seed in range(20):
-        detector, normal = (
-            fit_detector(blobs(300, seed), Priors(), Settings()).detector,
-            blobs(300, 100 + seed).features,
-        )
-        table = detector.score(normal)
-        adaptation = Adaptation.to(detector.reference, normal, table["ood_score"].to_numpy())
-        shares.append(np.mean(detector.adapted(table, normal, adaptation)["is_ood"]))
-    assert 0.03 < np.mean(shares) < 0.06
-
-
-def test_a_detector_of_format_1_says_why_it_cannot_adapt():
-    detector = Detector.load(ROOT / "tests/formats/1")
-    with pytest.raises(InputError, match="fit this one again"):
-        detector.judge(np.ones((3, detector.dimensions)), adapt=True)

@@ -15,7 +15,7 @@ from gric_ray.results.folder import ResultFolder
 from tests.support import data, models
 from tests.support.data import assert_same_scores
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def test_a_job_judges_and_adapts_as_a_detector_does(tmp_path, capsys):
@@ -40,6 +40,33 @@ def test_a_job_judges_and_adapts_as_a_detector_does(tmp_path, capsys):
     assert sum(row["images"] for row in result.run["detector"]["false_alarms_by_class"].values()) == 400
     with pytest.raises(InputError, match="verdicts on day"):
         result.verdict("id")
+
+
+def test_a_job_says_when_adapting_would_help_and_when_it_did_not(tmp_path):
+    trusted = data.write_embeddings(tmp_path / "id.parquet", data.blobs(300))
+    days = {"clean": data.blobs(100, 1), "dirty": Batch.concatenate([data.blobs(100, 1), data.blobs(30, 2, world=1)])}
+    sets = {name: data.write_embeddings(tmp_path / f"{name}.parquet", rows) for name, rows in days.items()}
+    for adapt, words in (
+        (False, "would help to find more of the strays in dirty,"),
+        (True, "left the scores of clean"),
+    ):
+        result = gric_ray.run(trusted, score=sets, out=tmp_path / "out", settings=Settings(model="none", adapt=adapt))
+        assert [words in note for note in result.run["notes"] if "--adapt" in note] == [True]
+
+
+def test_a_calibration_set_counts_groups_and_leaves_out_those_of_the_fit(tmp_path):
+    def frames(name, rows, first_video):
+        columns = {"embedding": embedding_array(rows.features), "video": first_video + np.arange(len(rows)) // 10}
+        return data.write_parquet(tmp_path / f"{name}.parquet", columns)
+
+    trusted, settings = frames("id", data.blobs(200), 0), Settings(model="none", group_by="video")
+    result = gric_ray.run(
+        trusted, calibration=frames("held", data.blobs(300, 1), 15), out=tmp_path / "out", settings=settings
+    )
+    assert result.run["detector"]["calibration_images"] == 25
+    assert any(note.startswith("Leaving out 50 calibration images in 5 groups") for note in result.run["notes"])
+    with pytest.raises(InputError, match="every calibration image is in a group that the trusted set has too"):
+        gric_ray.run(trusted, calibration=frames("seen", data.blobs(50, 1), 0), out=tmp_path / "out", settings=settings)
 
 
 def test_groups_come_from_a_column_of_any_source_or_from_folders(reference, images, settings, tmp_path):

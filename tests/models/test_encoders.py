@@ -242,6 +242,17 @@ def test_safetensors_are_taken_from_the_hubs_conversion_and_then_from_the_cache(
         checkpoints.fetch("no/such")
 
 
+def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_has(clip, monkeypatch):
+    def snapshot(_, revision, **__):
+        if revision != "served":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("404")
+        return clip
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "snapshots/served/config.json")
+    assert checkpoints.fetch("mirrored/clip").folder == Path(clip)
+
+
 @pytest.mark.parametrize("kind", ["dinov2", "naflex"])
 def test_images_of_any_shape_embed_as_in_transformers(tmp_path, kind):
     folder = getattr(models, kind)(tmp_path)

@@ -30,7 +30,9 @@ class Nuisance:
     @classmethod
     def fit(cls, copies: AlteredCopies, mean: Array) -> Self:
         """Take the leading singular vectors of the differences between the copies and their originals."""
-        differences = l2_normalise(copies.altered) - l2_normalise(copies.originals.features)
+        altered, originals = l2_normalise(copies.altered), l2_normalise(copies.originals.features)
+        # Only the part at right angles to the original counts. The rest points along its content, which must stay.
+        differences = altered - np.einsum("ij,ij->i", altered, originals)[:, None] * originals
         count = min(len(differences) // COPIES_PER_DIRECTION, len(mean) // DIMENSIONS_PER_DIRECTION)
         _, lengths, directions = np.linalg.svd(differences, full_matrices=False)
         return cls(mean, directions[:count][lengths[:count] > 1e-6])
