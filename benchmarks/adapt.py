@@ -19,13 +19,14 @@ from gric_ray.detection.verdicts.adaptation import Adaptation
 SHARES = (20, 5, 2)
 GRID = {
     "verdicts.adaptation.ROUND_STRENGTH": (15.0, 40.0),
-    "verdicts.adaptation.STRENGTH": (10.0, 15.0, 25.0),
+    "verdicts.adaptation.STRENGTH": (8.0, 15.0),
     "verdicts.adaptation.MAX_INCREASE": (4.0, 8.0),
-    "verdicts.adaptation.PENALTY": (1.0, 2.0),
+    "verdicts.adaptation.PENALTY": (1.0, 3.0),
 }
 GATE_GRID = {
-    "verdicts.suspicion.MIN_EVIDENCE": (1.5, 2.0, 2.5),
-    "verdicts.suspicion.MIN_EVIDENCE_KEPT": (0.4, 0.6, 0.7),
+    "verdicts.suspicion.MIN_EVIDENCE": (2.0, 3.0),
+    "verdicts.suspicion.MIN_EVIDENCE_KEPT": (0.5, 0.7),
+    "verdicts.suspicion.CONFIDENCE_RAMP": ((1.5, 3.5), (3.0, 5.0)),
 }
 
 
@@ -68,6 +69,33 @@ def pairs_of(benchmarks, inputs):
     return [Pair(suite, detector, name) for suite, detector in fitted for name in suite.strays]
 
 
+def drawn_like(rows, count, random):
+    """Draw rows from a Gaussian for each label, with its mean and covariance."""
+    labels, drawn = random.choice(rows.labels, count), np.zeros((count, rows.features.shape[1]), np.float32)
+    for label in np.unique(labels):
+        own = rows.features[rows.labels == label]
+        mix = random.standard_normal((np.sum(labels == label), len(own)), np.float32) / len(own) ** 0.5
+        drawn[labels == label] = own.mean(axis=0) + mix @ (own - own.mean(axis=0))
+    return Batch.of(drawn, labels)
+
+
+def large(suite, name, count):
+    """Measure simulated sets that exceed the sample, against 1,000 trusted images."""
+    random = np.random.default_rng(0)
+    normal, strays = Batch.concatenate([suite.trusted, suite.normal["id_test"]]), suite.strays[name]
+    detector, row = suite.fit(drawn_like(normal, 1000, random), "labels only"), {"suite": suite.name}
+    for share in (20, 2):
+        split = count * (100 - share) // 100
+        mixed = np.vstack(
+            [drawn_like(normal, split, random).features, drawn_like(strays, count - split, random).features]
+        )
+        table = detector.judge(mixed, adapt=True)[0]
+        for heading, column in ((f"{share}%", "score_fused"), (f"{share}%, adapted", "ood_score")):
+            row[heading] = 100 * separation(*np.split(table[column].to_numpy(), [split]))["fpr95"]
+        row[f"{share}%, normal flagged"] = 100 * np.mean(table["is_ood"][:split])
+    return row
+
+
 def loss(rows):
     return sum(mean(rows, f"{share}%, adapted") for share in SHARES if f"{share}%" in rows[0]) + mean(
         rows, "clean, adapted"
@@ -82,6 +110,7 @@ def main():
     parser.add_argument(
         "--left-out", action="store_true", help="also choose the constants with each benchmark left out"
     )
+    parser.add_argument("--large", type=int, metavar="N", help="also simulate sets of so many images")
     arguments = parser.parse_args()
     every, draws = list(suites(arguments.folder)), arguments.draws
     usual = pairs_of([suite for suite in every if suite.name != "cifar10"], arguments.inputs)
@@ -89,6 +118,9 @@ def main():
     held = itertools.chain.from_iterable(suite.with_held_out_classes() for suite in every)
     others = pairs_of([*(suite for suite in every if suite.name == "cifar10"), *held], arguments.inputs)
     show("cifar10, and a quarter of the classes as strays", [pair.measure(SHARES, 3) for pair in others])
+    if arguments.large:
+        simulated = [large(suite, name, arguments.large) for suite in every for name in list(suite.strays)[-1:]]
+        show(f"Simulated sets of {arguments.large:,} images", simulated)
     for grid, shares in ((GRID, (20,)), (GATE_GRID, (20, 2))) if arguments.left_out else ():
         rows = left_out(grid, lambda shares=shares: (pair.measure(shares, draws) for pair in usual), loss)
         show("Constants chosen on the other benchmarks", rows)

@@ -77,20 +77,26 @@ def tolerance(jobs, *, tolerates=True):
             yield row | {f"{name} flagged": 100 * np.mean(tables[name]["is_ood"]) for name in ("id_test", "id_resaved")}
 
 
-def changes(job, draws=200):
-    """Give the share of days of 30 or 100 images whose `changes` are exactly the causes, or name them among others."""
-    row, random = {"suite": job.suite.name}, np.random.default_rng(0)
-    for name, causes in ({"id_test": set()} | {name: day[2] for name, day in DAYS.items()}).items():
-        paths = sorted(job.folders[name].rglob("*.jpg"))
-        files = [measure_file(path.read_bytes(), gric_ray.Settings.max_pixels, Levels()) for path in paths]
-        days = ([files[at] for at in random.permutation(len(files))[:size]] for size in (30, 100) * (draws // 2))
-        found = [
-            {c.measure for c in FileSample.of(day).changes_since(job.result.detector.trusted_files)} for day in days
-        ]
-        row[f"{name[3:]}: exactly"] = 100 * np.mean([measures == causes for measures in found])
-        if causes:
-            row[f"{name[3:]}: named"] = 100 * np.mean([measures >= causes for measures in found])
-    return row
+def changes(job, draws=100):
+    """Yield the share of untouched days with no `changes`, and of altered ones with their causes, or only those."""
+    files = {
+        name: [measure_file(path.read_bytes(), 10**8, Levels()) for path in sorted(job.folders[name].rglob("*.jpg"))]
+        for name in ("id_test", *DAYS)
+    }
+    trusted, random = job.result.detector.trusted_files, np.random.default_rng(0)
+    for size in (30, 100):
+        row = {"suite": job.suite.name, "images": size}
+        for name, measures in files.items():
+            days = (
+                FileSample.of([measures[at] for at in random.permutation(len(measures))[:size]]) for _ in range(draws)
+            )
+            found = [{change.measure for change in day.changes_since(trusted)} for day in days]
+            if name in DAYS:
+                row[name[3:]] = 100 * np.mean([named >= DAYS[name][2] for named in found])
+                row[f"{name[3:]}, only"] = 100 * np.mean([named == DAYS[name][2] for named in found])
+            else:
+                row["untouched"] = 100 * np.mean([not named for named in found])
+        yield row
 
 
 def loss(rows):
@@ -109,7 +115,7 @@ def main():
     jobs = [Job(folder, arguments.scratch / folder.name) for folder in arguments.folders]
     show("With --flag-camera-changes", list(tolerance(jobs, tolerates=False)))
     show("By default", list(tolerance(jobs)))
-    show("Changes", [changes(job) for job in jobs])
+    show("Changes", [row for job in jobs for row in changes(job)])
     if arguments.left_out:
         show("Constants chosen on the other benchmarks", left_out(GRID, lambda: tolerance(jobs), loss))
 

@@ -38,7 +38,7 @@ def test_adapting_finds_a_kind_of_stray_and_keeps_the_rate():
 
 
 def test_p_values_stay_valid_even_if_a_clean_set_is_adapted_to():
-    with mock.patch.object(adaptation, "has_a_kind_of_stray", return_value=True):
+    with mock.patch.multiple(adaptation, has_a_kind_of_stray=lambda *_: True, confidence_in=lambda *_: 1.0):
         p = [fitted(seed).judge(blobs(200, 100 + seed).features, adapt=True)[0]["p_value"] for seed in range(10)]
     assert 0.025 < np.mean(np.array(p) <= 0.05) < 0.065
 
@@ -49,6 +49,11 @@ def test_a_set_with_no_kind_of_stray_keeps_its_plain_scores(seed):
     repeated = random.normal(size=16) * 3 + random.normal(size=(5, 16)) * 1e-4
     for strays in (normal[:0], with_one_kind(seed)[200:202], repeated):
         assert fitted(seed).adaptation(Batch.of(np.vstack([normal, strays]).astype(np.float32))) is None
+
+
+def test_a_clean_set_far_larger_than_the_trusted_one_is_not_adapted_to():
+    detector = fit_detector(blobs(60, d=64), Priors(), Settings(detectors="fused")).detector
+    assert sum(bool(detector.adaptation(blobs(600, seed, d=64))) for seed in range(1, 7)) <= 1
 
 
 def test_rows_beyond_the_sample_are_learned_from():

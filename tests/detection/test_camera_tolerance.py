@@ -46,8 +46,9 @@ def test_a_change_of_camera_is_tolerated_and_strays_are_still_found(tmp_path):
 
 def test_decisions_do_not_undo_the_tolerance():
     normal, strays = blobs(300, 1, d=D).features, blobs(20, 2, d=D, world=1).features
-    detector = fit(make_copies=copies_of, feedback=Feedback.of(strays, strays[:0])).detector
-    assert np.mean(detector.score(resaved(normal, 1))["is_ood"]) < 0.12
+    taught = (fit(make_copies=make, feedback=Feedback.of(strays, strays[:0])).detector for make in (None, copies_of))
+    plain, tolerant = (np.mean(detector.score(resaved(normal, 1))["is_ood"]) for detector in taught)
+    assert tolerant < plain / 3
 
 
 def test_a_fit_says_when_it_gets_too_few_copies():

@@ -45,7 +45,7 @@ def shrunk(image):
         ({"kind": "PNG"}, "in another format (PNG, was JPEG)."),
         ({"alter": lambda image: ImageEnhance.Brightness(image).enhance(0.7)}, "darker (mean level"),
         ({"alter": lambda image: image.filter(ImageFilter.GaussianBlur(2))}, "blurrier (sharpness"),
-        ({"alter": lambda image: image.convert("L")}, "different in colour (saturation 0.0, was saturation 0.4"),
+        ({"alter": lambda image: image.convert("L")}, "different in colour (saturation 0.0, was 0.4"),
         ({"alter": lambda image: image.convert("RGB", (0.85, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0.85, 0))}, "different in"),
     ],
 )

@@ -11,18 +11,18 @@ pytestmark = pytest.mark.parametrize("seed", range(3))
 
 def problem(seed, n=30):
     random = np.random.default_rng(seed)
-    return l2_normalise(random.normal(size=(n, 6))), random.normal(size=n), random.uniform(0.3, 2, n)
+    return l2_normalise(random.normal(size=(n, 6))), random.normal(size=n), random.uniform(0.3, 2)
 
 
-def predicted_without(left_out, points, targets, penalties):
+def predicted_without(left_out, points, targets, penalty):
     kept = ~np.isin(np.arange(len(points)), left_out)
-    matrix = kernel(points[kept], points[kept]) + np.diag(penalties[kept])
+    matrix = kernel(points[kept], points[kept]) + penalty * np.eye(kept.sum())
     return kernel(points, points[kept]) @ np.linalg.solve(matrix, targets[kept])
 
 
 def test_points_are_left_out_in_closed_form(seed):
-    points, targets, penalties = given = problem(seed)
-    ridge, rows = KernelRidge.on(points, penalties), np.arange(len(points))
+    points, targets, penalty = given = problem(seed)
+    ridge, rows = KernelRidge.on(points, penalty), np.arange(len(points))
     np.testing.assert_allclose(ridge.leave_one_out(targets), [predicted_without([r], *given)[r] for r in rows])
     neighbours = (rows[:, None] + [1, 7]) % len(rows)
     expected = [predicted_without([r, *neighbours[r]], *given)[r] for r in rows]
@@ -32,15 +32,15 @@ def test_points_are_left_out_in_closed_form(seed):
 
 
 def test_merged_sums_give_each_folds_regression_when_every_point_is_a_landmark(seed):
-    points, targets, _ = problem(seed)
+    points, targets, penalty = given = problem(seed)
     folds, similarities = np.arange(len(points)) % 3, kernel(points, points)
     first, second = (
-        FoldSums.of(similarities[rows], np.tile(targets[rows, None], 3), folds[rows], weight)
-        for rows, weight in ((slice(10), 1), (slice(10, None), 0.5))
+        FoldSums.of(similarities[rows], np.tile(targets[rows, None], 3), folds[rows])
+        for rows in (slice(10), slice(10, None))
     )
-    found = similarities @ first.merge(second).weights(points, 1.0)
+    found = similarities @ first.merge(second).weights(points, penalty)
     for fold in range(3):
-        expected = predicted_without(np.flatnonzero(folds == fold), points, targets, np.repeat([1, 2], [10, 20]))
+        expected = predicted_without(np.flatnonzero(folds == fold), *given)
         np.testing.assert_allclose(found[:, fold], expected, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from gric_ray.data.decoding.decode import decode, header
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.rows import Array
 
-_SIDE, _COARSE_STEP = 192, 4  # a little below what models see, so that mild resizing does not count as blur
+_SIDE, _COARSE_STEP = 128, 4  # below what models see, so that mild resizing does not count as blur
 
 
 class FileMeasures(NamedTuple):

@@ -60,8 +60,7 @@ class KernelRidge:
     inverse: Array  # of the kernel matrix plus the penalty
 
     @classmethod
-    def on(cls, points: Array, penalty: float | Array) -> Self:
-        """Prepare the regression. With one `penalty` for each point, a point with twice the penalty counts half."""
+    def on(cls, points: Array, penalty: float) -> Self:
         matrix = kernel(points, points)
         matrix[np.diag_indices_from(matrix)] += penalty
         return cls(np.linalg.inv(matrix))
@@ -98,13 +97,13 @@ class FoldSums:
     moments: Array  # (landmarks, folds): Xᵀy of the rows outside each fold
 
     @classmethod
-    def of(cls, similarities: Array, targets: Array, folds: Array, weight: float) -> Self:
-        """Sum rows that each count `weight` times. `targets` is (rows, folds), with a column for each model."""
+    def of(cls, similarities: Array, targets: Array, folds: Array) -> Self:
+        """Sum some rows. `targets` is (rows, folds), with a column for each model."""
         in_fold = folds[:, None] == np.arange(targets.shape[1])
         products = np.empty((targets.shape[1], similarities.shape[1], similarities.shape[1]))
         for product, rows in zip(products, in_fold.T, strict=True):
-            np.matmul(weight * similarities[rows].T, similarities[rows], out=product)
-        return cls(products, weight * similarities.T @ (targets * ~in_fold))
+            np.matmul(similarities[rows].T, similarities[rows], out=product)
+        return cls(products, similarities.T @ (targets * ~in_fold))
 
     def merge(self, other: "FoldSums") -> "FoldSums":
         return FoldSums(self.products + other.products, self.moments + other.moments)

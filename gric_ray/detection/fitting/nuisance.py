@@ -10,6 +10,8 @@ from gric_ray.data.rows import Array, Batch, l2_normalise, row_norms
 MIN_COPIES, MAX_COPIES = 24, 200
 # One direction is removed for so many copies, and for so many dimensions, whichever gives fewer.
 COPIES_PER_DIRECTION, DIMENSIONS_PER_DIRECTION = 12, 24
+# A direction stays if alterations move images along it by less than this share of their own variance. It holds content.
+_MIN_MOVED = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Nuisance:
     @classmethod
     def fit(cls, copies: AlteredCopies, mean: Array) -> Self:
         """Take the leading singular vectors of the differences between the copies and their originals."""
-        altered, originals = l2_normalise(copies.altered), l2_normalise(copies.originals.features)
-        # Only the part at right angles to the original counts. The rest points along its content, which must stay.
-        differences = altered - np.einsum("ij,ij->i", altered, originals)[:, None] * originals
+        originals = l2_normalise(copies.originals.features)
+        differences = l2_normalise(copies.altered) - originals
         count = min(len(differences) // COPIES_PER_DIRECTION, len(mean) // DIMENSIONS_PER_DIRECTION)
-        _, lengths, directions = np.linalg.svd(differences, full_matrices=False)
-        return cls(mean, directions[:count][lengths[:count] > 1e-6])
+        directions = np.linalg.svd(differences, full_matrices=False)[2][:count]
+        moved, content = np.mean((differences @ directions.T) ** 2, axis=0), np.var(originals @ directions.T, axis=0)
+        return cls(mean, directions[moved > _MIN_MOVED * content + 1e-12])
 
     def removed_from(self, embeddings: Array) -> Array:
         """Give (n, d) embeddings the trusted mean along these directions. Each keeps its length."""

@@ -21,7 +21,7 @@ from gric_ray.detection.fitting.folds import FOLDS, folds_by_score
 from gric_ray.detection.fitting.kernel_ridge import FoldSums, KernelRidge, ScoreScale, kernel
 from gric_ray.detection.fitting.sampling import Sampler
 from gric_ray.detection.verdicts.reference import Reference
-from gric_ray.detection.verdicts.suspicion import SuspicionCurve, has_a_kind_of_stray
+from gric_ray.detection.verdicts.suspicion import SuspicionCurve, confidence_in, has_a_kind_of_stray, neighbours_among
 
 VERSION = 2  # raise it with any change to the scores, so that a result folder keeps its earlier ones in history/
 
@@ -30,7 +30,7 @@ ROUNDS, PENALTY = 8, 1.0
 ROUND_STRENGTH, STRENGTH = 40.0, 15.0
 MAX_INCREASE = 4.0  # keeps a cluster of mild suspects from overtaking a lone, clear stray
 SAMPLE_ROWS, LANDMARKS = 1500, 1000  # of each side for the exact regression, and for the one on all rows
-MAX_SET_WEIGHT = 2  # the set counts for at most so many times the calibration images
+MAX_SET_RATIO = 2  # to the calibration images, beyond which the penalty grows
 
 _BATCH_ROWS = 1024
 
@@ -46,6 +46,7 @@ class Adaptation:
     points: Array  # (points, d): the first calibration images, and then a sample of the set
     weights: Array  # (points, FOLDS): the models, each learned without one fold
     sample_folds: dict[int, int]  # by the hash of the embedding
+    confidence: float = 1.0  # scales the increase
 
     @classmethod
     def to(cls, reference: Reference, rows: Rows, scorer: Scorer) -> Self | None:
@@ -63,9 +64,11 @@ class Adaptation:
         weights = np.column_stack([model.weights for model in models])
         sample_folds = dict(zip(hash_vectors(vectors).tolist(), folds.tolist(), strict=True))
         adaptation = cls(reference, sample.centre, sample.points, weights, sample_folds)
-        if sampler.keeps_all and len(reference.scores) <= SAMPLE_ROWS:
-            return adaptation
-        return adaptation._extended(sample, models, rows, sampler.seen, scorer)
+        if not (confidence := confidence_in(adaptation.calibration, adaptation(vectors, scores)[is_distinct])):
+            return None
+        if not sampler.keeps_all or len(reference.scores) > SAMPLE_ROWS:
+            adaptation = adaptation._extended(sample, models, rows, sampler.seen, scorer)
+        return replace(adaptation, confidence=confidence)
 
     def __call__(self, embeddings: Array, scores: Array) -> Array:
         return self._raised(embeddings, scores, self._folds(embeddings))
@@ -91,7 +94,8 @@ class Adaptation:
 
     def _raised(self, embeddings: Array, scores: Array, folds: Array) -> Array:
         predictions = self._predictions(self._points_of(embeddings))[np.arange(len(folds)), folds]
-        return ScoreScale.of(self.reference.scores).raised(scores, np.clip(STRENGTH * predictions, 0, MAX_INCREASE))
+        increase = self.confidence * np.clip(STRENGTH * predictions, 0, MAX_INCREASE)
+        return ScoreScale.of(self.reference.scores).raised(scores, increase)
 
     def _extended(self, sample: "_Sample", models: list["_FoldModel"], rows: Rows, count: int, scorer: Scorer) -> Self:
         """Learn one more round from all `count` rows of the set and all calibration images, in one pass."""
@@ -100,11 +104,10 @@ class Adaptation:
         # The regression needs most detail among the suspects, so those are more often chosen as landmarks.
         lottery = np.random.default_rng(0).exponential(size=len(suspicion)) / (suspicion.mean(axis=1) + 0.1)
         chosen = np.argsort(lottery)[:LANDMARKS]
-        landmarks, (set_weight, trusted_sign) = self.points[chosen], _balance(count, len(reference.scores))
+        landmarks, trusted_sign = self.points[chosen], -count / len(reference.scores)
 
         def sums(points: Array, suspicion: Array, folds: Array, *, in_set: bool) -> FoldSums:
-            sign, weight = (1, set_weight) if in_set else (trusted_sign, 1)
-            return FoldSums.of(kernel(points, landmarks), sign * suspicion, folds, weight)
+            return FoldSums.of(kernel(points, landmarks), (1 if in_set else trusted_sign) * suspicion, folds)
 
         def sums_of_unseen(embeddings: Array, scores: Array, folds: Array, *, in_set: bool) -> FoldSums:
             points = self._points_of(embeddings)
@@ -124,7 +127,7 @@ class Adaptation:
         # Landmarks lose some detail, so the exact models keep the share of the rows that they saw.
         seen = len(self.points) / (count + len(reference.scores))
         weights = seen * self.weights
-        weights[chosen] += (1 - seen) * total.weights(landmarks, PENALTY)
+        weights[chosen] += (1 - seen) * total.weights(landmarks, _penalty(count, len(reference.scores)))
         return replace(self, weights=weights)
 
 
@@ -145,7 +148,7 @@ class _Sample:
     points: Array
     levels: Array  # standardised plain scores
     folds: Array
-    signs: Array  # 1 for the set, and negative for calibration images
+    signs: Array  # 1 for the set, and for calibration images the negative factor that makes the two sides cancel
     ridge: KernelRidge
 
     @classmethod
@@ -154,14 +157,13 @@ class _Sample:
         unit = _without_nuisance(reference, np.concatenate([reference.embeddings[first], embeddings]))
         centre, trusted_count = unit.mean(axis=0), len(unit) - len(embeddings)
         points, in_set = l2_normalise(unit - centre), np.arange(len(unit)) >= trusted_count
-        set_weight, trusted_sign = _balance(len(embeddings), trusted_count)
         return cls(
             centre=centre,
             points=points,
             levels=ScoreScale.of(reference.scores).standardised(np.concatenate([reference.scores[first], scores])),
             folds=np.concatenate([_folds_of(reference)[first], folds]),
-            signs=np.where(in_set, 1, trusted_sign),
-            ridge=KernelRidge.on(points, np.where(in_set, PENALTY / set_weight, PENALTY)),
+            signs=np.where(in_set, 1, -len(embeddings) / trusted_count),
+            ridge=KernelRidge.on(points, _penalty(len(embeddings), trusted_count)),
         )
 
     @property
@@ -169,16 +171,16 @@ class _Sample:
         return self.signs > 0
 
     def model_without(self, fold: int) -> _FoldModel:
-        """Run the rounds on the other folds. Each round's scores come from leave-one-out predictions."""
+        """Run the rounds on the other folds. Each predicts a point's new score without it and its neighbours."""
         kept, curve = self.folds != fold, SuspicionCurve()
         weights, suspicion = np.zeros((2, len(kept)))
         in_set, signs, levels = self.in_set[kept], self.signs[kept], self.levels[kept]
         if in_set.any() and not in_set.all():
-            ridge, adapted = self.ridge.without(~kept), levels
+            ridge, neighbours, adapted = self.ridge.without(~kept), neighbours_among(self.points[kept]), levels
             for _ in range(ROUNDS):
                 curve = SuspicionCurve.of(adapted[~in_set], adapted[in_set])
                 suspicion[kept] = curve(adapted)
-                adapted = levels + ROUND_STRENGTH * ridge.leave_one_out(signs * suspicion[kept])
+                adapted = levels + ROUND_STRENGTH * ridge.leave_neighbours_out(signs * suspicion[kept], neighbours)
             weights[kept] = ridge.weights(signs * suspicion[kept])
         return _FoldModel(weights, suspicion, curve)
 
@@ -192,7 +194,6 @@ def _folds_of(reference: Reference) -> Array:
     return np.where(reference.folds < 0, reference.units % FOLDS, reference.folds)
 
 
-def _balance(set_count: int, trusted_count: int) -> tuple[float, float]:
-    """Return the weight of an image of the set, and the factor on trusted targets that makes the two sides cancel."""
-    weight = min(MAX_SET_WEIGHT * trusted_count / set_count, 1)
-    return weight, -weight * set_count / trusted_count
+def _penalty(set_count: int, trusted_count: int) -> float:
+    """Return the ridge penalty. It grows with a much larger set, since the calibration images then limit the detail."""
+    return PENALTY * max(set_count / (MAX_SET_RATIO * trusted_count), 1)

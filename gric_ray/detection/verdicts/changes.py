@@ -53,7 +53,8 @@ _WORDS = {  # for a lower value, for a higher one, and the values
 class Change:
     """A measure that has moved, with its typical value among the `trusted` files and `now`.
 
-    The values are text for format and colour, and otherwise numbers. `share` is set if only some files have changed.
+    The values are numbers, or text such as "PNG" for format and "saturation 0.41" for colour. `share` is set
+    if half the files or fewer have changed.
     """
 
     measure: str
@@ -64,7 +65,8 @@ class Change:
     def __str__(self) -> str:
         lower, higher, values = _WORDS[self.measure]
         word = higher if isinstance(self.now, str) or self.now > float(self.trusted) else lower
-        return f"{word} ({values.format(now=self.now, trusted=self.trusted)})"
+        trusted = str(self.trusted).split()[-1] if self.measure == "colour" else self.trusted  # its name comes once
+        return f"{word} ({values.format(now=self.now, trusted=trusted)})"
 
 
 @dataclass(frozen=True)
@@ -112,16 +114,13 @@ def _moved(trusted: Array, now: Array, rule: _Rule, *, in_part: bool) -> tuple[f
     """Return a measure's new median, with the share of the files that have it if that is not most; or None."""
     median = np.median(trusted)
     margin = rule.relative * median + rule.fixed
-    if in_part:
-        low, high = np.quantile(trusted, [0.02, 0.98])
-        for before, after in (
-            (trusted < low - margin, now < low - margin),
-            (trusted > high + margin, now > high + margin),
-        ):
-            if _has_become_common(before, after):
-                return float(np.median(now[after])), _share(after)
-    has_moved = abs(np.median(now) - median) > margin and _rank_test(trusted, now) <= LEVEL
-    return (float(np.median(now)), None) if has_moved else None
+    if abs(np.median(now) - median) > margin and _rank_test(trusted, now) <= LEVEL:
+        return float(np.median(now)), None
+    low, high = np.quantile(trusted, [0.02, 0.98]) + np.array([-margin, margin])
+    for was_beyond, is_beyond in ((trusted < low, now < low), (trusted > high, now > high)) if in_part else ():
+        if _has_become_common(was_beyond, is_beyond):
+            return float(np.median(now[is_beyond])), _share(is_beyond)
+    return None
 
 
 def _new_format(trusted: Sequence[str], now: Sequence[str]) -> Change | None:
@@ -149,6 +148,6 @@ def _rank_test(trusted: Array, now: Array) -> float:
 
 
 def _share(has_changed: Array) -> float | None:
-    """Round the share of changed files to a tenth, as it comes from a sample. None stands for about all of them."""
+    """Round the share of changed files to a tenth, as it comes from a sample. None stands for most of them."""
     share = round(float(has_changed.mean()), 1)
-    return share if share < 1 else None
+    return share if share <= 0.5 else None

@@ -10,9 +10,11 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.kernel_ridge import KernelRidge
 from gric_ray.detection.fitting.neighbours import nearest_others
 
-MIN_EVIDENCE, MIN_EVIDENCE_KEPT = 2.0, 0.6
+MIN_EVIDENCE, MIN_EVIDENCE_KEPT = 2.0, 0.7
 _SUSPECT_LEVEL, _NEIGHBOURS = 1.5, 3
-_TAIL, _SHARE_RANGE = 0.2, (0.05, 0.9)
+_TAIL, _SHARE_RANGE = 0.2, (0.02, 0.9)
+# The estimated share of strays, in standard errors, at which adapting starts, and at which it has its full effect.
+CONFIDENCE_RAMP, _CONFIDENCE_TAIL = (1.5, 3.5), 0.1
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,7 @@ class SuspicionCurve:
 
     @classmethod
     def of(cls, trusted_scores: Array, scores: Array) -> Self:
-        """Estimate the share of strays from how few scores are in the normal range (Storey's estimator)."""
-        normal_share = np.mean(scores <= np.quantile(trusted_scores, 1 - _TAIL)) / (1 - _TAIL)
-        stray_share = np.clip(1 - normal_share, *_SHARE_RANGE)
+        stray_share = np.clip(_stray_share(trusted_scores, scores, _TAIL), *_SHARE_RANGE)
         return cls(float(np.quantile(scores, 1 - stray_share)), max(float(trusted_scores.std()), 1e-9))
 
     def __call__(self, scores: Array) -> Array:
@@ -41,11 +41,30 @@ def has_a_kind_of_stray(ridge: KernelRidge, points: Array, levels: Array, signs:
     neighbours are left out too. A new photo session of the trusted classes makes many tiny clusters, and fails that.
     """
     targets = signs * expit(levels - _SUSPECT_LEVEL)
-    if len(points) <= 2 * _NEIGHBOURS:
-        return False
     with_neighbours = _evidence(targets, ridge.leave_one_out(targets))
-    without = _evidence(targets, ridge.leave_neighbours_out(targets, nearest_others(points, _NEIGHBOURS)[1]))
-    return with_neighbours >= MIN_EVIDENCE and without >= MIN_EVIDENCE_KEPT * with_neighbours
+    without = _evidence(targets, ridge.leave_neighbours_out(targets, neighbours_among(points)))
+    return with_neighbours >= MIN_EVIDENCE and without + 1 >= MIN_EVIDENCE_KEPT * with_neighbours  # 1 allows for noise
+
+
+def confidence_in(trusted_scores: Array, scores: Array) -> float:
+    """Say, from 0 to 1, how clearly a set's adapted scores show strays.
+
+    Where strays are few, the rounds pick up a chance cluster of normal images instead, and that would hide them.
+    """
+    variance = _CONFIDENCE_TAIL / (1 - _CONFIDENCE_TAIL) * (1 / len(trusted_scores) + 1 / len(scores))
+    return float(
+        np.interp(_stray_share(trusted_scores, scores, _CONFIDENCE_TAIL) / variance**0.5, CONFIDENCE_RAMP, (0, 1))
+    )
+
+
+def neighbours_among(points: Array) -> Array:
+    """Return each point's nearest others. Left out with it, a few look-alikes cannot raise one another's scores."""
+    return nearest_others(points, min(_NEIGHBOURS, len(points) - 1))[1]
+
+
+def _stray_share(trusted_scores: Array, scores: Array, tail: float) -> float:
+    """Estimate a set's share of strays from how few of its scores are below the trusted `tail` (Storey's estimator)."""
+    return float(1 - np.mean(scores <= np.quantile(trusted_scores, 1 - tail)) / (1 - tail))
 
 
 def _evidence(targets: Array, predictions: Array) -> float:
