@@ -18,8 +18,7 @@ from gric_ray.detection.verdicts.adaptation import Adaptation
 
 SHARES = (20, 5, 2)
 GRID = {
-    "verdicts.adaptation.ROUND_STRENGTH": (15.0, 40.0),
-    "verdicts.adaptation.STRENGTH": (8.0, 15.0),
+    "verdicts.adaptation.STRENGTH": (8.0, 15.0, 25.0),
     "verdicts.adaptation.MAX_INCREASE": (4.0, 8.0),
     "verdicts.adaptation.PENALTY": (1.0, 3.0),
 }
@@ -122,8 +121,12 @@ def main():
         simulated = [large(suite, name, arguments.large) for suite in every for name in list(suite.strays)[-1:]]
         show(f"Simulated sets of {arguments.large:,} images", simulated)
     for grid, shares in ((GRID, (20,)), (GATE_GRID, (20, 2))) if arguments.left_out else ():
-        rows = left_out(grid, lambda shares=shares: (pair.measure(shares, draws) for pair in usual), loss)
-        show("Constants chosen on the other benchmarks", rows)
+
+        def measure(shares=shares):
+            return [pair.measure(shares, draws if pair in usual else 2) for pair in usual + others]
+
+        rows = [row for row in left_out(grid, measure, loss) if row["strays"] in {pair.name for pair in usual}]
+        show("Constants chosen on all pairs of the other benchmarks", rows)
 
 
 if __name__ == "__main__":

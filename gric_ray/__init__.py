@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from gric_ray.detection.detector import Detector
     from gric_ray.detection.estimator import OutlierDetector
     from gric_ray.detection.verdicts.whole_set import Verdict
-    from gric_ray.engine.datasets import embed_dataset, fit_dataset, score_dataset
+    from gric_ray.engine.dataset_fit import fit_dataset
+    from gric_ray.engine.datasets import embed_dataset, score_dataset
     from gric_ray.reporting import report
     from gric_ray.results.clean import clean
     from gric_ray.results.daily import history
@@ -55,7 +56,8 @@ _HOMES = {
     "results.export": ("export", "export_pieces"),
     "results.daily": ("history",),
     "reviewing": ("review",),
-    "engine.datasets": ("embed_dataset", "fit_dataset", "score_dataset"),
+    "engine.datasets": ("embed_dataset", "score_dataset"),
+    "engine.dataset_fit": ("fit_dataset",),
     "reporting": ("report",),
     "detection.verdicts.whole_set": ("Verdict",),
 }

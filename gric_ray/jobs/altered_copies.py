@@ -1,12 +1,13 @@
 """Gives a fit the altered copies that make it tolerate a change of camera, and stores them for the next fit."""
 
-from collections.abc import Mapping, Sequence
+from functools import partial
 
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.rows import Array, hash_vectors
+from gric_ray.data.rows import hash_vectors
 from gric_ray.detection.fitting.nuisance import AlteredCopies
+from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.model import describe_model
-from gric_ray.engine.stages.altered_copies import CopyEmbedder, copy_encoder
+from gric_ray.engine.stages.altered_copies import Copies, CopyEmbedder, embed_from_files
 from gric_ray.errors import InputError
 from gric_ray.jobs.context import JobContext
 from gric_ray.results.altered_copies import as_table, read_altered_copies
@@ -21,17 +22,14 @@ def copy_embedder(job: JobContext, spec: EncoderSpec | None) -> CopyEmbedder | N
     try:
         model = job.choice.model or describe_model(job.settings, spec)
     except InputError:  # the embeddings come from an earlier job, and their model is out of reach now
-        return CopyEmbedder(known, _no_copies)
-    return CopyEmbedder(known, copy_encoder(images, spec, model.weight_bytes, job.settings))
+        return CopyEmbedder(known, lambda _: {})
+    encoding = EncodingConfig(spec, model.weight_bytes, gpus=0, settings=job.settings)
+    return CopyEmbedder(known, partial(embed_from_files, images, encoding))
 
 
-def store_copies(job: JobContext, copies: AlteredCopies, known: Mapping[int, Array]) -> None:
+def store_copies(job: JobContext, copies: AlteredCopies, known: Copies) -> None:
     """Store the copies that a fit used, unless all of them were `known`."""
     used = dict(zip(hash_vectors(copies.originals.features).tolist(), copies.altered, strict=True))
     job.log.altered_copies = len(used.keys() - known.keys())
     if job.log.altered_copies:
         job.writer.write_altered_copies(as_table(used))
-
-
-def _no_copies(_: Sequence[str]) -> dict[str, Array]:
-    return {}

@@ -38,6 +38,7 @@ def test_a_change_of_camera_is_tolerated_and_strays_are_still_found(tmp_path):
     assert auroc(plain, normal, resaved(others, 1)) > 0.9
     assert auroc(tolerant, normal, resaved(others, 1)) == pytest.approx(0.5, abs=0.1)
     assert auroc(tolerant, normal, strays) > auroc(plain, normal, strays) - 0.02
+    assert auroc(tolerant, normal, others + 4 * CAMERA.sum(axis=0)) > 0.99
     assert 0.02 < np.mean(tolerant.score(normal)["is_ood"]) < 0.08
     assert tolerant.score(others)["score_knn"] == plain.score(others)["score_knn"]
     tolerant.save(tmp_path)

@@ -44,7 +44,7 @@ STORED = {
     "Msp": "head",
     "NegLabel": "prompts negatives",
     "NegativeWords": "prompts negatives",
-    "Nuisance": "mean directions",
+    "Nuisance": "mean directions low high",
     "Odin": "head temperature epsilon",
     "PatchKnn": "bank folds",
     "Pca": "mean axes",

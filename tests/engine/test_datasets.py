@@ -32,6 +32,11 @@ def test_the_arrays_of_read_images_embed_as_the_files_do(reference, images, sett
     np.testing.assert_allclose(scored["ood_score"], reference.scores("new").sort_by("id")["ood_score"], rtol=1e-7)
 
 
+def test_arrays_with_no_ids_are_altered_too(images, local_ray, settings):
+    detector = gric_ray.fit_dataset(ray.data.read_images(str(images / "id/red")), settings=settings)
+    assert len(detector.methods["fused"].rises) == len(detector.calibration["fused"]) > 25
+
+
 def test_tensor_embeddings_with_no_ids_fit_alike_however_they_are_split(local_ray):
     features = data.blobs(200).features
     datasets = [ray.data.from_numpy(np.array_split(features, n)).rename_columns({"data": "embedding"}) for n in (1, 7)]

@@ -50,13 +50,14 @@ def test_one_window_serves_a_set_and_its_later_days(local_ray, settings, tmp_pat
     audit = gric_ray.audit(source, out=tmp_path / "out", settings=settings)
     assert [row["id"] for row in audit.findings().to_pylist() if "dark" in row["quality"]] == ["frames.tar/099.tif"]
     assert any(note.startswith("Images of uint16: ") for note in audit.run["notes"])
-    fitted = gric_ray.fit(tmp_path / "out", out=tmp_path / "out", settings=settings)
+    fitted = gric_ray.fit(tmp_path / "out", out=tmp_path / "out", settings=replace(settings, flag_camera_changes=True))
     assert 2500 < fitted.encoder.levels.spans["uint16"][1] < 3600
 
     days = {"usual": frames(range(50, 70)), "dim": frames(range(50, 70), gain=2)}
     days = {name: data.write_folder(tmp_path / name, files) for name, files in days.items()}
     result = gric_ray.score(tmp_path / "out", days, out=tmp_path / "days")
     assert (result.verdict("usual").abnormal, result.run["sets"]["dim"]["flagged"]) == (False, 20)
+    assert (result.verdict("usual").changes, result.verdict("dim").changes[0].measure) == ((), "brightness")
     with pytest.raises(InputError, match="map images differently"):
         gric_ray.score(tmp_path / "out", days, out=tmp_path / "days", settings=Settings(value_range="0:4095"))
 

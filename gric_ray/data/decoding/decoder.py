@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from gric_ray.data.decoding.alteration import altered
 from gric_ray.data.decoding.decode import decode, is_plain_jpeg
 from gric_ray.data.decoding.formats import decodable_formats, has_codecs, has_heif_support
-from gric_ray.data.decoding.image_stats import measure
+from gric_ray.data.decoding.image_stats import content_digest, measure
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.data.decoding.resize import resize
@@ -29,6 +30,7 @@ class Decoder:
     timeout: float = DEFAULT_DECODE_TIMEOUT  # seconds; whoever owns the process enforces it
     measures: bool = False  # whether a job also stores each image's statistics
     levels: Levels | None = None
+    alters: bool = False  # gives a mildly altered copy of each image instead, always the same one
 
     @property
     def signature(self) -> int:
@@ -57,15 +59,15 @@ class Decoder:
         return self.on_cpu(data)
 
     def on_cpu(self, data: bytes) -> Array:
-        return resize(self.image(data), self.preprocessing, fast=self.fast)
+        return resize(self._image(data), self.preprocessing, fast=self.fast)
 
     def with_stats(self, data: bytes) -> tuple[Array, bytes]:
         """Return the pixels, and the image statistics for an audit."""
-        image = self.image(data)
+        image = self._image(data)
         image_stats = measure(image, image.info["size"], data)
         return resize(image, self.preprocessing, fast=self.fast), image_stats
 
-    def image(self, data: bytes) -> Image.Image:
-        """Decode a file without resizing it."""
+    def _image(self, data: bytes) -> Image.Image:
         side = self.preprocessing.side if self.fast else None
-        return decode(data, side=side, max_pixels=self.max_pixels, max_bytes=self.max_bytes, levels=self.levels)
+        image = decode(data, side=side, max_pixels=self.max_pixels, max_bytes=self.max_bytes, levels=self.levels)
+        return altered(image, self.preprocessing.side, content_digest(data)) if self.alters else image

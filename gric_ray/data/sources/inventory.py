@@ -96,7 +96,7 @@ class InventoryBuilder:
         folder, _, name = file.url.rpartition("/")
         if name == "metrics.parquet":
             return file_info(f"{folder}/{MARKER}") is not None
-        if folder.endswith(("/work", "/decisions", "/kinds")) and tables.PART.fullmatch(name):
+        if folder.endswith(("/work", "/decisions", "/kinds", "/altered")) and tables.PART.fullmatch(name):
             return True
         return not self.takes_results and _RESULT_PART.fullmatch(file.name) is not None
 

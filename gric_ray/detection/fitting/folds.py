@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.data.rows import BATCH_ROWS, UNLABELLED, Array, Batch, Grouping, Rows, classes_of
+from gric_ray.data.rows import BATCH_ROWS, UNLABELLED, Array, Batch, Grouping, Rows, classes_of, hash_vectors
 from gric_ray.detection.fitting.near_duplicates import NearDuplicates, components
 from gric_ray.detection.fitting.sampling import Sampler, Transform
 from gric_ray.detection.fitting.statistics import Statistics
@@ -63,10 +63,13 @@ class Split:
         split = cls(pool, folds, units, pooled - len(pool), rows, sampler, uses_unpooled)
         return split, others.merge(split.statistics_of(transform))
 
-    def folds_of(self, ids: Array) -> Array:
-        """Look up the folds of some of the pool's rows."""
-        fold_of = dict(zip(self.pool.ids, self.folds, strict=True))
-        return np.array([fold_of[id_] for id_ in ids], np.int64)
+    def folds_of(self, rows: Batch) -> Array:
+        """Look up the folds of some of the pool's rows, by their embeddings, since ids may repeat."""
+        return np.array([self._fold_by_hash[key] for key in hash_vectors(rows.features).tolist()], np.int64)
+
+    @functools.cached_property
+    def _fold_by_hash(self) -> dict[int, int]:
+        return dict(zip(hash_vectors(self.pool.features).tolist(), self.folds.tolist(), strict=True))
 
     def statistics(self, transform: Transform) -> Statistics:
         """Compute the statistics of all rows. For a set larger than the pool, this takes another pass over it."""

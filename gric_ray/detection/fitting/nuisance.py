@@ -28,6 +28,8 @@ class Nuisance:
 
     mean: Array  # (d,), of the unit-length trusted embeddings
     directions: Array  # (k, d), orthonormal
+    low: Array  # (k,): how far from the mean the images and their copies reach along each direction
+    high: Array
 
     @classmethod
     def fit(cls, copies: AlteredCopies, mean: Array) -> Self:
@@ -37,12 +39,17 @@ class Nuisance:
         count = min(len(differences) // COPIES_PER_DIRECTION, len(mean) // DIMENSIONS_PER_DIRECTION)
         directions = np.linalg.svd(differences, full_matrices=False)[2][:count]
         moved, content = np.mean((differences @ directions.T) ** 2, axis=0), np.var(originals @ directions.T, axis=0)
-        return cls(mean, directions[moved > _MIN_MOVED * content + 1e-12])
+        directions = directions[moved > _MIN_MOVED * content + 1e-12]
+        reach = (np.concatenate([originals, originals + differences]) - mean) @ directions.T
+        return cls(mean, directions, reach.min(axis=0), reach.max(axis=0))
 
     def removed_from(self, embeddings: Array) -> Array:
-        """Give (n, d) embeddings the trusted mean along these directions. Each keeps its length."""
+        """Give (n, d) embeddings the trusted mean along these directions. Each keeps its length.
+
+        What goes beyond the reach of mild alterations remains, so that a drastic change still counts.
+        """
         unit = l2_normalise(embeddings)
-        unit -= (unit - self.mean) @ self.directions.T @ self.directions
+        unit -= np.clip((unit - self.mean) @ self.directions.T, self.low, self.high) @ self.directions
         return l2_normalise(unit) * row_norms(np.asarray(embeddings, np.float64))[:, None]
 
 

@@ -35,7 +35,7 @@ class CameraTolerant(Method):
     def around(cls, method: type[Method], fit_inputs: FitInputs) -> Self:
         """Fit `method` on features without the nuisance directions, and wrap it. The inputs need altered copies."""
         copies, nuisance, cleaned = _copies(fit_inputs), fit_inputs.nuisance, fit_inputs.without_nuisance
-        inner, folds = method.fit(cleaned), fit_inputs.split.folds_of(copies.originals.ids)
+        inner, folds = method.fit(cleaned), fit_inputs.split.folds_of(copies.originals)
         before, after = np.zeros((2, len(folds)))
         for fold_inputs, fold_rows in cleaned.folds():  # a fit that saw the original would excuse its copy too
             rows, refitted = folds == cleaned.split.folds[fold_rows[0]], inner.refit(fold_inputs)
@@ -70,7 +70,7 @@ def _copies(fit_inputs: FitInputs) -> AlteredCopies:
 def _regression(fit_inputs: FitInputs, rises: Array) -> tuple[Array, Array]:
     """Return the points and weights of the regression. A fold that is left out takes its images' copies with it."""
     copies, trusted = _copies(fit_inputs), fit_inputs.sample.features[:_TRUSTED_ROWS]
-    used = fit_inputs.split.folds_of(copies.originals.ids) != fit_inputs.fold
+    used = fit_inputs.split.folds_of(copies.originals) != fit_inputs.fold
     points = l2_normalise(l2_normalise(np.concatenate([trusted, copies.altered[used]])) - fit_inputs.nuisance.mean)
     targets = np.concatenate([np.zeros(len(trusted)), rises[used]])
     return points.astype(np.float32), KernelRidge.on(points, PENALTY).weights(targets)

@@ -26,8 +26,7 @@ from gric_ray.detection.verdicts.suspicion import SuspicionCurve, confidence_in,
 VERSION = 2  # raise it with any change to the scores, so that a result folder keeps its earlier ones in history/
 
 ROUNDS, PENALTY = 8, 1.0
-# A prediction of 1 raises a score by so many standard deviations: between the rounds, and in the end.
-ROUND_STRENGTH, STRENGTH = 40.0, 15.0
+STRENGTH = 15.0  # a prediction of 1 raises a score by so many standard deviations
 MAX_INCREASE = 4.0  # keeps a cluster of mild suspects from overtaking a lone, clear stray
 SAMPLE_ROWS, LANDMARKS = 1500, 1000  # of each side for the exact regression, and for the one on all rows
 MAX_SET_RATIO = 2  # to the calibration images, beyond which the penalty grows
@@ -111,7 +110,7 @@ class Adaptation:
 
         def sums_of_unseen(embeddings: Array, scores: Array, folds: Array, *, in_set: bool) -> FoldSums:
             points = self._points_of(embeddings)
-            levels = scale.standardised(scores) + ROUND_STRENGTH * self._predictions(points).T
+            levels = scale.standardised(scores) + STRENGTH * self._predictions(points).T
             suspicion = np.column_stack([curve(own) for curve, own in zip(curves, levels, strict=True)])
             return sums(points, suspicion, folds, in_set=in_set)
 
@@ -180,7 +179,7 @@ class _Sample:
             for _ in range(ROUNDS):
                 curve = SuspicionCurve.of(adapted[~in_set], adapted[in_set])
                 suspicion[kept] = curve(adapted)
-                adapted = levels + ROUND_STRENGTH * ridge.leave_neighbours_out(signs * suspicion[kept], neighbours)
+                adapted = levels + STRENGTH * ridge.leave_neighbours_out(signs * suspicion[kept], neighbours)
             weights[kept] = ridge.weights(signs * suspicion[kept])
         return _FoldModel(weights, suspicion, curve)
 
