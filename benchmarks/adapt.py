@@ -24,7 +24,7 @@ GRID = {
 }
 GATE_GRID = {
     "verdicts.suspicion.MIN_EVIDENCE": (2.0, 3.0),
-    "verdicts.suspicion.MIN_EVIDENCE_KEPT": (0.5, 0.7),
+    "verdicts.suspicion.MIN_SHARE_WITHOUT_NEIGHBOURS": (0.5, 0.7),
     "verdicts.suspicion.CONFIDENCE_RAMP": ((1.5, 3.5), (3.0, 5.0)),
 }
 

@@ -61,7 +61,7 @@ class Settings:
         None, FIT, "k of knn (default: one for every 200 sampled images)", type=int, metavar="K"
     )
     flag_camera_changes: bool = _option(
-        False, FIT, "let re-saving, resizing or a change of exposure make an image a stray (default: tolerate them)"
+        False, FIT, "also flag images that differ only by re-saving, resizing or exposure (default: tolerate those)"
     )
     seed: int = _option(0, CLASSES, "draws other folds and samples", type=int, metavar="N")
     group_by: str | None = _option(

@@ -17,7 +17,7 @@ from gric_ray.wording import counted
 
 @dataclass(frozen=True)
 class CalibrationSet:
-    """The images of `--calibration` that are used, in random order, with each method's scores and notes on the rest."""
+    """The images of `--calibration` that are used, ordered by hash, with each method's scores and notes on the rest."""
 
     images: HeldOut
     scores: dict[str, Array]
@@ -43,9 +43,11 @@ class CalibrationSet:
         if not len(ids):
             raise InputError("no usable image is left to calibrate on")
         distinct, used = np.unique(hashes, return_index=True)
-        if (is_new := ~np.isin(distinct, hash_vectors(pool.features))).any():
-            used = used[is_new]
+        is_new = ~np.isin(distinct, hash_vectors(pool.features))
+        used = used[is_new] if is_new.any() else used
         notes = [_note_on_copies(len(ids) - len(used))] * (len(used) < len(ids))
+        if not is_new.any():
+            notes.append("Every calibration image is also a trusted one, so expect more false alarms than asked for.")
         groups = np.full(len(used), UNLABELLED, dtype=object)
         if grouping:
             groups = grouping(Batch(ids[used], labels[used], np.zeros((len(used), 0))))

@@ -38,7 +38,7 @@ def test_adapting_finds_a_kind_of_stray_and_keeps_the_rate():
 
 
 def test_p_values_stay_valid_even_if_a_clean_set_is_adapted_to():
-    with mock.patch.multiple(adaptation, has_a_kind_of_stray=lambda *_: True, confidence_in=lambda *_: 1.0):
+    with mock.patch.multiple(adaptation, suspects_form_a_cluster=lambda *_: True, confidence_in=lambda *_: 1.0):
         p = [fitted(seed).judge(blobs(200, 100 + seed).features, adapt=True)[0]["p_value"] for seed in range(10)]
     assert 0.025 < np.mean(np.array(p) <= 0.05) < 0.065
 
@@ -60,12 +60,20 @@ def test_rows_beyond_the_sample_are_learned_from():
     gains = {}
     with mock.patch.multiple(adaptation, SAMPLE_ROWS=100, LANDMARKS=100):
         for uses_all in (False, True):
-            extended = adaptation.Adaptation._extended if uses_all else lambda sampled, *_: sampled
-            with mock.patch.object(adaptation.Adaptation, "_extended", extended):
+            extended = adaptation.Adaptation._refitted_on_all_rows if uses_all else lambda sampled, *_: sampled
+            with mock.patch.object(adaptation.Adaptation, "_refitted_on_all_rows", extended):
                 found = [gain_and_false_alarms(fitted(s), with_one_kind(s, 2000), 2000) for s in range(6)]
             gains[uses_all], false_alarms = np.mean(found, axis=0)
             assert false_alarms < 0.065
     assert gains[True] > gains[False] > 0
+
+
+def test_repeating_a_set_changes_nothing():
+    vectors = with_one_kind(0, 100)
+    with mock.patch.object(adaptation, "SAMPLE_ROWS", 150):  # fewer than the calibration images, so all rows are read
+        once, often = (fitted(0).judge(np.tile(vectors, (times, 1)), adapt=True)[0] for times in (1, 20))
+    assert once["ood_score"] != once["score_fused"]
+    np.testing.assert_allclose(often["ood_score"][: len(once)], once["ood_score"])
 
 
 def test_the_order_of_a_set_makes_no_difference():

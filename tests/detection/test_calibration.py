@@ -107,6 +107,7 @@ def test_a_separate_calibration_set_is_used_whole_but_for_copies():
         fit.detector.calibration["fused"], np.sort(fit.detector.score(held.features)["ood_score"])
     )
     assert fit.notes[-1].startswith("10 calibration images are copies")
+    assert "expect more false alarms" in fit_detector(trusted, Priors(), Settings(), trusted).notes[-1]
 
 
 def test_a_calibration_set_of_videos_keeps_the_rate():

@@ -43,7 +43,7 @@ def shrunk(image):
         ({}, ""),
         ({"alter": shrunk, "quality": 60}, "smaller (192 px, was 256) and more compressed (JPEG quality 60, was 90)."),
         ({"kind": "PNG"}, "in another format (PNG, was JPEG)."),
-        ({"alter": lambda image: ImageEnhance.Brightness(image).enhance(0.7)}, "darker (mean level"),
+        ({"alter": lambda image: ImageEnhance.Brightness(image).enhance(0.7)}, "darker (mean brightness"),
         ({"alter": lambda image: image.filter(ImageFilter.GaussianBlur(2))}, "blurrier (sharpness"),
         ({"alter": lambda image: image.convert("L")}, "different in colour (saturation 0.0, was 0.4"),
         ({"alter": lambda image: image.convert("RGB", (0.85, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0.85, 0))}, "different in"),

@@ -32,7 +32,10 @@ def test_the_page_in_a_browser(browser, result, width):
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     rows = {row.split()[0]: row.split()[1:] for row in page.locator("#overview tr").all_inner_texts()}
     assert " ".join(rows["odd"]) == "30 100.0% 0 shifted as a whole p < 0.001 about 30 strays, at least 30 30 1"
-    assert "These files are brighter (mean level 206, was 88)" in page.locator(".changes", has_text="odd:").inner_text()
+    assert (
+        "These files are brighter (mean brightness 206, was 88)"
+        in page.locator(".changes", has_text="odd:").inner_text()
+    )
     assert "normal" in rows["id_test"]
 
     section, worst = page.locator("section", has_text="odd: 30 of 30 flagged"), result.scores("odd").to_pylist()[0]

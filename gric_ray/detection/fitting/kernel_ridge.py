@@ -93,6 +93,7 @@ class FoldSums:
     Each row is described by its similarities to a fixed set of landmarks (the Nyström method).
     """
 
+    count: int
     products: Array  # (folds, landmarks, landmarks): XᵀX of each fold's rows
     moments: Array  # (landmarks, folds): Xᵀy of the rows outside each fold
 
@@ -103,10 +104,10 @@ class FoldSums:
         products = np.empty((targets.shape[1], similarities.shape[1], similarities.shape[1]))
         for product, rows in zip(products, in_fold.T, strict=True):
             np.matmul(similarities[rows].T, similarities[rows], out=product)
-        return cls(products, similarities.T @ (targets * ~in_fold))
+        return cls(len(folds), products, similarities.T @ (targets * ~in_fold))
 
     def merge(self, other: "FoldSums") -> "FoldSums":
-        return FoldSums(self.products + other.products, self.moments + other.moments)
+        return FoldSums(self.count + other.count, self.products + other.products, self.moments + other.moments)
 
     def weights(self, landmarks: Array, penalty: float) -> Array:
         """Solve for the (landmarks, folds) weights."""

@@ -8,9 +8,9 @@ import numpy as np
 from gric_ray.data.rows import Array, Batch, l2_normalise, row_norms
 
 MIN_COPIES, MAX_COPIES = 24, 200
-# One direction is removed for so many copies, and for so many dimensions, whichever gives fewer.
+# At most one direction is removed for every 12 copies, and for every 24 dimensions.
 COPIES_PER_DIRECTION, DIMENSIONS_PER_DIRECTION = 12, 24
-# A direction stays if alterations move images along it by less than this share of their own variance. It holds content.
+# A direction is content, and no nuisance, if alterations add less than this share to the images' own variance along it.
 _MIN_MOVED = 0.25
 
 

@@ -11,7 +11,7 @@ from gric_ray.detection.fitting.inputs import WORD_COSINE_ROWS, FitInputs
 
 # A match at or below the first value gives a weight of 0, and one at or above the second a weight of 1.
 NAMES_RAMP, LEXICON_RAMP = (0.3, 0.7), (0.5, 0.8)
-_BETTER_WORDS_SHARE = 0.001  # so many words of the lexicon may beat a good class name, as its synonyms do
+_BETTER_WORDS_SHARE = 0.001  # this share of the lexicon may beat a good class name, as its synonyms do
 _NEIGHBOUR_ROWS, _NEIGHBOURS = 300, 10
 _TEMPERATURE = 0.01
 
@@ -59,16 +59,18 @@ class TextMatch:
     def notes(self) -> Iterator[str]:
         """Tell the user about text that got less than half of its weight."""
         if self.names_weight < 0.5:
-            is_mixed_up = self.name_accuracy is not None and self.name_accuracy < (self.name_rank or 0)
-            why = "the model often prefers another class's name" if is_mixed_up else "other words fit them better"
+            is_mixed_up = self.name_rank is None or (
+                self.name_accuracy is not None and self.name_accuracy < self.name_rank
+            )
+            why = "the model often prefers another class's name" if is_mixed_up else "other words fit the images better"
             yield (
-                f"The class names were {'mostly ' * (self.names_weight > 0)}set aside by fused: they describe "
-                f"{self.names:.0%} of the trusted images, as {why}. Better names in --classes may help."
+                f"The class names were {'mostly ' * (self.names_weight > 0)}set aside by the detector 'fused': {why} "
+                f"(a match of {self.names:.0%}). Better names in --classes may help."
             )
         if self.lexicon_weight < 0.5:
             yield (
-                f"The lexicon was {'mostly ' * (self.lexicon_weight > 0)}set aside by fused: its words do not tell the "
-                "trusted images apart."
+                f"The lexicon was {'mostly ' * (self.lexicon_weight > 0)}set aside by the detector 'fused': its words "
+                "do not tell the trusted images apart."
             )
 
 

@@ -37,7 +37,7 @@ class CameraTolerant(Method):
         copies, nuisance, cleaned = _copies(fit_inputs), fit_inputs.nuisance, fit_inputs.without_nuisance
         inner, folds = method.fit(cleaned), fit_inputs.split.folds_of(copies.originals)
         before, after = np.zeros((2, len(folds)))
-        for fold_inputs, fold_rows in cleaned.folds():  # a fit that saw the original would excuse its copy too
+        for fold_inputs, fold_rows in cleaned.folds():  # a fit that saw the original would score its copy too low
             rows, refitted = folds == cleaned.split.folds[fold_rows[0]], inner.refit(fold_inputs)
             before[rows] = refitted.score(cleaned.transform(copies.originals.features[rows]))
             after[rows] = refitted.score(cleaned.transform(copies.altered[rows]))

@@ -1,8 +1,8 @@
 """Implements `--adapt`, which learns from a set what its strays look like, and raises the scores of such images.
 
-Each image gets a suspicion from its score. That is its regression target if it is in the set, and minus its target if
-it is a calibration image. Where the two are alike they cancel, so the prediction is high only where the set has
-suspects that the trusted images lack. The new scores give better targets for the next round.
+Each image gets a suspicion from its score. Its regression target is +suspicion if it is in the set, and −suspicion if
+it is a calibration image. Where the two sides are alike they cancel, so the prediction is high only where the set has
+suspects that the calibration images lack. The new scores give better targets for the next round.
 
 Every image is scored by a model that was learned without its fold, whichever side it is from. So normal images and
 calibration images are treated alike, which keeps the p-values valid, as in Marandon et al. (2024).
@@ -21,15 +21,21 @@ from gric_ray.detection.fitting.folds import FOLDS, folds_by_score
 from gric_ray.detection.fitting.kernel_ridge import FoldSums, KernelRidge, ScoreScale, kernel
 from gric_ray.detection.fitting.sampling import Sampler
 from gric_ray.detection.verdicts.reference import Reference
-from gric_ray.detection.verdicts.suspicion import SuspicionCurve, confidence_in, has_a_kind_of_stray, neighbours_among
+from gric_ray.detection.verdicts.suspicion import (
+    SuspicionCurve,
+    confidence_in,
+    neighbours_among,
+    suspects_form_a_cluster,
+)
 
 VERSION = 2  # raise it with any change to the scores, so that a result folder keeps its earlier ones in history/
 
 ROUNDS, PENALTY = 8, 1.0
 STRENGTH = 15.0  # a prediction of 1 raises a score by so many standard deviations
 MAX_INCREASE = 4.0  # keeps a cluster of mild suspects from overtaking a lone, clear stray
-SAMPLE_ROWS, LANDMARKS = 1500, 1000  # of each side for the exact regression, and for the one on all rows
-MAX_SET_RATIO = 2  # to the calibration images, beyond which the penalty grows
+SAMPLE_ROWS = 1500  # the exact regression takes at most so many images of the set, and as many calibration images
+LANDMARKS = 1000  # for the approximate regression on all rows
+MAX_SET_RATIO = 2  # the penalty grows once the set is this many times as large as the calibration set
 
 _BATCH_ROWS = 1024
 
@@ -57,7 +63,7 @@ class Adaptation:
         scores = scorer(vectors)
         folds, is_distinct = folds_by_score(vectors, scores)
         sample = _Sample.of(reference, vectors[is_distinct], scores[is_distinct], folds[is_distinct])
-        if not has_a_kind_of_stray(sample.ridge, sample.points, sample.levels, sample.signs):
+        if not suspects_form_a_cluster(sample.ridge, sample.points, sample.z_scores, sample.side_weights):
             return None
         models = [sample.model_without(fold) for fold in range(FOLDS)]
         weights = np.column_stack([model.weights for model in models])
@@ -66,7 +72,7 @@ class Adaptation:
         if not (confidence := confidence_in(adaptation.calibration, adaptation(vectors, scores)[is_distinct])):
             return None
         if not sampler.keeps_all or len(reference.scores) > SAMPLE_ROWS:
-            adaptation = adaptation._extended(sample, models, rows, sampler.seen, scorer)
+            adaptation = adaptation._refitted_on_all_rows(sample, models, rows, scorer)
         return replace(adaptation, confidence=confidence)
 
     def __call__(self, embeddings: Array, scores: Array) -> Array:
@@ -96,34 +102,38 @@ class Adaptation:
         increase = self.confidence * np.clip(STRENGTH * predictions, 0, MAX_INCREASE)
         return ScoreScale.of(self.reference.scores).raised(scores, increase)
 
-    def _extended(self, sample: "_Sample", models: list["_FoldModel"], rows: Rows, count: int, scorer: Scorer) -> Self:
-        """Learn one more round from all `count` rows of the set and all calibration images, in one pass."""
+    def _refitted_on_all_rows(self, sample: "_Sample", models: list["_FoldModel"], rows: Rows, scorer: Scorer) -> Self:
+        """Learn one more round from all rows of the set and all calibration images, in one pass."""
         reference, scale = self.reference, ScoreScale.of(self.reference.scores)
         suspicion, curves = np.column_stack([model.suspicion for model in models]), [model.curve for model in models]
         # The regression needs most detail among the suspects, so those are more often chosen as landmarks.
         lottery = np.random.default_rng(0).exponential(size=len(suspicion)) / (suspicion.mean(axis=1) + 0.1)
         chosen = np.argsort(lottery)[:LANDMARKS]
-        landmarks, trusted_sign = self.points[chosen], -count / len(reference.scores)
+        landmarks = self.points[chosen]
 
-        def sums(points: Array, suspicion: Array, folds: Array, *, in_set: bool) -> FoldSums:
-            return FoldSums.of(kernel(points, landmarks), (1 if in_set else trusted_sign) * suspicion, folds)
+        def sums(points: Array, suspicion: Array, folds: Array, side_weight: float) -> FoldSums:
+            return FoldSums.of(kernel(points, landmarks), side_weight * suspicion, folds)
 
-        def sums_of_unseen(embeddings: Array, scores: Array, folds: Array, *, in_set: bool) -> FoldSums:
+        def sums_of_unseen(embeddings: Array, scores: Array, folds: Array, side_weight: float) -> FoldSums:
             points = self._points_of(embeddings)
-            levels = scale.standardised(scores) + STRENGTH * self._predictions(points).T
-            suspicion = np.column_stack([curve(own) for curve, own in zip(curves, levels, strict=True)])
-            return sums(points, suspicion, folds, in_set=in_set)
+            z_scores = scale.standardised(scores) + STRENGTH * self._predictions(points).T
+            suspicion = np.column_stack([curve(own) for curve, own in zip(curves, z_scores, strict=True)])
+            return sums(points, suspicion, folds, side_weight)
 
         def of_batch(batch: Batch) -> FoldSums:
             new = batch.features[~np.isin(hash_vectors(batch.features), np.fromiter(self.sample_folds, np.uint64))]
-            return sums_of_unseen(new, scorer(new), self._folds(new), in_set=True)
+            return sums_of_unseen(new, scorer(new), self._folds(new), 1)
 
-        unsampled = (some[SAMPLE_ROWS:] for some in (reference.embeddings, reference.scores, _folds_of(reference)))
-        total = rows.reduce(of_batch, FoldSums.merge).merge(sums_of_unseen(*unsampled, in_set=False))
-        for in_set in (False, True):
-            side = sample.in_set == in_set
-            total = total.merge(sums(self.points[side], suspicion[side], sample.folds[side], in_set=in_set))
-        # Landmarks lose some detail, so the exact models keep the share of the rows that they saw.
+        total = rows.reduce(of_batch, FoldSums.merge)
+        count = total.count + int(sample.in_set.sum())
+        trusted_weight = -count / len(reference.scores)
+        for side, side_weight in ((sample.in_set, 1), (~sample.in_set, trusted_weight)):
+            total = total.merge(sums(self.points[side], suspicion[side], sample.folds[side], side_weight))
+        rest, folds = slice(SAMPLE_ROWS, None), _folds_of(reference)
+        total = total.merge(
+            sums_of_unseen(reference.embeddings[rest], reference.scores[rest], folds[rest], trusted_weight)
+        )
+        # Landmarks lose some detail, so the two are blended, with the exact models weighted by their share of the rows.
         seen = len(self.points) / (count + len(reference.scores))
         weights = seen * self.weights
         weights[chosen] += (1 - seen) * total.weights(landmarks, _penalty(count, len(reference.scores)))
@@ -145,9 +155,9 @@ class _Sample:
 
     centre: Array
     points: Array
-    levels: Array  # standardised plain scores
+    z_scores: Array  # the plain scores, standardised
     folds: Array
-    signs: Array  # 1 for the set, and for calibration images the negative factor that makes the two sides cancel
+    side_weights: Array  # 1 for the set, and for calibration images the negative factor that makes the two sides cancel
     ridge: KernelRidge
 
     @classmethod
@@ -159,28 +169,28 @@ class _Sample:
         return cls(
             centre=centre,
             points=points,
-            levels=ScoreScale.of(reference.scores).standardised(np.concatenate([reference.scores[first], scores])),
+            z_scores=ScoreScale.of(reference.scores).standardised(np.concatenate([reference.scores[first], scores])),
             folds=np.concatenate([_folds_of(reference)[first], folds]),
-            signs=np.where(in_set, 1, -len(embeddings) / trusted_count),
+            side_weights=np.where(in_set, 1, -len(embeddings) / trusted_count),
             ridge=KernelRidge.on(points, _penalty(len(embeddings), trusted_count)),
         )
 
     @property
     def in_set(self) -> Array:
-        return self.signs > 0
+        return self.side_weights > 0
 
     def model_without(self, fold: int) -> _FoldModel:
         """Run the rounds on the other folds. Each predicts a point's new score without it and its neighbours."""
         kept, curve = self.folds != fold, SuspicionCurve()
         weights, suspicion = np.zeros((2, len(kept)))
-        in_set, signs, levels = self.in_set[kept], self.signs[kept], self.levels[kept]
+        in_set, side_weights, z_scores = self.in_set[kept], self.side_weights[kept], self.z_scores[kept]
         if in_set.any() and not in_set.all():
-            ridge, neighbours, adapted = self.ridge.without(~kept), neighbours_among(self.points[kept]), levels
+            ridge, neighbours, adapted = self.ridge.without(~kept), neighbours_among(self.points[kept]), z_scores
             for _ in range(ROUNDS):
                 curve = SuspicionCurve.of(adapted[~in_set], adapted[in_set])
                 suspicion[kept] = curve(adapted)
-                adapted = levels + STRENGTH * ridge.leave_neighbours_out(signs * suspicion[kept], neighbours)
-            weights[kept] = ridge.weights(signs * suspicion[kept])
+                adapted = z_scores + STRENGTH * ridge.leave_neighbours_out(side_weights * suspicion[kept], neighbours)
+            weights[kept] = ridge.weights(side_weights * suspicion[kept])
         return _FoldModel(weights, suspicion, curve)
 
 

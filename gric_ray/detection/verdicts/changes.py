@@ -15,8 +15,8 @@ from gric_ray.data.decoding.file_measures import FileMeasures
 from gric_ray.data.rows import Array
 
 SAMPLE_FILES = 200  # of each set
-LEVEL = 0.001  # of each measure's test
-MIN_SHARE = 0.25  # of a set's files, for a change in only some of them
+ALPHA = 0.001  # the significance level of each test
+MIN_SHARE = 0.25  # a change in only some files must affect at least this share of the set
 
 
 class _Rule(NamedTuple):
@@ -37,12 +37,12 @@ _RULES = {
     "red": _Rule("colour", 0.08, 0, 2),
     "blue": _Rule("colour", 0.08, 0, 2),
 }
-_OF_THE_FILE = ("size", "quality")  # what an image shows cannot move these, so a change in some files is telling too
+_CONTENT_INDEPENDENT = ("size", "quality")  # so a change in only some files is telling too
 _COLOURS = {"saturation": "saturation", "red": "red/green", "blue": "blue/green"}
 _WORDS = {  # for a lower value, for a higher one, and the values
     "size": ("smaller", "larger", "{now} px, was {trusted}"),
     "compression": ("more compressed", "less compressed", "JPEG quality {now}, was {trusted}"),
-    "brightness": ("darker", "brighter", "mean level {now}, was {trusted}"),
+    "brightness": ("darker", "brighter", "mean brightness {now}, was {trusted}"),
     "sharpness": ("blurrier", "sharper", "sharpness {now}, was {trusted}"),
     "format": ("in another format", "in another format", "{now}, was {trusted}"),
     "colour": ("different in colour", "different in colour", "{now}, was {trusted}"),
@@ -53,8 +53,8 @@ _WORDS = {  # for a lower value, for a higher one, and the values
 class Change:
     """A measure that has moved, with its typical value among the `trusted` files and `now`.
 
-    The values are numbers, or text such as "PNG" for format and "saturation 0.41" for colour. `share` is set
-    if half the files or fewer have changed.
+    The values are numbers, or text such as "PNG" for format and "saturation 0.41" for colour. `share` is set if half
+    the files or fewer have changed.
     """
 
     measure: str
@@ -88,7 +88,7 @@ class FileSample:
         found = [_new_format(trusted.formats, self.formats)]
         for name, rule in _RULES.items():
             before, now = trusted.numbers[name], self.numbers[name]
-            if len(before) and len(now) and (moved := _moved(before, now, rule, in_part=name in _OF_THE_FILE)):
+            if len(before) and len(now) and (moved := _moved(before, now, rule, in_part=name in _CONTENT_INDEPENDENT)):
                 values = (round(float(value), rule.digits) for value in (np.median(before), moved[0]))
                 was, is_now = (f"{_COLOURS[name]} {value}" if name in _COLOURS else value for value in values)
                 found.append(Change(rule.measure, was, is_now, moved[1]))
@@ -114,7 +114,7 @@ def _moved(trusted: Array, now: Array, rule: _Rule, *, in_part: bool) -> tuple[f
     """Return a measure's new median, with the share of the files that have it if that is not most; or None."""
     median = np.median(trusted)
     margin = rule.relative * median + rule.fixed
-    if abs(np.median(now) - median) > margin and _rank_test(trusted, now) <= LEVEL:
+    if abs(np.median(now) - median) > margin and _rank_test(trusted, now) <= ALPHA:
         return float(np.median(now)), None
     low, high = np.quantile(trusted, [0.02, 0.98]) + np.array([-margin, margin])
     for was_beyond, is_beyond in ((trusted < low, now < low), (trusted > high, now > high)) if in_part else ():
@@ -137,7 +137,7 @@ def _has_become_common(trusted: Array, now: Array) -> bool:
         return False
     from scipy.stats import hypergeom  # slow to import
 
-    return bool(hypergeom.sf(now.sum() - 1, len(trusted) + len(now), trusted.sum() + now.sum(), len(now)) <= LEVEL)
+    return bool(hypergeom.sf(now.sum() - 1, len(trusted) + len(now), trusted.sum() + now.sum(), len(now)) <= ALPHA)
 
 
 def _rank_test(trusted: Array, now: Array) -> float:

@@ -10,8 +10,8 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.kernel_ridge import KernelRidge
 from gric_ray.detection.fitting.neighbours import nearest_others
 
-MIN_EVIDENCE, MIN_EVIDENCE_KEPT = 2.0, 0.7
-_SUSPECT_LEVEL, _NEIGHBOURS = 1.5, 3
+MIN_EVIDENCE, MIN_SHARE_WITHOUT_NEIGHBOURS = 2.0, 0.7
+_SUSPECT_Z_SCORE, _NEIGHBOURS = 1.5, 3
 _TAIL, _SHARE_RANGE = 0.2, (0.02, 0.9)
 # The estimated share of strays, in standard errors, at which adapting starts, and at which it has its full effect.
 CONFIDENCE_RAMP, _CONFIDENCE_TAIL = (1.5, 3.5), 0.1
@@ -33,23 +33,25 @@ class SuspicionCurve:
         return np.asarray(expit((scores - self.midpoint) / self.width))
 
 
-def has_a_kind_of_stray(ridge: KernelRidge, points: Array, levels: Array, signs: Array) -> bool:
-    """Tell whether a set's suspects resemble one another more than they resemble the trusted images' suspects.
+def suspects_form_a_cluster(ridge: KernelRidge, points: Array, z_scores: Array, side_weights: Array) -> bool:
+    """Tell whether a set's suspects resemble one another more than they resemble the calibration images' suspects.
 
-    `levels` are standardised scores, and `signs` are positive for the set and negative for trusted images. The evidence
-    is like a z-score for how well the other points predict each target. It must mostly remain when each point's nearest
-    neighbours are left out too. A new photo session of the trusted classes makes many tiny clusters, and fails that.
+    `side_weights` are positive for the set, and negative for calibration images. The evidence grows with how well the
+    other points predict each target. Most of it must remain when each point's nearest neighbours are left out too. A
+    new photo session of the trusted classes makes many tiny clusters, and fails that.
     """
-    targets = signs * expit(levels - _SUSPECT_LEVEL)
+    targets = side_weights * expit(z_scores - _SUSPECT_Z_SCORE)
     with_neighbours = _evidence(targets, ridge.leave_one_out(targets))
     without = _evidence(targets, ridge.leave_neighbours_out(targets, neighbours_among(points)))
-    return with_neighbours >= MIN_EVIDENCE and without + 1 >= MIN_EVIDENCE_KEPT * with_neighbours  # 1 allows for noise
+    return (
+        with_neighbours >= MIN_EVIDENCE and without + 1 >= MIN_SHARE_WITHOUT_NEIGHBOURS * with_neighbours
+    )  # 1 allows for noise
 
 
 def confidence_in(trusted_scores: Array, scores: Array) -> float:
     """Say, from 0 to 1, how clearly a set's adapted scores show strays.
 
-    Where strays are few, the rounds pick up a chance cluster of normal images instead, and that would hide them.
+    Where strays are few, the rounds find a chance cluster of normal images, and raising that would bury the strays.
     """
     variance = _CONFIDENCE_TAIL / (1 - _CONFIDENCE_TAIL) * (1 / len(trusted_scores) + 1 / len(scores))
     return float(

@@ -49,7 +49,7 @@ def altering_decoder(encoding: EncodingConfig) -> Decoder:
 
 
 def embed_on_a_worker(encoding: EncodingConfig, pixels: Callable[[], Copies]) -> Copies:
-    """Embed the altered images just as their originals were. So few need no actor pool."""
+    """Embed the altered images just as their originals were. They are too few to need an actor pool."""
     gpus = 0 if encoding.spec.precision == "int8" else gpus_for_one_task(encoding.settings)
     encoder = Encoder(spec=encoding.spec, threads=threads_for_one_task(), on_gpu=bool(gpus), batch_size=_BATCH_SIZE)
     return run_on_worker(partial(_embed, encoder, pixels), gpus=gpus, alone=encoding.weight_bytes >= SMALL_MODEL_BYTES)

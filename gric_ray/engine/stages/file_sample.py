@@ -11,8 +11,9 @@ from gric_ray.data.decoding.file_measures import FileMeasures, measure_file
 from gric_ray.data.rows import hash_ids
 from gric_ray.data.sources.base import Item
 from gric_ray.detection.verdicts.changes import SAMPLE_FILES, FileSample
+from gric_ray.engine.cluster import worker_warnings
 from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
-from gric_ray.errors import BadImageError, GricRayError
+from gric_ray.errors import BadImageError, GricRayError, first_line
 from gric_ray.io import tables
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.images import ImageSet
@@ -23,7 +24,7 @@ _FILES_PER_TASK = 10
 def sample_ids(result: ResultSet) -> list[str]:
     """Choose some of a scored set's images at random. Of a huge set, only evenly spaced files of scores are read."""
     parts, chosen = sorted(tables.parts(result.folder)), list[str]()
-    for url in parts[:: -(-len(parts) // SAMPLE_FILES) or 1]:
+    for url in parts[:: 1 + len(parts) // SAMPLE_FILES]:
         ids = chosen + tables.read_table(url, ["id"])["id"].to_pylist()
         chosen = [ids[row] for row in np.argsort(hash_ids(ids))[:SAMPLE_FILES]]
     return chosen
@@ -41,7 +42,8 @@ def measure_sample(
         step = _FILES_PER_TASK if images.has_own_files else 1
         work = (list(itertools.chain(*shards[at : at + step])) for at in range(0, len(shards), step))
         measures = list(itertools.chain(*parallel_map_for(set_size)(partial(_measure, images, max_pixels), work)))
-    except (GricRayError, OSError):  # scores must not be lost over images that only their embeddings point to
+    except (GricRayError, OSError) as error:  # a job on stored embeddings must work without their images
+        worker_warnings.report(f"The files of {images.name} are not checked for changes: {first_line(error)}.")
         return None
     return FileSample.of(measures) if measures else None
 
