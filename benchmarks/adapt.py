@@ -18,7 +18,7 @@ from gric_ray.detection.verdicts.adaptation import Adaptation
 
 SHARES = (20, 5, 2)
 GRID = {
-    "verdicts.adaptation.STRENGTH": (8.0, 15.0, 25.0),
+    "verdicts.adaptation.STRENGTH": (15.0, 25.0, 40.0),
     "verdicts.adaptation.MAX_INCREASE": (4.0, 8.0),
     "verdicts.adaptation.PENALTY": (1.0, 3.0),
 }
@@ -26,6 +26,7 @@ GATE_GRID = {
     "verdicts.suspicion.MIN_EVIDENCE": (2.0, 3.0),
     "verdicts.suspicion.MIN_SHARE_WITHOUT_NEIGHBOURS": (0.5, 0.7),
     "verdicts.suspicion.CONFIDENCE_RAMP": ((1.5, 3.5), (3.0, 5.0)),
+    "verdicts.suspicion.MAX_EXTRA_SHARE": (0.15, 0.25),
 }
 
 

@@ -62,7 +62,7 @@ class Job:
         self.copies = CopyEmbedder(read_altered_copies(FolderLayout(str(out.resolve()))), lambda _: {})
 
 
-def tolerance(jobs, *, tolerates=True):
+def tolerance(jobs, *, tolerates=True, adapts=False):
     """Yield the AUROC against id_test of each altered day, for which 50 is ideal, and of the strays."""
     for job in jobs:
         for inputs in ("names", "labels only"):
@@ -73,6 +73,11 @@ def tolerance(jobs, *, tolerates=True):
             normal = tables["id_test"]["ood_score"].to_numpy()
             auroc = {name: 100 * separation(normal, t["ood_score"].to_numpy())["auroc"] for name, t in tables.items()}
             row = {"suite": job.suite.name, "inputs": inputs} | {name[3:]: auroc[name] for name in DAYS}
+            if adapts:
+                days = (detector.judge(job.suite.normal[name].features, adapt=True)[0] for name in list(DAYS)[:2])
+                row |= {
+                    "resaved or darkened, flagged with --adapt": 100 * np.mean([np.mean(day["is_ood"]) for day in days])
+                }
             row |= {"strays": np.mean([auroc[name] for name in job.suite.strays])}
             yield row | {f"{name} flagged": 100 * np.mean(tables[name]["is_ood"]) for name in ("id_test", "id_resaved")}
 
@@ -114,7 +119,7 @@ def main():
     arguments = parser.parse_args()
     jobs = [Job(folder, arguments.scratch / folder.name) for folder in arguments.folders]
     show("With --flag-camera-changes", list(tolerance(jobs, tolerates=False)))
-    show("By default", list(tolerance(jobs)))
+    show("By default", list(tolerance(jobs, adapts=True)))
     show("Changes", [row for job in jobs for row in changes(job)])
     if arguments.left_out:
         show("Constants chosen on the other benchmarks", left_out(GRID, lambda: tolerance(jobs), loss))

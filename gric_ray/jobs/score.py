@@ -68,7 +68,7 @@ def write_scores(
     for name, count in counts.items():
         if name in adapted and name not in TRUSTED and not count.adapted:
             job.note(
-                f"--adapt left the scores of {name} as they are: it has too few strays of any one kind to learn from."
+                f"--adapt left the scores of {name} as they are: no kind of stray stands out enough to learn from."
             )
         records[name] = replace(
             _planned(job, name, with_late_failures(job, name, done[name], count.scored, count.failures)),

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -8,6 +10,7 @@ from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.nuisance import MAX_COPIES, AlteredCopies, choose_originals
 from gric_ray.detection.fitting.priors import Priors
 from gric_ray.detection.training import fit_detector
+from gric_ray.detection.verdicts import adaptation
 from tests.support.data import blobs
 
 D = 96
@@ -50,6 +53,15 @@ def test_decisions_do_not_undo_the_tolerance():
     taught = (fit(make_copies=make, feedback=Feedback.of(strays, strays[:0])).detector for make in (None, copies_of))
     plain, tolerant = (np.mean(detector.score(resaved(normal, 1))["is_ood"]) for detector in taught)
     assert tolerant < plain / 3
+
+
+def test_adapting_does_not_undo_the_tolerance():
+    detector = fit(make_copies=copies_of).detector
+    unforeseen = np.random.default_rng(9).normal(size=D) * 0.3  # no two ways of re-saving move images quite alike
+    day = resaved(blobs(200, 1, d=D).features, 1) + unforeseen
+    assert np.mean(detector.judge(day, adapt=True)[0]["is_ood"]) < 0.2
+    with mock.patch.object(adaptation, "has_learned_a_shift", return_value=False):
+        assert np.mean(detector.judge(day, adapt=True)[0]["is_ood"]) > 0.4
 
 
 def test_a_fit_says_when_it_gets_too_few_copies():

@@ -24,6 +24,7 @@ from gric_ray.detection.verdicts.reference import Reference
 from gric_ray.detection.verdicts.suspicion import (
     SuspicionCurve,
     confidence_in,
+    has_learned_a_shift,
     neighbours_among,
     suspects_form_a_cluster,
 )
@@ -31,8 +32,8 @@ from gric_ray.detection.verdicts.suspicion import (
 VERSION = 2  # raise it with any change to the scores, so that a result folder keeps its earlier ones in history/
 
 ROUNDS, PENALTY = 8, 1.0
-STRENGTH = 15.0  # a prediction of 1 raises a score by so many standard deviations
-MAX_INCREASE = 4.0  # keeps a cluster of mild suspects from overtaking a lone, clear stray
+STRENGTH = 25.0  # a prediction of 1 raises a score by so many standard deviations
+MAX_INCREASE = 8.0  # in standard deviations
 SAMPLE_ROWS = 1500  # the exact regression takes at most so many images of the set, and as many calibration images
 LANDMARKS = 1000  # for the approximate regression on all rows
 MAX_SET_RATIO = 2  # the penalty grows once the set is this many times as large as the calibration set
@@ -55,7 +56,7 @@ class Adaptation:
 
     @classmethod
     def to(cls, reference: Reference, rows: Rows, scorer: Scorer) -> Self | None:
-        """Learn from a set. Returns None if its strays are too few, or of too many kinds, to learn from."""
+        """Learn from a set. Returns None if its strays are too few or of too many kinds, or it has merely shifted."""
         sampler = Sampler.fit(rows, lambda _: SAMPLE_ROWS, 0)
         if not sampler.seen:
             return None
@@ -69,7 +70,9 @@ class Adaptation:
         weights = np.column_stack([model.weights for model in models])
         sample_folds = dict(zip(hash_vectors(vectors).tolist(), folds.tolist(), strict=True))
         adaptation = cls(reference, sample.centre, sample.points, weights, sample_folds)
-        if not (confidence := confidence_in(adaptation.calibration, adaptation(vectors, scores)[is_distinct])):
+        adapted = adaptation.calibration, adaptation(vectors, scores)[is_distinct]
+        confidence = confidence_in(*adapted)
+        if not confidence or has_learned_a_shift((reference.scores, scores[is_distinct]), adapted):
             return None
         if not sampler.keeps_all or len(reference.scores) > SAMPLE_ROWS:
             adaptation = adaptation._refitted_on_all_rows(sample, models, rows, scorer)

@@ -15,6 +15,7 @@ _SUSPECT_Z_SCORE, _NEIGHBOURS = 1.5, 3
 _TAIL, _SHARE_RANGE = 0.2, (0.02, 0.9)
 # The estimated share of strays, in standard errors, at which adapting starts, and at which it has its full effect.
 CONFIDENCE_RAMP, _CONFIDENCE_TAIL = (1.5, 3.5), 0.1
+_MAX_GROWTH, MAX_EXTRA_SHARE = 1.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ def confidence_in(trusted_scores: Array, scores: Array) -> float:
     return float(
         np.interp(_stray_share(trusted_scores, scores, _CONFIDENCE_TAIL) / variance**0.5, CONFIDENCE_RAMP, (0, 1))
     )
+
+
+def has_learned_a_shift(plain: tuple[Array, Array], adapted: tuple[Array, Array]) -> bool:
+    """Tell whether adapting finds far more strays than the plain scores suggest. Each pair is (calibration, set).
+
+    It has then learned what sets normal images apart, such as a new camera, and would flag them for that.
+    """
+    before, after = (max(_stray_share(*scores, _TAIL), 0) for scores in (plain, adapted))
+    return after > _MAX_GROWTH * before + MAX_EXTRA_SHARE
 
 
 def neighbours_among(points: Array) -> Array:
