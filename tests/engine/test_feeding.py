@@ -91,9 +91,9 @@ def test_jpegs_that_the_gpu_refuses_are_decoded_here_and_go_in_one_batch(referen
 
 def test_an_encoders_warning_reaches_the_log_once_and_the_record(local_ray, images, settings, tmp_path, warned):
     result = gric_ray.embed({"x": images / "id"}, out=tmp_path, settings=replace(settings, precision="fp16"))
-    assert (
-        warned == result.run["notes"] == ["This processor has no fp16, so it is imitated, which is slower than fp32."]
-    )
+    logged = [message for message in warned if not message.startswith("Waiting for ")]  # as on a busy machine
+    assert logged == result.run["notes"]
+    assert logged == ["This processor has no fp16, so it is imitated, which is slower than fp32."]
 
 
 def test_a_librarys_warning_comes_back_from_a_task(local_ray):

@@ -50,7 +50,10 @@ def test_one_window_serves_a_set_and_its_later_days(local_ray, settings, tmp_pat
     audit = gric_ray.audit(source, out=tmp_path / "out", settings=settings)
     assert [row["id"] for row in audit.findings().to_pylist() if "dark" in row["quality"]] == ["frames.tar/099.tif"]
     assert any(note.startswith("Images of uint16: ") for note in audit.run["notes"])
-    fitted = gric_ray.fit(tmp_path / "out", out=tmp_path / "out", settings=replace(settings, flag_camera_changes=True))
+    by_distance = replace(
+        settings, detectors="mahalanobis", flag_camera_changes=True
+    )  # this model's weights are random
+    fitted = gric_ray.fit(tmp_path / "out", out=tmp_path / "out", settings=by_distance)
     assert 2500 < fitted.encoder.levels.spans["uint16"][1] < 3600
 
     days = {"usual": frames(range(50, 70)), "dim": frames(range(50, 70), gain=2)}
