@@ -43,11 +43,16 @@ class Decided:
     rows: pa.Table
 
     @property
-    def standing(self) -> pa.Table:
-        """Each image's latest decision, oldest first."""
+    def latest(self) -> pa.Table:
+        """Each image's last row, oldest first. Its decision is null if it was withdrawn."""
         rows = self.rows.sort_by("time")
         numbered = rows.append_column("row", pa.array(np.arange(len(rows))))
-        latest = rows.take(np.sort(numbered.group_by("id").aggregate([("row", "max")])["row_max"].to_numpy()))
+        return rows.take(np.sort(numbered.group_by("id").aggregate([("row", "max")])["row_max"].to_numpy()))
+
+    @property
+    def standing(self) -> pa.Table:
+        """Each image's latest decision, oldest first."""
+        latest = self.latest
         return latest.filter(pc.is_valid(latest["decision"]))
 
     @property
@@ -59,6 +64,15 @@ class Decided:
     def until(self) -> str:
         """The time of the last decision, or "" if there is none."""
         return pc.max(self.rows["time"]).as_py().isoformat(timespec="microseconds") if len(self.rows) else ""
+
+    def only(self, ids: Collection[str]) -> "Decided":
+        return Decided(self.rows.filter(pc.is_in(self.rows["id"], pa.array(ids, pa.string()))))
+
+    def as_of(self, until: str | None) -> "Decided":
+        """Return the decisions as they were when `until` had this value. None leaves them as they are."""
+        if not until:
+            return self if until is None else Decided(self.rows[:0])
+        return Decided(self.rows.filter(pc.less_equal(self.rows["time"], datetime.fromisoformat(until))))
 
     def __add__(self, other: "Decided") -> "Decided":
         return Decided(pa.concat_tables([self.rows, other.rows]).combine_chunks())

@@ -21,7 +21,8 @@ def embeddings_of(folder: ResultFolder, result: ResultSet) -> EmbeddingFiles:
     if not (link and link.audit and link.audit.inputs == record.from_audit):
         raise InputError(f"{record.source} no longer holds the audit that the set {result.name} was taken from")
     kept = kept_by_audit(ResultFolder.open(link.root), link.name).files
-    return _filtered(replace(kept, edits=read_log(folder).about(result.images).edits), result)
+    decided = read_log(folder).about(result.images).as_of(record.decided_until)
+    return _filtered(replace(kept, edits=decided.edits), result)
 
 
 def kept_by_audit(folder: ResultFolder, name: str) -> FoundEmbeddings:

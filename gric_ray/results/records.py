@@ -176,3 +176,9 @@ class DayRecord:
             detector=detector,
             **verdict,
         )
+
+    @property
+    def in_words(self) -> str | None:
+        """The verdict as the terminal prints it, if the set has one."""
+        values: Json = {entry.name: getattr(self, entry.name) for entry in fields(Verdict)} | {"changes": ()}
+        return str(Verdict(**values)) if self.kind else None

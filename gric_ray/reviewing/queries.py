@@ -1,21 +1,26 @@
 """Queries a result's Parquet files with DuckDB. Nothing is loaded ahead, and each page is a top-N scan."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
+from gric_ray.data.rows import Array
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import AUDIT, SCORES, TRUSTED
-from gric_ray.reviewing.filters import Filter, quoted
+from gric_ray.reviewing.filters import Filter, Key, quoted
 
 PAGE_ROWS = 60
-_CHOICES, _STOPS, _IMAGES_PER_SIDE = 1000, 200, 8
+HASH = "hash(set_name, id)"  # stands for an image wherever millions of ids would take too much memory
+NONE_DECIDED = pa.schema(dict.fromkeys(["set", "id", "decision"], pa.string())).empty_table()
+
+_CHOICES = 1000
 _SHOWN = {
     SCORES: "is_ood AS flagged, predicted_label AS suggested_label, p_value",
     AUDIT: "NOT is_clean AS flagged, suggested_label, reason, duplicate_group, is_duplicate",
@@ -61,79 +66,93 @@ class ResultQueries:
         """Return the next rows `after` a rank and tie-breaker."""
         rank, tie = asked.order()
         past = "WHERE rank < ? OR (rank = ? AND tie > ?)" if after else ""
-        sql = f"FROM (SELECT {self._shown(asked)}, ({rank})::DOUBLE AS rank, {tie} AS tie FROM chosen) {past}"
+        sql = f"FROM (SELECT {self.shown(asked)}, ({rank})::DOUBLE AS rank, {tie} AS tie FROM chosen) {past}"
         values = [after[0], *after] if after else []
-        return self._query(asked, decided, f"{sql} ORDER BY rank DESC, tie LIMIT {PAGE_ROWS}", values)
+        return self.rows(asked, decided, f"{sql} ORDER BY rank DESC, tie LIMIT {PAGE_ROWS}", values)
 
-    def among(self, asked: Filter, decided: pa.Table, keys: Sequence[tuple[str, str]]) -> list[Row]:
-        """Return the rows of those (set, id) pairs that the filter lets through, in the order given."""
-        sql = f"SELECT {self._shown(asked)} FROM chosen WHERE id IN (SELECT unnest(?::VARCHAR[]))"
-        found = {(row["set"], row["id"]): row for row in self._query(asked, decided, sql, [[id_ for _, id_ in keys]])}
+    def among(self, asked: Filter, keys: Sequence[Key]) -> list[Row]:
+        """Return the rows of these images, in the order given. The filter only chooses the part and the columns."""
+        sql = f"SELECT {self.shown(asked)} FROM chosen WHERE id IN (SELECT unnest(?::VARCHAR[]))"
+        rows = self.rows(
+            Filter(asked.part, "" if asked.by_group else asked.set), NONE_DECIDED, sql, [[id_ for _, id_ in keys]]
+        )
+        found = {(row["set"], row["id"]): row for row in rows}
         return [found[key] for key in keys if key in found]
 
-    def keys(self, asked: Filter, decided: pa.Table, limit: int, least_score: float | None) -> list[Row]:
-        sql = f"SELECT set_name AS set, id FROM chosen WHERE ?::DOUBLE IS NULL OR {asked.score} >= ? LIMIT {limit}"
-        return self._query(asked, decided, sql, [least_score] * 2)
+    def with_hashes(self, asked: Filter, hashes: Array) -> list[Row]:
+        """Return the rows of the images that have these values of HASH, in the order given."""
+        sql = f"SELECT {self.shown(asked)}, {HASH} AS hash FROM chosen WHERE hash IN (SELECT unnest(?::UBIGINT[]))"
+        found = {row.pop("hash"): row for row in self.rows(asked, NONE_DECIDED, sql, [hashes.tolist()])}
+        return [found[number] for number in hashes.tolist()]
+
+    def hashes(self, keys: pa.Table) -> Array:
+        """Return the HASH of each row of a table with the columns `set` and `id`."""
+        with self._database.cursor() as cursor:
+            cursor.register("keys", keys.select(["set", "id"]).rename_columns(["set_name", "id"]))
+            return np.asarray(cursor.execute(f"SELECT {HASH} AS hash FROM keys").fetchnumpy()["hash"], np.uint64)
+
+    def hashes_in(self, name: str, ids: Array) -> Array:
+        """Return the HASH of each of one set's ids."""
+        return self.hashes(pa.table({"set": pa.repeat(name, len(ids)), "id": pa.array(ids, pa.string())}))
+
+    def hashes_of(self, keys: Sequence[Key]) -> Array:
+        return self.hashes(pa.Table.from_pylist([{"set": name, "id": id_} for name, id_ in keys], NONE_DECIDED.schema))
+
+    def keys(self, asked: Filter, decided: pa.Table, limit: int) -> list[Row]:
+        """Return what the page must know of each image to decide on many at once."""
+        sql = f"SELECT set_name AS set, id, {_SHOWN[asked.part]} FROM chosen LIMIT {limit}"
+        return self.rows(asked, decided, sql)
 
     def counts(self, asked: Filter, decided: pa.Table) -> Row:
         sql = f"SELECT count(*) AS images, count(*) FILTER ({asked.flag}) AS flagged FROM chosen"
-        return self._query(asked, decided, sql)[0]
+        return self.rows(asked, decided, sql)[0]
 
     def progress(self, asked: Filter, decided: pa.Table) -> list[Row]:
         """Return the decided images, oldest first, with whether each was flagged."""
         joined = f"(SELECT set_name, id, {asked.flag} AS flagged, {asked.score} AS score FROM chosen) c JOIN decided d"
         sql = f"SELECT decision, flagged FROM {joined} ON d.set = c.set_name AND d.id = c.id"
-        return self._query(asked, decided, f"{sql} ORDER BY d.place") if len(decided) else []
+        return self.rows(asked, decided, f"{sql} ORDER BY d.place") if len(decided) else []
 
-    def choices(self, asked: Filter, decided: pa.Table, column: str) -> list[str]:
+    def choices(self, asked: Filter, column: str, limit: int = _CHOICES) -> list[str]:
         """Return a column's commonest values, sorted."""
         sql = f"SELECT {quoted(column)}::VARCHAR AS value FROM chosen WHERE {quoted(column)} IS NOT NULL GROUP BY 1"
-        return sorted(
-            row["value"] for row in self._query(asked, decided, f"{sql} ORDER BY count(*) DESC LIMIT {_CHOICES}")
-        )
+        rows = self.rows(asked, NONE_DECIDED, f"{sql} ORDER BY count(*) DESC LIMIT {limit}")
+        return sorted(row["value"] for row in rows)
 
-    def stops(self, asked: Filter, decided: pa.Table) -> Row:
-        """Return scores for a slider, worst first and densest there; and `now`, the stop at which the flags end."""
-        line = f"(SELECT min({asked.score}) FROM chosen WHERE {asked.flag})"
-        sql = f"SELECT count(*) AS images, count(*) FILTER ({asked.score} >= {line}) AS above FROM chosen"
-        count, flagged = (max(n, 1) for n in self._query(asked, decided, sql)[0].values())
-        ranks = np.unique([*np.geomspace(1, count, _STOPS).round(), flagged])
-        sql, shares = f"SELECT quantile_disc({asked.score}, ?) AS stops FROM chosen", 1 - (ranks - 0.5) / count
-        return self._query(asked, decided, sql, [shares.tolist()])[0] | {"now": int(np.searchsorted(ranks, flagged))}
-
-    def around(self, asked: Filter, decided: pa.Table, score: float) -> Row:
-        """Count the images from `score` up, and return a few on each side of it."""
-
-        def side(condition: str, order: str) -> list[Row]:
-            sql = f"SELECT {self._shown(asked)} FROM chosen WHERE {asked.score} {condition} ?"
-            return self._query(asked, decided, f"{sql} ORDER BY score {order}, id LIMIT {_IMAGES_PER_SIDE}", [score])
-
-        above = self._query(asked, decided, f"SELECT count(*) AS n FROM chosen WHERE {asked.score} >= ?", [score])
-        return {"count": above[0]["n"], "above": side(">=", "ASC")[::-1], "below": side("<", "DESC")}
-
-    def _shown(self, asked: Filter) -> str:
+    def shown(self, asked: Filter) -> str:
+        """Return SQL for the columns that the page shows of an image."""
         own = "".join(f"{quoted(column)}::VARCHAR, " for column in self.own_columns(asked.part, asked.set))
         named = f"set_name AS set, id, label, path, stray_group, {asked.score} AS score, {_SHOWN[asked.part]}"
         return f"{named}, [{own}]::VARCHAR[] AS cells"
 
-    def _query(self, asked: Filter, decided: pa.Table, sql: str, values: Iterable[Any] = ()) -> list[Row]:
+    def rows(self, asked: Filter, decided: pa.Table, sql: str, values: Iterable[Any] = ()) -> list[Row]:
         """Run `sql`, which selects from `chosen`: the images that the filter lets through."""
-        linked = [
-            (name, path) for name in self.sets_of(asked.part, asked.set) for path in self._linked[asked.part, name]
-        ]
+        with self._executed(asked, decided, sql, values) as cursor:
+            names = [column[0] for column in cursor.description]
+            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    def arrays(self, asked: Filter, sql: str) -> list[Array]:
+        """Do the same for a long answer without nulls, and return its columns."""
+        with self._executed(asked, NONE_DECIDED, sql, ()) as cursor:
+            return [np.asarray(column) for column in cursor.fetchnumpy().values()]
+
+    @contextmanager
+    def _executed(
+        self, asked: Filter, decided: pa.Table, sql: str, values: Iterable[Any]
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
+        names = self.sets_of(asked.part, "" if asked.adds_copies else asked.set)
+        linked = [(name, path) for name in names for path in self._linked[asked.part, name]]
         sets, paths = map(list, zip(*linked, strict=True))
         where, given = asked.where(self.own_columns(asked.part, asked.set))
         source = "read_parquet(?, union_by_name = true, hive_partitioning = false)"
         images = f"SELECT *, (?::VARCHAR[])[file_index::BIGINT + 1] AS set_name FROM {source}"
+        named = f"images AS NOT MATERIALIZED ({images} UNION ALL BY NAME {_OPTIONAL})"
         with self._database.cursor() as cursor:
             places = pa.array(np.arange(len(decided)))
             cursor.register("decided", decided.select(["set", "id", "decision"]).append_column("place", places))
-            cursor.execute(
-                f"WITH images AS ({images} UNION ALL BY NAME {_OPTIONAL}), chosen AS (FROM images WHERE {where}) {sql}",
-                [sets, paths, *given, *values],
+            yield cursor.execute(
+                f"WITH {named}, chosen AS (FROM images WHERE {where}) {sql}", [sets, paths, *given, *values]
             )
-            names = [column[0] for column in cursor.description]
-            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
 
 def _link(url: str, path: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from gric_ray.data.sources.base import Item
 from gric_ray.reporting.pictures import paths_of, pictures_of
-from gric_ray.results.decisions import DECISIONS
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import ID
 from gric_ray.reviewing.filters import Filter
@@ -44,10 +43,14 @@ class Thumbnails:
         self.expect(TRUSTED_PART, rows := [{"set": ID, "id": id_, "path": paths[id_]} for id_ in ids])
         return rows
 
+    def has_served(self, part: str, name: str, id_: str) -> bool:
+        """Whether a recent page had this image, which proves that it exists without a query."""
+        return (part, name, id_) in self._known
+
     def picture(self, part: str, name: str, id_: str, side: int) -> bytes | None:
         """Return a JPEG of one image, or None if there is no picture of it."""
         if (part, name, id_) not in self._known and name in self._results.get(part, {}):
-            self.expect(part, self._queries.among(Filter(part, name), DECISIONS.empty_table(), [(name, id_)]))
+            self.expect(part, self._queries.among(Filter(part, name), [(name, id_)]))
         with self._lock:
             if (part, name, id_) not in self._known:
                 return None

@@ -1,8 +1,9 @@
 """Corrects outlier scores from examples, by kernel ridge regression on the embeddings.
 
 Some images get a target, a regression spreads the targets to similar images, and its prediction moves their scores.
-Only the source of the targets varies: a reviewer's decisions (`feedback.py`), altered copies of trusted images
-(`methods/camera_tolerant.py`), or the scores of the set itself (`verdicts/adaptation.py`).
+Only the source of the targets varies: a reviewer's decisions (`feedback.py`, and `verdicts/review_order.py` during the
+review), altered copies of trusted images (`methods/camera_tolerant.py`), or the scores of the set itself
+(`verdicts/adaptation.py`).
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,17 @@ def kernel(a: Array, b: Array) -> Array:
     similarities -= 1
     similarities *= SHARPNESS
     return np.asarray(np.exp(similarities, out=similarities))
+
+
+def ridge_weights(points: Array, targets: Array, penalty: float) -> Array:
+    """Solve the regression for one set of targets. `KernelRidge` is for several, and for leaving points out."""
+    return np.linalg.solve(_penalised_kernel(points, penalty), targets)
+
+
+def _penalised_kernel(points: Array, penalty: float) -> Array:
+    matrix = kernel(points, points)
+    matrix[np.diag_indices_from(matrix)] += penalty
+    return matrix
 
 
 @dataclass(frozen=True)
@@ -61,9 +73,7 @@ class KernelRidge:
 
     @classmethod
     def on(cls, points: Array, penalty: float) -> Self:
-        matrix = kernel(points, points)
-        matrix[np.diag_indices_from(matrix)] += penalty
-        return cls(np.linalg.inv(matrix))
+        return cls(np.linalg.inv(_penalised_kernel(points, penalty)))
 
     def weights(self, targets: Array) -> Array:
         return np.asarray(self.inverse @ targets)

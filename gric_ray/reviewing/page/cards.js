@@ -1,64 +1,59 @@
-// Builds the page's elements. Names and labels are only ever set as text.
+// Draws one image: its picture, name, reason and decision.
 
-import { address } from "./server.js";
+import { element } from "./elements.js";
+import { saves } from "./saves.js";
+import { urlOf } from "./server.js";
 
-export const byId = (id) => document.getElementById(id);
-export const keyOf = (image) => JSON.stringify([image.set, image.id]);
-export const number = (n) => n.toLocaleString("en");
-export const images = (n) => `${number(n)} image${n === 1 ? "" : "s"}`;
-
-export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
+export function frame(image, size = "small") {
+  const { part, set, id, date, version, beside } = image;
+  const src = urlOf("/picture", { part, set, id, date, version, beside, size });
+  const picture = element("img", { alt: "", loading: "lazy", draggable: false, src });
+  const made = element("div", { className: "frame" }, picture);
+  const retry = element("button", { tabIndex: -1 }, "Try again");
+  retry.onclick = (event) => {
+    event.stopPropagation();
+    made.replaceWith(frame(image, size));
+  };
+  picture.onerror = () => picture.replaceWith(element("span", {}, "no picture ", retry));
   return made;
 }
 
-export function fill(select, options, value = "") {
-  select.replaceChildren(...options.map(([own, text]) => new Option(text, own)));
-  if (!options.some(([own]) => own === value)) select.append(new Option(value, value));
-  select.value = value;
-}
+export const dateOf = (image) => (image.part === "trusted" ? null : image.date);
 
-let fading;
-export function toast(message) {
-  const box = byId("toast");
-  box.textContent = message;
-  box.togglePopover(false);
-  box.showPopover();
-  clearTimeout(fading);
-  fading = setTimeout(() => box.hidePopover(), 8000);
-}
-
-export function frame(part, image, size = "small") {
-  const src = address("/picture", { part, set: image.set, id: image.id, size });
-  const picture = element("img", { alt: "", loading: "lazy", draggable: false, src });
-  picture.onerror = () => picture.replaceWith("no picture");
-  return element("div", { className: "frame" }, picture);
+export function nameOf(image, showsSet) {
+  const prefix = [showsSet && image.set, dateOf(image)].filter(Boolean).join(", ");
+  return prefix ? `${prefix}: ${image.id}` : image.id;
 }
 
 export function reasonOf(image) {
-  if ("p_value" in image) {
-    const like = image.stray_group ? `, like ${image.stray_group}` : "";
-    return `${image.flagged ? "flagged" : "not flagged"}, p = ${Number(image.p_value.toPrecision(2))}${like}`;
-  }
+  if ("p_value" in image) return `${image.flagged ? "flagged" : "not flagged"}, p = ${Number(image.p_value.toPrecision(2))}`;
   if (!("flagged" in image)) return "";
   const best = image.duplicate_group && !image.is_duplicate ? "the best copy" : "";
   return [best, image.reason].filter(Boolean).join("; ") || "nothing found";
 }
 
-export const decisionOf = (image) =>
-  ({ keep: "kept", remove: "removed", relabel: `→ ${image.new_label}` })[image.decision] ?? "";
+export function decisionInWords(image) {
+  const { decision, label } = saves.decisionOn(image);
+  const words = { keep: "kept", remove: "removed", relabel: `→ ${label}` }[decision];
+  return saves.pendingOn(image) ? `${words ?? "undecided"}, ${saves.error ? "not saved" : "saving…"}` : words ?? "";
+}
 
-export function card(part, image, showsSet = false) {
-  const name = showsSet ? `${image.set}: ${image.id}` : image.id;
-  const caption = [element("b", {}, name), element("span", { className: "reason" }, reasonOf(image))];
-  const made = element("figure", { className: `card${image.flagged ? " flagged" : ""}`, title: name },
-    frame(part, image), element("span", { className: "badge" }), element("figcaption", {}, ...caption));
-  mark(made, image);
+export function card(image, showsSet = false) {
+  const caption = [element("b", {}, nameOf(image, showsSet)), element("span", { className: "reason" }, reasonOf(image))];
+  const made = element("figure", { className: `card${image.flagged ? " flagged" : ""}`, image },
+    frame(image), element("span", { className: "badge" }), element("figcaption", {}, ...caption));
+  markDecision(made);
   return made;
 }
 
-export function mark(made, image) {
-  made.dataset.decision = image.decision ?? "";
-  made.querySelector(".badge").textContent = decisionOf(image);
+// A card takes a decision's colour only once the server has stored it.
+function markDecision(made) {
+  const words = decisionInWords(made.image);
+  if (made.shown === words) return;
+  made.shown = made.querySelector(".badge").textContent = words;
+  made.dataset.decision = saves.confirmedOn(made.image).decision ?? "";
+  made.classList.toggle("pending", Boolean(saves.pendingOn(made.image)));
 }
+
+export const markDecisions = () => document.querySelectorAll(".card").forEach(markDecision);
+export const imagesOnPage = () => [...document.querySelectorAll(".card")].map(({ image }) => image).filter(({ part }) => part !== "trusted");

@@ -1,123 +1,141 @@
-// The endless grid, with its cursor and its selection.
+// The endless grid of cards. It loads them, and after a decision it replaces those that have not been on screen yet.
 
-import { byId, card, element, images, keyOf, mark } from "./cards.js";
-import { ask, latest } from "./server.js";
+import { card } from "./cards.js";
+import { button, byId, element, failure } from "./elements.js";
+import { canLearn, folder, isSearch, showsCopies } from "./folder.js";
+import { saves } from "./saves.js";
+import { ask } from "./server.js";
 
-const box = byId("grid"), fetchPage = latest((query) => ask("images", query));
+const box = byId("grid"), end = byId("state"), PIXELS_AHEAD = 1200;
+const pairOf = ({ set, id }) => [set, id];
 
-export class Grid {
-  rows = [];
-  at = 0;
-  selected = new Map();
+function commandButton(text, command, className = command) {
+  const made = element("button", { className, tabIndex: -1 }, text);
+  made.dataset.do = command;
+  return made;
+}
 
-  // `on` has act(name, image), moved() and reset().
-  constructor(on) {
+class Grid {
+  cards = [];
+  #view = null;  // the state of loading the present view; an answer for any other is dropped
+
+  // `on` has drawn(), loaded(page) and showAll().
+  start(on) {
     this.on = on;
-    this.sentinel = new IntersectionObserver(([end]) => end.isIntersecting && this.more(), { rootMargin: "1200px" });
+    for (const event of ["scroll", "resize"]) addEventListener(event, () => this.#fillScreen());
   }
 
-  get current() { return this.rows[this.at]; }
-  get columns() { return getComputedStyle(box).gridTemplateColumns.split(" ").length; }
+  get images() { return this.cards.map(({ image }) => image); }
+  get isLearning() { return Boolean(this.#view) && canLearn(this.#view.query) && this.#view.query.order !== "score"; }
 
-  show(query, showsSet) {
-    Object.assign(this, { query, showsSet, rows: [], at: 0, next: {}, loading: null });
+  // The images up to the last one that has been on screen.
+  get seen() { return this.images.slice(0, this.#countSeen()); }
+
+  clear() {
+    [this.#view, this.cards] = [null, []];
     box.replaceChildren();
-    this.select([]);
-    scrollTo(0, 0);
+    end.replaceChildren();
+  }
+
+  // `earlier` are the images that the view showed when it was left, each as its set and id.
+  show(query, earlier = []) {
+    this.clear();
+    this.#view = { query, earlier, hasMore: true, seen: 0 };
+    box.classList.toggle("groups", showsCopies(query));
     return this.more();
   }
 
+  // Resolves when the next cards are there, or have failed.
   more() {
-    return (this.loading ??= this.next ? this.#load() : Promise.resolve());
+    const view = this.#view;
+    if (!view || view.hasFailed || !(view.hasMore || view.isOutranked)) return view?.loading;
+    return (view.loading ??= this.#load(view));
   }
 
-  async #load() {
-    this.sentinel.disconnect();
-    say("loading", this.query.text || this.query.like ? "Searching the embeddings…" : "Loading…");
+  // Ranks the images beyond those seen again.
+  rerank() {
+    if (!this.isLearning) return;
+    this.#view.isOutranked = true;
+    return this.more();
+  }
+
+  async #load(view) {
+    const { query, earlier, isOutranked } = view;
+    view.isOutranked = false;
+    end.replaceChildren(element("span", { className: "loading" }, isSearch(query) ? "Searching the embeddings…" : "Loading…"));
+    let page;
     try {
-      const page = await fetchPage({ ...this.query, ...this.next });
-      for (const image of page.images) box.append(this.#card(image, this.rows.push(image) - 1));
-      Object.assign(this, { next: page.next, loading: null });
-      if (this.rows.length) say("", this.next ? "" : "That is all.");
-      else say("", "No image matches these filters.", "Show all", this.on.reset);
-      if (this.next) this.sentinel.observe(byId("state"));
-      if (this.rows.length === page.images.length) this.move(0);
+      const shown = (isOutranked ? this.seen : this.images).map(pairOf);
+      page = await (earlier.length ? ask("rows", query, earlier) : ask("images", { order: "learned", ...query }, shown));
     } catch (error) {
-      say("error", error.message, "Try again", () => { this.loading = null; this.more(); });
+      if (view === this.#view) this.#sayFailed(view, error, isOutranked);
+      return;
+    } finally {
+      view.loading = null;
+    }
+    if (view !== this.#view) return;
+    saves.learn(page.images);
+    if (earlier.length) this.#restore(view, page.images);
+    else this.#append(view, page, isOutranked);
+    this.on.drawn();
+    this.#fillScreen();
+  }
+
+  #restore(view, images) {
+    const { decision } = view.query, matches = (image) => (saves.decisionOn(image).decision ?? "none") === decision;
+    this.#add(decision && !showsCopies(view.query) ? images.filter(matches) : images);
+    Object.assign(view, { earlier: [], seen: this.cards.length, isOutranked: true });
+  }
+
+  #append(view, page, replacesUnseen) {
+    if (replacesUnseen) for (const unseen of this.cards.splice(this.#countSeen())) unseen.remove();
+    const present = new Set(this.images.map((image) => JSON.stringify(pairOf(image))));
+    this.#add(page.images.filter((image) => !present.has(JSON.stringify(pairOf(image)))));
+    view.hasMore = Boolean(page.next);
+    if (this.cards.length) end.replaceChildren(view.hasMore ? button("Show more", () => this.more()) : "That is all.");
+    else end.replaceChildren("No image matches these filters. ", button("Show all", this.on.showAll));
+    this.on.loaded(page);
+  }
+
+  #add(images) {
+    const { query } = this.#view, isGroups = showsCopies(query), showsSet = isGroups ? folder.partOf(query).sets.length > 1 : !folder.nameOf(query);
+    for (const image of images) {
+      const made = Object.assign(card(image, showsSet), { role: "option", id: `image-${this.cards.length}` });
+      const quick = isGroups ? [commandButton("Keep this one", "keep")] : [commandButton("Keep", "keep"), commandButton("Remove", "remove")];
+      made.append(element("input", { type: "checkbox", tabIndex: -1, ariaLabel: "Select" }), element("div", { className: "quick" }, ...quick));
+      (isGroups ? this.#boxOf(image) : box).append(made);
+      this.cards.push(made);
     }
   }
 
-  #card(image, place) {
-    const made = card(this.query.part, image, this.showsSet), tick = element("input", { type: "checkbox", tabIndex: -1, ariaLabel: "Select" });
-    const quick = ["Keep", "Remove"].map((name) => element("button", { className: name.toLowerCase(), tabIndex: -1 }, name));
-    made.append(tick, element("div", { className: "quick" }, ...quick));
-    Object.assign(made, { role: "option", id: `image-${place}` });
-    made.onclick = (event) => {
-      const from = this.at;
-      this.move(place);
-      box.focus({ preventScroll: true });
-      if (quick.includes(event.target)) this.on.act(event.target.className, image);
-      else if (event.shiftKey) this.extend(from, place);
-      else if (event.target === tick || event.ctrlKey || event.metaKey || this.selected.size) this.toggle();
-      else this.on.act("open");
+  #boxOf(image) {
+    if (box.lastChild?.image.duplicate_group !== image.duplicate_group) {
+      const actions = element("div", { className: "bar" }, element("span", {}, "Copies of one image"),
+        commandButton("Keep all", "keepGroup", ""), commandButton("Remove all", "removeGroup", ""));
+      box.append(element("section", { className: "group", role: "group", image }, actions));
+    }
+    return box.lastChild;
+  }
+
+  #sayFailed(view, error, isOutranked) {
+    view.hasFailed = true;
+    const retry = () => {
+      Object.assign(view, { hasFailed: false, isOutranked });
+      this.more();
     };
-    this.#tick(made, image);
-    return made;
+    end.replaceChildren(failure(error, retry), ...(this.cards.length ? [] : [" ", button("Show all", this.on.showAll)]));
   }
 
-  move(place) {
-    box.children[this.at]?.classList.remove("current");
-    this.at = Math.max(0, Math.min(place, this.rows.length - 1));
-    const now = box.children[this.at];
-    now?.classList.add("current");
-    now?.scrollIntoView({ block: "nearest" });
-    box.setAttribute("aria-activedescendant", now?.id ?? "");
-    if (this.rows.length - this.at < 20) this.more();
-    this.#sayTarget();
-    this.on.moved();
+  #countSeen() {
+    const view = this.#view;
+    while (view && this.cards[view.seen]?.getBoundingClientRect().top < innerHeight) view.seen++;
+    return view?.seen ?? 0;
   }
 
-  select(chosen) {
-    this.selected = new Map(chosen.map((image) => [keyOf(image), image]));
-    this.rows.forEach((image, place) => this.#tick(box.children[place], image));
-    this.#sayTarget();
-  }
-
-  toggle() {
-    if (!this.current) return;
-    if (!this.selected.delete(keyOf(this.current))) this.selected.set(keyOf(this.current), this.current);
-    this.select([...this.selected.values()]);
-  }
-
-  extend(from, to) {
-    this.select([...this.selected.values(), ...this.rows.slice(Math.min(from, to), Math.max(from, to) + 1)]);
-  }
-
-  // Shows what was stored, and returns the places of those images that are loaded.
-  record(decisions) {
-    const byKey = new Map(decisions.map((said) => [keyOf(said), said]));
-    return this.rows.flatMap((image, place) => {
-      const said = byKey.get(keyOf(image));
-      if (!said) return [];
-      mark(box.children[place], Object.assign(image, { decision: said.decision, new_label: said.label }));
-      return [place];
-    });
-  }
-
-  #tick(made, image) {
-    made.ariaSelected = made.querySelector("input").checked = this.selected.has(keyOf(image));
-  }
-
-  #sayTarget() {
-    const count = this.selected.size;
-    byId("target").textContent = count ? `${images(count)} selected` : this.current?.id ?? "";
-    byId("target").classList.toggle("many", count > 0);
-    byId("clear").hidden = !count;
+  #fillScreen() {
+    this.#countSeen();
+    if (this.#view?.isOutranked || end.getBoundingClientRect().top < innerHeight + PIXELS_AHEAD) this.more();
   }
 }
 
-export function say(kind, text, label, action) {
-  byId("state").className = kind;
-  byId("state-text").textContent = text;
-  Object.assign(byId("state-action"), { hidden: !label, textContent: label, onclick: action });
-}
+export const grid = new Grid();
