@@ -32,7 +32,7 @@ class OpenResult:
         self._standing: dict[str, pa.Table] = {}
         self._files = tempfile.TemporaryDirectory(prefix="gric-ray-")  # removed when no request needs it any more
         self.queries = ResultQueries(folder, self._files.name)
-        self.search = SimilaritySearch(folder, self.queries, self._files.name)
+        self.search = SimilaritySearch(folder, self.queries)
         self.thumbnails = Thumbnails(folder, self.queries, self.search)
         order = functools.partial(LearnedOrder, folder, self.queries, self.search, closing)
         self._learned_orders = functools.lru_cache(2)(lambda part, name: order(Filter(part, name)))

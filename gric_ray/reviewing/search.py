@@ -28,8 +28,8 @@ _SIMILARITIES = pa.schema({"hash": pa.uint64(), "cosine": pa.float32()})
 
 
 class SimilaritySearch:
-    def __init__(self, folder: ResultFolder, queries: ResultQueries, scratch: str) -> None:
-        self._folder, self._queries, self._scratch, self._spec = folder, queries, scratch, folder.manifest.run.encoder
+    def __init__(self, folder: ResultFolder, queries: ResultQueries) -> None:
+        self._folder, self._queries, self._spec = folder, queries, folder.manifest.run.encoder
         self._one_at_a_time = threading.Lock()  # which bounds the memory
         self._similarities = functools.lru_cache(8)(self._write_similarities)
         self.embeddings = functools.lru_cache(64)(self._open)
@@ -89,7 +89,7 @@ class SimilaritySearch:
 
     def _write_similarities(self, part: str, name: str, vector: bytes) -> IO[bytes]:
         """Write each image's cosine to a temporary file, so that other filters and later pages need no second pass."""
-        file = tempfile.NamedTemporaryFile(dir=self._scratch)  # noqa: SIM115, it is deleted when it leaves the cache
+        file = tempfile.NamedTemporaryFile(prefix="gric-ray-")  # noqa: SIM115, deleted when it leaves the cache
         with pq.ParquetWriter(file.name, _SIMILARITIES, use_dictionary=False) as writer:
             for one in self._queries.sets_of(part, name):
                 for ids, cosines in self._cosines(self.embeddings(part, one), np.frombuffer(vector, np.float32)):
