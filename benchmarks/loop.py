@@ -74,6 +74,19 @@ def audit(data, rows):
     print(f"  {100 * COPY_EVERY * found / rows:.1f}% of the copies found; {len(groups) - 2 * found} other rows grouped")
 
 
+def time_decisions(page, count=200):
+    """Time from a key press until the page has the new order, once the server has read the embeddings."""
+    seconds = []
+    while len(seconds) < count:
+        since = time.time()
+        with page.expect_response("**/api/images?*") as answer:
+            page.keyboard.press("rk"[len(seconds) % 2])
+        if answer.value.json()["order"] == "learned":
+            seconds.append(time.time() - since)
+        time.sleep(0.5)  # a quick reviewer
+    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*1000 * np.percentile(seconds, [50, 95, 100]))
+
+
 def review(data, rows):
     """Time the review server and its page, on the result that `audit` wrote for the same number of rows."""
     started, command = time.time(), [sys.executable, "-m", "gric_ray", "review", data / f"audit-{rows}"]
@@ -101,6 +114,7 @@ def review(data, rows):
                 print(
                     f"a page of {query}: median {1000 * np.median(seconds):.0f} ms, at most {1000 * max(seconds):.0f}"
                 )
+            print(f"a decision to the new order: {time_decisions(page)}")
             print(f"more like this in {timed('images', like='000000007', like_set='data')[1]:.1f} s")
             print("peak", Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0], "kB")
         finally:

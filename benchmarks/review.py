@@ -82,7 +82,10 @@ def audits(suite, inputs, draws):
 
     def task(rows, is_stray):
         labels = np.where(inputs == "neither", "", rows.labels)
-        rows, priors = Batch(np.arange(len(rows)), labels, rows.features), suite.priors if inputs == "names" else Priors()
+        rows, priors = (
+            Batch(np.arange(len(rows)), labels, rows.features),
+            suite.priors if inputs == "names" else Priors(),
+        )
         scores = FoldEnsemble.fit(rows, priors, gric_ray.Settings()).judge(rows).stray_scores
         return Task(rows.features, scores, is_stray, rows.features[:0], scores[:0])
 

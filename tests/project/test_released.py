@@ -27,6 +27,10 @@ REQUESTS = """
     GET /api/images?part=audit&set=new&kind=clean
     GET /api/images?part=scores&name=png&decision=none
     GET /api/images?part=scores&like_set=new&like=000.png
+    GET /api/images?part=scores&order=learned
+    GET /api/days
+    GET /api/label?part=scores&typed=Red
+    GET /api/unseen?part=scores
     GET /api/progress?part=scores
     GET /api/beside?part=scores&set=new&id=000.png
     GET /api/keys?part=scores&least=-1000

@@ -35,7 +35,11 @@ def scored(_day_with_faint_strays, tmp_path):
 @pytest.fixture(scope="session")
 def _three_days(reference, tmp_path_factory):
     root = tmp_path_factory.mktemp("days")
-    days = {"03-02": data.colours(4, 200), "03-09": data.colours(4, 300) | data.strays(12), "03-10": data.colours(5, 400)}
+    days = {
+        "03-02": data.colours(4, 200),
+        "03-09": data.colours(4, 300) | data.strays(12),
+        "03-10": data.colours(5, 400),
+    }
     with folders.encoding_in_process(), folders.without_charts():
         for date, pictures in days.items():
             source = data.write_folder(root / date, {f"{n:02}.png": png for n, png in enumerate(pictures.values())})

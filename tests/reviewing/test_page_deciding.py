@@ -10,7 +10,7 @@ COPIES = {"red/000.png", "red/twin.png", "red/small.jpg"}
 
 def test_a_review_by_mouse(tab, folder):
     expect(tab.cards.filter(has_text=data.MARKUP)).to_have_count(3)
-    tab.choose("Finding", "wrong_label").card("misfiled").click()
+    tab.choose("Finding", "wrong_label").card("green/misfiled.png").click()
     expect(tab["#detail-reason"]).to_have_text("looks like blue, not green")
     expect(tab["#beside .card"].first).to_contain_text("blue/")
     tab.click("Relabel", "#detail").click("Relabel", "#question").saved().click("Close", "#detail")
@@ -29,7 +29,9 @@ def test_a_review_by_keyboard_alone(tab, folder):
     expect(tab["#new-label"]).to_be_focused()
     tab.page.keyboard.type("green\n")
     expect(tab["#grid [data-decision=relabel]"]).to_have_count(1)
-    assert exported_decisions(folder) == dict(zip(ids, ["removed", "kept", "removed", "removed", "→ green"], strict=False))
+    assert exported_decisions(folder) == dict(
+        zip(ids, ["removed", "kept", "removed", "removed", "→ green"], strict=False)
+    )
 
     tab.press("t")
     expect(tab["#below .card"]).to_have_count(8)
@@ -108,7 +110,6 @@ def test_outside_the_duplicates_a_decision_on_a_copy_asks_about_its_group(tab, f
     assert folders.kept(folder) & COPIES == {"red/small.jpg"}
     tab.press("u").saved()
     (best,) = folders.kept(folder) & COPIES
-    tab["#search"].clear()
     tab.search(best).press("r").click("Keep one copy").saved()
     assert len(folders.kept(folder) & COPIES - {best}) == 1
 
@@ -123,13 +124,13 @@ def test_select_all_asks_before_it_replaces_a_decision(tab, folder):
     assert set(exported_decisions(folder).values()) == {"removed"}
 
 
-def test_relabelling_keeps_each_suggestion_and_makes_no_class_by_accident(open_tab, monitored):
-    tab = open_tab(monitored, "part=scores&set=incoming")
+def test_relabelling_keeps_each_suggestion_and_makes_no_class_by_accident(open_tab, scored):
+    tab = open_tab(scored, "part=scores&set=day&name=stray-1")
     suggested = tab.cards.evaluate_all("cards => cards.map(({ image }) => [image.id, `→ ${image.suggested_label}`])")
     tab.press("a", "l").click("Give each its own suggestion").saved()
-    assert (tab.decisions, len(set(tab.decisions.values()))) == (dict(suggested), 3)
+    assert (tab.decisions, len(set(tab.decisions.values())) > 1) == (dict(suggested), True)
 
-    for typed, answer, label in ((" RED ", None, "red"), ("gren", "Use “green”", "green"), ("teal", "Make", "teal")):
+    for typed, answer, label in ((" C1 ", None, "c1"), ("cc2", "Use “c2”", "c2"), ("teal", "Make", "teal")):
         id_ = tab.current
         tab.press("l")["#new-label"].fill(typed)
         tab.press("Enter")

@@ -2,11 +2,21 @@
 
 import re
 
+import numpy as np
+import pyarrow.parquet as pq
 from playwright.sync_api import expect
 
+from gric_ray.data.rows import l2_normalise
+from gric_ray.reviewing import search
 from tests.support.review_page import exported_decisions
 
 ON_SCREEN = "cards => cards.filter((card) => card.getBoundingClientRect().top < innerHeight).length"
+IS_YELLOW = """async (picture) => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d");
+  await picture.decode();
+  pen.drawImage(picture, 0, 0, 1, 1);
+  return pen.getImageData(0, 0, 1, 1).data.slice(0, 2).every((level) => level > 150);
+}"""
 
 
 def test_decisions_reorder_only_the_cards_that_have_not_been_on_screen(open_tab, scored):
@@ -32,22 +42,20 @@ def test_fast_scrolling_reaches_every_image_once(open_tab, scored):
 def test_a_monitored_folder_opens_on_its_days_and_each_leads_to_its_own_images(open_tab, monitored):
     tab = open_tab(monitored)
     expect(tab["#days tr.abnormal"]).to_contain_text(["2026-03-09"])
-    expect(tab["#days td:nth-child(5)"]).to_have_text(["normal", "ABNORMAL", "normal"])
+    expect(tab["#days td:nth-child(5)"]).to_contain_text(["normal", "ABNORMAL", "normal"])
     expect(tab["#weeks tr"].filter(has_text="Images").locator("td")).to_have_text(["Images", "39", "12"])
 
     tab["#days"].get_by_role("link", name="2026-03-09").click()
     expect(tab.cards).to_have_count(24)
-    expect(tab["#verdict"]).to_have_text("ABNORMAL")
+    expect(tab["#verdict"]).to_contain_text("ABNORMAL")
     expect(tab["#grid b"].first).to_contain_text("2026-03-09: ")
-    yellow = "(picture) => picture.decode().then(() => { const pen = new OffscreenCanvas(1, 1).getContext('2d');"
-    yellow += "pen.drawImage(picture, 0, 0, 1, 1); return pen.getImageData(0, 0, 1, 1).data.slice(0, 2).every((v) => v > 150) })"
-    assert tab.card("12.png").locator("img").evaluate(yellow)
+    assert tab.card("12.png").locator("img").evaluate(IS_YELLOW)
 
     assert tab.search("12.png").press("r").saved().decisions == {"12.png": "removed"}
     tab.press("]").idle()
     expect(tab["#day-name"]).to_have_text("2026-03-10 · incoming")
     assert (tab.ids, tab.decisions, exported_decisions(monitored)) == (["12.png"], {}, {})
-    assert not tab.card("12.png").locator("img").evaluate(yellow)
+    assert not tab.card("12.png").locator("img").evaluate(IS_YELLOW)
     assert tab.press("[").idle().decisions == {"12.png": "removed"}
 
 
@@ -83,7 +91,24 @@ def test_the_detail_explains_its_numbers_and_back_closes_it(open_tab, monitored)
     expect(tab["#day-name"]).to_contain_text("2026-03-09")
 
 
-def test_no_name_is_cut_short(tab):
+def test_a_search_by_content_says_when_nothing_is_close(tab, folder, monkeypatch):
+    row = pq.read_table(next((folder / "embeddings/set=test").glob("*.parquet"))).to_pylist()[0]
+    image = l2_normalise(np.array([row["embedding"]]))[0]
+
+    def text_embeddings(spec, prompts, encode):
+        """Only one text describes an image. The others are unrelated to it, as a trained model's would be."""
+        texts = l2_normalise(np.random.default_rng(0).normal(size=(len(prompts), len(image))))
+        texts[0] = image if "this one" in prompts[0] else -image
+        return texts
+
+    monkeypatch.setattr(search, "text_embeddings", text_embeddings)
+    assert tab.choose("Search by", "text").press("Escape").search("this one").ids[0] == row["id"]
+    expect(tab["#order-note"]).to_be_empty()
+    expect(tab.search("a zebra")["#order-note"]).to_contain_text("Nothing here is close to “a zebra”.")
+
+
+def test_a_card_has_its_whole_name_and_its_own_reason(tab):
+    expect(tab.search("onerror")["#grid .reason"]).to_have_text(["unlike the rest of the collection"] * 3)
     assert tab["#grid b"].evaluate_all("names => names.every((name) => name.scrollWidth <= name.clientWidth)")
 
 

@@ -50,15 +50,15 @@ class Tab:
         return self.idle()
 
     def search(self, text):
-        self.press("/").idle().page.keyboard.type(f"{text}\n")
-        return self.idle()
+        self.press("/").idle()["#search:focus"].fill(text)
+        return self.press("Enter").idle()
 
     def reload(self):
         self.page.reload()
         return self.idle()
 
     def card(self, id_):
-        return self.cards.filter(has=self.page.locator("b", has_text=id_))
+        return self.cards.nth(self.ids.index(id_))
 
     @property
     def ids(self):

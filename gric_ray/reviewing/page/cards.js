@@ -39,7 +39,8 @@ export function decisionInWords(image) {
 }
 
 export function card(image, showsSet = false) {
-  const caption = [element("b", {}, nameOf(image, showsSet)), element("span", { className: "reason" }, reasonOf(image))];
+  const name = nameOf(image, showsSet).split(/(?=[._])|(?<=\/)/).flatMap((piece) => [piece, element("wbr")]);  // where it may wrap
+  const caption = [element("b", {}, ...name), element("span", { className: "reason" }, reasonOf(image))];
   const made = element("figure", { className: `card${image.flagged ? " flagged" : ""}`, image },
     frame(image), element("span", { className: "badge" }), element("figcaption", {}, ...caption));
   markDecision(made);
