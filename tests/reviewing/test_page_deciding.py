@@ -97,8 +97,10 @@ def test_copies_are_one_group_of_which_one_is_exported(tab, folder):
     tab.press("r", "Escape")
     assert len(exported() - {best}) == 1
 
-    before = tab.press("u").saved() and folders.kept(folder)
-    assert tab.press("a", "r").saved() and folders.kept(folder) == before
+    tab.press("u").saved()
+    before = folders.kept(folder)
+    tab.press("a", "r").saved()
+    assert folders.kept(folder) == before
     expect(tab["#message"]).to_contain_text("One copy stays in")
 
     tab.press("u").saved()[".group"].filter(has_text=best).get_by_role("button", name="Remove all").click()

@@ -14,7 +14,7 @@ from tests.support.review_page import exported_decisions, saves_failing, saves_h
 def test_undo_leaves_another_tabs_later_decision(tab, open_tab, folder):
     first, second = tab.ids[:2]
     tab.press("Shift+ArrowRight", "r").saved()
-    other = open_tab(folder)
+    other = open_tab(folder).scroll_to_the_end()  # decided images come last
     expect(other["#undo"]).to_be_disabled()
     other.card(second).hover()
     other.card(second).get_by_role("button", name="Keep").click()

@@ -69,8 +69,10 @@ def test_the_filters_and_the_place_outlive_a_search_and_a_reload(tab):
     tab.press("m")
     expect(tab["#count"]).to_have_text(f"Most like {before[1]}")
     expect(tab.idle()["#grid .flagged"]).to_have_count(0)
-    assert tab.press("Escape") and place() == before
-    assert tab.reload() and place() == before
+    tab.press("Escape")
+    assert place() == before
+    tab.reload()
+    assert place() == before
 
 
 def test_the_detail_explains_its_numbers_and_back_closes_it(open_tab, monitored):
