@@ -78,9 +78,11 @@ def time_decisions(page, count=200):
     """Time from a key press until the page has the new order, once the server has read the embeddings."""
     seconds = []
     while len(seconds) < count:
+        image = page.locator("#grid .current").evaluate("card => card.image")
+        keeps = not image["is_duplicate"] if image["duplicate_group"] else len(seconds) % 2  # so that nothing is asked
         since = time.time()
         with page.expect_response("**/api/images?*") as answer:
-            page.keyboard.press("rk"[len(seconds) % 2])
+            page.keyboard.press("rk"[keeps])
         if answer.value.json()["order"] == "learned":
             seconds.append(time.time() - since)
         time.sleep(0.5)  # a quick reviewer

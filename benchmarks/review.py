@@ -2,6 +2,8 @@
 
 The reviewer always takes the first undecided image, decides rightly, and stops after 1.5 times as many images as there
 are strays. The figures are the percentage of strays seen by then. A scored day is id_test with a fifth of strays.
+The estimate of unseen strays is checked when it first shows, halfway and at the end. It is close if it is within a
+factor of two, or two images.
 """
 
 import argparse
@@ -18,8 +20,8 @@ from gric_ray.auditing.ensemble import FoldEnsemble
 from gric_ray.data.rows import Batch
 from gric_ray.detection.fitting.kernel_ridge import ScoreScale
 from gric_ray.detection.fitting.priors import Priors
-from gric_ray.detection.verdicts.review_order import Examples, Projection
-from gric_ray.reviewing.learned_order import MAX_TRUSTED
+from gric_ray.detection.verdicts.review_order import MAX_TRUSTED, Examples, Projection, presumed_normal
+from gric_ray.reviewing.learned_order import MIN_DECISIONS
 
 LOOKS_PER_STRAY = 1.5
 GRID = {
@@ -40,18 +42,28 @@ class Task:
     trusted_scores: np.ndarray
 
     def review(self):
-        """Return the share of strays seen in the fixed and the learned order, and whether the estimate was close."""
+        """Return the share of strays seen in the fixed and the learned order, and of estimates that were close."""
         projection, looks = Projection.of(self.vectors, self.trusted), round(LOOKS_PER_STRAY * self.is_stray.sum())
-        points, left = projection(self.vectors), np.arange(len(self.scores))
-        examples, learned = Examples.of_trusted(projection(self.trusted), self.trusted_scores), self.scores
-        for _ in range(looks):
-            seen, left = left[[learned.argmax()]], np.delete(left, learned.argmax())
+        points, left, seen = projection(self.vectors), np.arange(len(self.scores)), []
+        trusted, stand_ins = (
+            Examples.of_trusted(projection(self.trusted), self.trusted_scores),
+            presumed_normal(self.scores),
+        )
+        normal = trusted if len(self.trusted) else Examples.of_trusted(points[stand_ins], self.scores[stand_ins])
+
+        def learn(examples):
             examples = examples.with_decisions(points[seen], self.scores[seen], self.is_stray[seen])
-            learned = examples.learned_scores(points[left], self.scores[left])
-        unseen, estimate = self.is_stray[left].sum(), examples.stray_chances(learned).sum()
-        is_close = abs(estimate - unseen) <= 2 or unseen / 2 <= estimate <= 2 * unseen
-        fixed = self.is_stray[np.argsort(-self.scores)[:looks]].sum()
-        return fixed / self.is_stray.sum(), 1 - unseen / self.is_stray.sum(), is_close
+            return examples, examples.learned_scores(points[left], self.scores[left])
+
+        are_close = []
+        while len(seen) < looks:
+            seen.append(left[learn(trusted)[1].argmax() if seen else self.scores.argmax()])
+            left = left[left != seen[-1]]
+            if len(seen) in (MIN_DECISIONS, looks // 2, looks):
+                unseen, estimate = self.is_stray[left].sum(), Examples.stray_chances(*learn(normal)).sum()
+                are_close.append(abs(estimate - unseen) <= 2 or unseen / 2 <= estimate <= 2 * unseen)
+        fixed = np.argsort(-self.scores)[:looks]
+        return *(self.is_stray[some].sum() / self.is_stray.sum() for some in (fixed, seen)), np.mean(are_close)
 
 
 def mixed(normal, strays, percent, seed):

@@ -19,7 +19,7 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.kernel_ridge import ScoreScale
 from gric_ray.detection.verdicts.reference import Reference
-from gric_ray.detection.verdicts.review_order import Examples, Projection
+from gric_ray.detection.verdicts.review_order import MAX_TRUSTED, Examples, Projection, presumed_normal
 from gric_ray.errors import InputError, first_line
 from gric_ray.results.decisions import REMOVE
 from gric_ray.results.folder import ResultFolder
@@ -31,7 +31,7 @@ from gric_ray.reviewing.search import SimilaritySearch
 
 MAX_IMAGES = 2_000_000  # of a larger set, the highest-scoring ones
 POOL_BY_SCORE, POOL_REMOVALS = 4000, 10
-MAX_TRUSTED, MAX_DECISIONS = 500, 400  # the latest decisions to remove, and as many to keep
+MAX_DECISIONS = 400  # the latest decisions to remove, and as many to keep
 MIN_DECISIONS = 10  # for an estimate of the unseen strays
 NEXT_IMAGES = 100
 
@@ -86,7 +86,7 @@ class LearnedOrder:
         """Return the HASH of the filter's images: the undecided ones by their learned score, and then the decided."""
         images, decided_hashes = self._images(asked), self._queries.hashes(decided)
         is_wanted, is_decided = ~images.mask_of(self._queries.hashes_of(asked.without)), images.mask_of(decided_hashes)
-        pool, learned, _ = self._learned(images, is_wanted & ~is_decided, decided, decided_hashes)
+        pool, learned, _ = self._learned(self._trusted, images, is_wanted & ~is_decided, decided, decided_hashes)
         # Other findings come where the strays' flags end, as they do in the fixed order.
         learned = np.where(images.has_other_finding[pool], np.maximum(learned, STRAY_THRESHOLD), learned)
         is_wanted[pool] = False
@@ -99,7 +99,7 @@ class LearnedOrder:
         """Estimate the strays among all undecided images, and among the next few. None if decisions are too few."""
         images, decided_hashes = self._all, self._queries.hashes(decided)
         is_left = ~images.mask_of(decided_hashes)
-        pool, learned, examples = self._learned(images, is_left, decided, decided_hashes)
+        pool, learned, examples = self._learned(self._normal, images, is_left, decided, decided_hashes)
         if len(examples.scores) - examples.trusted < MIN_DECISIONS:
             return None
         is_left[pool] = False
@@ -107,12 +107,12 @@ class LearnedOrder:
         return {"strays": float(chances.sum()), "next": NEXT_IMAGES, "among_next": float(chances[:NEXT_IMAGES].sum())}
 
     def _learned(
-        self, images: _Images, is_left: Array, decided: pa.Table, decided_hashes: Array
+        self, normal: Examples, images: _Images, is_left: Array, decided: pa.Table, decided_hashes: Array
     ) -> tuple[Array, Array, Examples]:
         """Return the pool among the images that are left, its learned scores, and the examples that gave them."""
         removed, kept = self._latest_examples(decided, decided_hashes)
         numbers, is_stray = np.concatenate([removed, kept]), np.arange(len(removed) + len(kept)) < len(removed)
-        examples = self._trusted.with_decisions(self._index.points(numbers), self._all.scores[numbers], is_stray)
+        examples = normal.with_decisions(self._index.points(numbers), self._all.scores[numbers], is_stray)
 
         left = images.worst_first[is_left[images.worst_first]]
         chosen = [left[:POOL_BY_SCORE], left[images.has_other_finding[left]][: POOL_BY_SCORE // 10]]
@@ -179,6 +179,12 @@ class LearnedOrder:
                     raise InputError("the review was closed")
                 numbers = images.numbers_of(self._queries.hashes_in(name, batch.ids))
                 self._index.add(numbers[numbers >= 0], projection(batch.features[numbers >= 0]))
+        self._normal = self._trusted if len(trusted) else self._presumed_normal()
+
+    def _presumed_normal(self) -> Examples:
+        numbers = presumed_normal(self._all.scores)
+        numbers = numbers[self._index.has(numbers)]
+        return Examples.of_trusted(self._index.points(numbers), self._all.scores[numbers])
 
 
 def _sample_of(sets: Mapping[str, EmbeddingFiles]) -> Array:

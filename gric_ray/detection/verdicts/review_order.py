@@ -23,6 +23,8 @@ SCORE_WEIGHT = 0.6  # the decision that is expected of the highest scores, befor
 # priors on its midpoint and on the logarithm of its slope.
 MIDPOINT, LOG_SLOPE = (4.0, 2.0), (0.25, 0.3)
 
+MAX_TRUSTED = 500
+_PRESUMED_NORMAL = 2 / 3  # of a set, from its lowest score up
 _BATCH_ROWS = 1024
 
 
@@ -85,6 +87,16 @@ class Examples:
     @property
     def _surprises(self) -> Array:
         return np.asarray(self.is_stray - SCORE_WEIGHT * expit(self.scores - 2))
+
+
+def presumed_normal(scores: Array) -> Array:
+    """Return the places of some low-scoring images, to stand in for trusted ones when estimating the unseen strays.
+
+    With no example of a normal image, a run of removals raises every score, and the estimate is ten times too high.
+    The order does without them, since they would hold back the look-alikes of a stray that scored low.
+    """
+    low = np.argsort(scores)[: round(_PRESUMED_NORMAL * len(scores))]
+    return np.random.default_rng(0).permutation(low)[:MAX_TRUSTED]
 
 
 def _logistic_curve(scores: Array, is_stray: Array) -> tuple[float, float]:
