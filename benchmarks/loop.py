@@ -77,7 +77,7 @@ def audit(data, rows):
 def time_decisions(page, count=200):
     """Time from a key press until the page has the new order, once the server has read the embeddings."""
     seconds = []
-    while len(seconds) < count:
+    while len(seconds) <= count:  # the first has waited for the embeddings
         image = page.locator("#grid .current").evaluate("card => card.image")
         keeps = not image["is_duplicate"] if image["duplicate_group"] else len(seconds) % 2  # so that nothing is asked
         since = time.time()
@@ -86,7 +86,7 @@ def time_decisions(page, count=200):
         if answer.value.json()["order"] == "learned":
             seconds.append(time.time() - since)
         time.sleep(0.5)  # a quick reviewer
-    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*1000 * np.percentile(seconds, [50, 95, 100]))
+    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*1000 * np.percentile(seconds[1:], [50, 95, 100]))
 
 
 def review(data, rows):

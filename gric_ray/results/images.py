@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, content_digest, unpack_stats
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.embeddings.columns import FINGERPRINT
-from gric_ray.data.embeddings.stored import DIGEST_COLUMN
+from gric_ray.data.embeddings.stored import DIGEST_COLUMN, FEW_ROWS
 from gric_ray.data.rows import hash_vectors
 from gric_ray.data.sources import file_lists
 from gric_ray.data.sources.base import Contents, Item, to_items
@@ -218,7 +218,7 @@ class ImageSet:
 
     def _vector_fingerprints(self, ids: Collection[str]) -> dict[str, list[str]]:
         try:
-            embeddings = replace(self.embeddings.files, only_ids=frozenset(ids))
+            embeddings = replace(self.embeddings.files, only_ids=frozenset(ids), batch_rows=FEW_ROWS)
         except InputError:  # the user's files are gone or changed, so only this version of them is known
             return {}
         return {

@@ -5,6 +5,7 @@ the look-alikes of those that were removed last. The rest follow by their score.
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from gric_ray.reviewing.filters import Filter
 from gric_ray.reviewing.point_index import PointIndex
 from gric_ray.reviewing.queries import HASH, NONE_DECIDED, ResultQueries, Row
 from gric_ray.reviewing.search import SimilaritySearch
+from gric_ray.reviewing.stored_rows import StoredRows
 
 MAX_IMAGES = 2_000_000  # of a larger set, the highest-scoring ones
 POOL_BY_SCORE, POOL_REMOVALS = 4000, 10
@@ -82,18 +84,25 @@ class LearnedOrder:
         self._preparing.join(seconds)
         return "the embeddings are still being read" if self._preparing.is_alive() else self._problem
 
-    def hashes(self, asked: Filter, decided: pa.Table) -> Array:
-        """Return the HASH of the filter's images: the undecided ones by their learned score, and then the decided."""
+    def hashes(self, asked: Filter, decided: pa.Table, count: int) -> Array:
+        """Return the HASH of the first `count` images: the undecided by their learned score, and then the decided."""
         images, decided_hashes = self._images(asked), self._queries.hashes(decided)
         is_wanted, is_decided = ~images.mask_of(self._queries.hashes_of(asked.without)), images.mask_of(decided_hashes)
         pool, learned, _ = self._learned(self._trusted, images, is_wanted & ~is_decided, decided, decided_hashes)
         # Other findings come where the strays' flags end, as they do in the fixed order.
         learned = np.where(images.has_other_finding[pool], np.maximum(learned, STRAY_THRESHOLD), learned)
-        is_wanted[pool] = False
-        rest = images.worst_first[is_wanted[images.worst_first]]
-        last = rest[is_decided[rest]] if not asked.decision else rest[:0]
-        best = pool[np.lexsort((-images.scores[pool], -learned))]
-        return np.asarray(images.hashes[np.concatenate([best, rest[~is_decided[rest]], last])])
+        order = pool[np.lexsort((-images.scores[pool], -learned))]
+        if len(order) < count:
+            is_wanted[pool] = False
+            rest = images.worst_first[is_wanted[images.worst_first]]
+            last = rest[is_decided[rest]] if not asked.decision else rest[:0]
+            order = np.concatenate([order, rest[~is_decided[rest]], last])
+        return np.asarray(images.hashes[order[:count]])
+
+    def rows(self, hashes: Array) -> list[Row]:
+        if (numbers := self._all.numbers_of(hashes)).min(initial=0) < 0:  # a filter reached past MAX_IMAGES
+            return self._queries.with_hashes(self._whole, hashes)
+        return self._rows.rows(numbers)
 
     def unseen(self, decided: pa.Table) -> Row | None:
         """Estimate the strays among all undecided images, and among the next few. None if decisions are too few."""
@@ -157,6 +166,7 @@ class LearnedOrder:
     def _prepare(self) -> None:
         try:
             self._read_embeddings()
+            self._store_rows()
         except Exception as error:  # the review goes on in the fixed order, and says why
             self._problem = first_line(error)
 
@@ -175,11 +185,21 @@ class LearnedOrder:
         self._index = PointIndex(len(images.hashes))
         for name, embeddings in sets.items():
             for batch, _ in embeddings.read():
-                if self._closing.is_set():
-                    raise InputError("the review was closed")
+                self._require_open()
                 numbers = images.numbers_of(self._queries.hashes_in(name, batch.ids))
                 self._index.add(numbers[numbers >= 0], projection(batch.features[numbers >= 0]))
         self._normal = self._trusted if len(trusted) else self._presumed_normal()
+
+    def _store_rows(self) -> None:
+        self._rows = StoredRows(len(self._all.hashes))
+        for hashes, rows in self._queries.as_json(self._whole):
+            self._require_open()
+            numbers = self._all.numbers_of(hashes)
+            self._rows.add(numbers[numbers >= 0], list(itertools.compress(rows, numbers >= 0)))
+
+    def _require_open(self) -> None:
+        if self._closing.is_set():
+            raise InputError("the review was closed")
 
     def _presumed_normal(self) -> Examples:
         numbers = presumed_normal(self._all.scores)

@@ -4,8 +4,8 @@ The codes take 256 bytes an image in a temporary file. Only their signs, 32 byte
 """
 
 import functools
+import os
 import tempfile
-import threading
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class PointIndex:
     """Holds points for images numbered from 0 to `count` − 1. They may be added in any order, and some never."""
 
     def __init__(self, count: int) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115, closed with this object
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115, closed with this object
         self._places = np.full(count, -1, np.int32)  # of each image's code in the file
         self._signs = np.zeros((DIMENSIONS // 64, count), np.uint64)
         self.look_alikes = functools.lru_cache(256)(self._look_alikes)
@@ -39,12 +39,9 @@ class PointIndex:
         return np.asarray((images >= 0) & (self._places[images] >= 0))
 
     def points(self, images: Array) -> Array:
-        codes = np.empty((len(images), DIMENSIONS), np.int8)
-        with self._lock:
-            for code, place in zip(codes, self._places[images].tolist(), strict=True):
-                self._file.raw.seek(place * DIMENSIONS)
-                self._file.raw.readinto(code.data)
-        points = codes.astype(np.float32)
+        file = self._file.fileno()
+        codes = b"".join(os.pread(file, DIMENSIONS, place * DIMENSIONS) for place in self._places[images].tolist())
+        points = np.frombuffer(codes, np.int8).reshape(-1, DIMENSIONS).astype(np.float32)
         return np.asarray(points / np.maximum(row_norms(points), 1)[:, None])
 
     def _look_alikes(self, image: int) -> Array:

@@ -20,7 +20,7 @@ PAGE_ROWS = 60
 HASH = "hash(set_name, id)"  # stands for an image wherever millions of ids would take too much memory
 NONE_DECIDED = pa.schema(dict.fromkeys(["set", "id", "decision"], pa.string())).empty_table()
 
-_CHOICES = 1000
+_CHOICES, _STREAMED_ROWS = 1000, 8192
 _SHOWN = {
     SCORES: "is_ood AS flagged, predicted_label AS suggested_label, p_value",
     AUDIT: "NOT is_clean AS flagged, suggested_label, reason, duplicate_group, is_duplicate",
@@ -84,6 +84,13 @@ class ResultQueries:
         sql = f"SELECT {self.shown(asked)}, {HASH} AS hash FROM chosen WHERE hash IN (SELECT unnest(?::UBIGINT[]))"
         found = {row.pop("hash"): row for row in self.rows(asked, NONE_DECIDED, sql, [hashes.tolist()])}
         return [found[number] for number in hashes.tolist()]
+
+    def as_json(self, asked: Filter) -> Iterator[tuple[Array, list[bytes]]]:
+        """Yield the HASH and the row of every image, a few thousand at a time."""
+        sql = f"SELECT hash(set, id), encode(to_json(shown)) FROM (SELECT {self.shown(asked)} FROM chosen) shown"
+        with self._executed(asked, NONE_DECIDED, sql, ()) as cursor:
+            while some := cursor.fetchmany(_STREAMED_ROWS):
+                yield np.array([number for number, _ in some], np.uint64), [row for _, row in some]
 
     def hashes(self, keys: pa.Table) -> Array:
         """Return the HASH of each row of a table with the columns `set` and `id`."""

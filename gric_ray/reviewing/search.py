@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.data.embeddings.stored import EmbeddingFiles
+from gric_ray.data.embeddings.stored import FEW_ROWS, EmbeddingFiles
 from gric_ray.data.rows import Array, l2_normalise, row_norms
 from gric_ray.data.vocabulary.wordnet import lexicon
 from gric_ray.errors import InputError
@@ -75,14 +75,15 @@ class SimilaritySearch:
             return text_embeddings(self._spec, prompts, encode)
 
     def _open(self, part: str, name: str) -> EmbeddingFiles:
-        return embeddings_of(self._folder, self._folder.results[part][name])
+        return replace(embeddings_of(self._folder, self._folder.results[part][name]), batch_rows=FEW_ROWS)
 
     def _vector(self, part: str, name: str, id_: str) -> Array:
         (name,) = self._queries.sets_of(part, name or "?")
         embeddings = self._folder.results[part][name].images.embeddings.files  # also of an image removed since
         with self._one_at_a_time:
             for piece in embeddings.parts:
-                for batch, _ in replace(embeddings, parts=[piece], only_ids=frozenset([id_])).read():
+                one = replace(embeddings, parts=[piece], only_ids=frozenset([id_]), batch_rows=FEW_ROWS)
+                for batch, _ in one.read():
                     if len(batch):
                         return np.asarray(l2_normalise(batch.features)[0])
         raise InputError(f"The embedding of {id_} is no longer there.")

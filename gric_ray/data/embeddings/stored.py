@@ -24,6 +24,7 @@ from gric_ray.io import tables
 DIGEST_COLUMN = "digest"  # a hash of the bytes that a row was made from
 
 _PARTITION_ROWS = 16_384
+FEW_ROWS = 512  # read at a time where memory matters more than speed
 
 Failure = tuple[str, str]  # id, reason
 
@@ -56,6 +57,7 @@ class EmbeddingFiles:
     label_column: str | None = None
     columns: tuple[str, ...] = ()  # other columns to read; null where a file lacks one
     edits: Mapping[str, str | None] = field(default_factory=dict)  # by id: a new label, "" to keep, None to leave out
+    batch_rows: int = BATCH_ROWS
 
     @property
     def rows(self) -> int:
@@ -83,7 +85,7 @@ class EmbeddingFiles:
             for batch, failed in self._read_part(part, features):
                 waiting.append(batch)
                 failures += failed
-                if sum(map(len, waiting)) >= BATCH_ROWS // 2:
+                if sum(map(len, waiting)) >= self.batch_rows // 2:
                     yield (batch if len(waiting) == 1 else Batch.concatenate(waiting)), failures
                     waiting, failures = [], []
         if waiting:
@@ -108,10 +110,12 @@ class EmbeddingFiles:
                         yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
                         continue
                     column = tables.column_named(file.schema_arrow, "embedding")
-                    for table in file.iter_batches(BATCH_ROWS, [group], [column], use_threads=False):
+                    for table in file.iter_batches(self.batch_rows, [group], [column], use_threads=False):
                         here = slice(done, done + len(table))
-                        yield _usable(named[here], wanted[here], *vectors_of(table.column(0), self.dimensions))
-                        done = here.stop
+                        if wanted[here].any():
+                            yield _usable(named[here], wanted[here], *vectors_of(table.column(0), self.dimensions))
+                        if not wanted[(done := here.stop) :].any():
+                            break
                 problem = tables.TRUNCATED_REASON
             except tables.DAMAGE_ERRORS as error:
                 problem = first_line(error)
@@ -126,6 +130,9 @@ class EmbeddingFiles:
         column = tables.column_named(file.schema_arrow, "id")
         if self.only_ids is None or column is None or file.schema_arrow.field(column).type != pa.string():
             return False
+        span = tables.text_range(file, group, column)
+        if span and not any(span[0] <= id_ <= span[1] for id_ in ("", *self.only_ids)):
+            return True
         ids = tables.read_group(file, group, [column])[column].fill_null("")
         return not pc.any(pc.is_in(ids, pa.array(["", *self.only_ids], pa.string()))).as_py()
 
