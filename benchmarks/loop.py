@@ -86,7 +86,8 @@ def time_decisions(page, count=200):
         if answer.value.json()["order"] == "learned":
             seconds.append(time.time() - since)
         time.sleep(0.5)  # a quick reviewer
-    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*1000 * np.percentile(seconds[1:], [50, 95, 100]))
+    milliseconds = 1000 * np.percentile(seconds[1:], [50, 95, 100])
+    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*milliseconds)
 
 
 def review(data, rows):

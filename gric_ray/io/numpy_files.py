@@ -127,7 +127,7 @@ class ArrayFile:
         self.schema_arrow, self.num_row_groups = pa.schema(fields), len(self._groups)
         self.metadata = SimpleNamespace(
             num_rows=sum(count for *_, count in self._groups),
-            row_group=lambda group: SimpleNamespace(num_rows=self._groups[group][2], num_columns=0),
+            row_group=lambda group: SimpleNamespace(num_rows=self._groups[group][2]),
         )
 
     def read_row_group(self, group: int, columns: Sequence[str], **_: Any) -> pa.Table:

@@ -78,15 +78,6 @@ def read_group(file: pq.ParquetFile, group: int, columns: Iterable[str | None]) 
     return table
 
 
-def text_range(file: pq.ParquetFile, group: int, column: str) -> tuple[str, str] | None:
-    """Return bounds on a text column's values in one row group, from the footer. None if it has nulls or no bounds."""
-    chunks = file.metadata.row_group(group)
-    for chunk in (chunks.column(at) for at in range(chunks.num_columns)):
-        if chunk.path_in_schema == column and (found := chunk.statistics) and found.has_min_max:
-            return (found.min, found.max) if found.null_count == 0 else None
-    return None
-
-
 def digest_of(contents: Iterable[object]) -> str:
     """Hash the `repr` of some values to 20 hexadecimal digits. Stored file names depend on it."""
     return hashlib.blake2b(repr(list(contents)).encode(), digest_size=10).hexdigest()

@@ -89,9 +89,15 @@ class DecisionLog:
         return cls(pa.concat_tables([_LOG.empty_table(), *(log.rows for log in logs)]).combine_chunks())
 
     @classmethod
-    def of(cls, images: ImageSet, decisions: Sequence[Mapping[str, Any]]) -> "DecisionLog":
-        """Tie rows of id, decision, label and time to the files that `images` has under those ids."""
-        known = images.fingerprints([row["id"] for row in decisions])
+    def of(
+        cls, images: ImageSet, decisions: Sequence[Mapping[str, Any]], known: Mapping[str, list[str]] | None = None
+    ) -> "DecisionLog":
+        """Tie rows of id, decision, label and time to the files that `images` has under those ids.
+
+        `known` has fingerprints, by id, that need not be looked up.
+        """
+        known = dict(known or {})
+        known |= images.fingerprints([row["id"] for row in decisions if row["id"] not in known])
         shared = {"set": images.name, "date": images.date, "source": images.source.source, "root": images.source.root}
         shared |= {"source_key": images.set_version.source_key, "version": images.version}
         rows = [{**row, **shared, "fingerprints": known.get(row["id"])} for row in decisions]

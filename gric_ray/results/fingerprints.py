@@ -32,6 +32,11 @@ def image_fingerprint(item: Item) -> str:
     return "file:" + tables.digest_of([name, file_state(item.file_size, item.version), item.position, item.box])
 
 
+def vector_fingerprint(file_name: str, vector_hash: int) -> str:
+    """Fingerprint one of a user's embeddings by its file's name and its `hash_vectors`."""
+    return "vector:" + tables.digest_of([file_name, int(vector_hash)])
+
+
 def version_of_shards(source_key: str, shard_keys: Iterable[str]) -> str:
     """Return the version of a set of images. A shard's key changes with any of its files or labels."""
     return tables.digest_of([source_key, *sorted(shard_keys)])

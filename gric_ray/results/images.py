@@ -28,7 +28,7 @@ from gric_ray.data.sources.parquet_embeddings import FoundEmbeddings, stored_emb
 from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import BadImageError, InputError
 from gric_ray.io import files, tables
-from gric_ray.results.fingerprints import file_state, image_fingerprint, state_at, version_of_files
+from gric_ray.results.fingerprints import file_state, image_fingerprint, state_at, vector_fingerprint, version_of_files
 from gric_ray.results.layout import EMBEDDINGS_DIR, SET_ASIDE, FolderLayout
 from gric_ray.results.records import SetVersion, SourceRecord
 from gric_ray.settings import Settings
@@ -222,7 +222,7 @@ class ImageSet:
         except InputError:  # the user's files are gone or changed, so only this version of them is known
             return {}
         return {
-            id_: [f"vector:{tables.digest_of([part.name, int(number)])}"]
+            id_: [vector_fingerprint(part.name, number)]
             for part in embeddings.parts
             for batch, _ in replace(embeddings, parts=[part]).read()
             for id_, number in zip(batch.ids, hash_vectors(batch.features), strict=True)

@@ -14,6 +14,7 @@ from gric_ray.results.folder import ResultFolder
 from gric_ray.results.staleness import out_of_date
 from gric_ray.reviewing.filters import Filter
 from gric_ray.reviewing.learned_order import LearnedOrder
+from gric_ray.reviewing.prepared_images import PreparedImages
 from gric_ray.reviewing.queries import ResultQueries, Row
 from gric_ray.reviewing.search import SimilaritySearch
 from gric_ray.reviewing.thumbnails import Thumbnails
@@ -34,8 +35,10 @@ class OpenResult:
         self.queries = ResultQueries(folder, self._files.name)
         self.search = SimilaritySearch(folder, self.queries)
         self.thumbnails = Thumbnails(folder, self.queries, self.search)
-        order = functools.partial(LearnedOrder, folder, self.queries, self.search, closing)
+        prepare = functools.partial(PreparedImages, folder, self.queries, self.search, closing)
+        order = functools.partial(LearnedOrder, self.queries, prepare=prepare)
         self._learned_orders = functools.lru_cache(2)(lambda part, name: order(Filter(part, name)))
+        self._last_order: LearnedOrder | None = None
         unused = (self._log.note_on_unused(r.images, self._decided[r.part, r.name]) for r in folder.result_sets)
         self.notes = [*out_of_date(folder, folder.result_sets, self._log), *dict.fromkeys(filter(None, unused))]
 
@@ -46,7 +49,17 @@ class OpenResult:
         """Return the learned order of one set, or of a part's usual sets. The first call starts to prepare it."""
         sets = self.queries.sets_of(part, name)
         with self._lock:
-            return self._learned_orders(part, sets[0] if len(sets) == 1 else "")
+            self._last_order = self._learned_orders(part, sets[0] if len(sets) == 1 else "")
+            return self._last_order
+
+    def known_fingerprints(self, part: str, name: str, ids: Sequence[str]) -> dict[str, list[str]]:
+        """Return those of these images' fingerprints that were read for the learned order. A search takes longer."""
+        order = self._last_order
+        return (
+            order.prepared.fingerprints(name, ids)
+            if order and order.whole.part == part and not order.problem(0)
+            else {}
+        )
 
     def decided(self, part: str) -> pa.Table:
         """Return the set, id, decision and label of each decided image of a part, oldest first."""

@@ -40,7 +40,7 @@ def learned(
         return fixed()._replace(note=f"These are ordered by score, not by your decisions: {problem}.")
     hashes = order.hashes(asked, decided, offset + PAGE_ROWS + 1)[offset:]
     following = {"offset": offset + PAGE_ROWS} if len(hashes) > PAGE_ROWS else None
-    return Page(order.rows(hashes[:PAGE_ROWS]), following, "learned")
+    return Page(order.prepared.rows(hashes[:PAGE_ROWS]), following, "learned")
 
 
 def like_vector(result: OpenResult, asked: Filter, decided: pa.Table, vector: Array, *, is_paged: bool) -> Page:

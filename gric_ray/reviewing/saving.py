@@ -92,7 +92,8 @@ def store(session: ReviewSession, decisions: Mapping[Image, Decision]) -> dateti
         if unproven and len(result.queries.among(Filter(part, name), unproven)) < len(unproven):
             raise UnknownImageError(f"The set {name} has no such image.")
         rows = [{"id": id_, "time": time} | decisions[image]._asdict() for id_, image in own.items()]
-        logs.append(DecisionLog.of(result.folder.results[part][name].images, rows))
+        known = result.known_fingerprints(part, name, list(own))
+        logs.append(DecisionLog.of(result.folder.results[part][name].images, rows, known))
     FolderWriter.add_decisions(current.folder, DecisionLog.joined(logs))
     return time
 

@@ -266,6 +266,13 @@ def test_rows_that_are_not_wanted_are_neither_read_nor_failures(tmp_path):
     assert {*batch.ids, *failures} == set(rows.ids[rows.labels == "c1"])
 
 
+@pytest.mark.parametrize("wanted", [[0], [3, 4], [5, 21], [29]])
+def test_wanted_rows_are_found_in_any_batch_of_a_row_group(tmp_path, wanted):
+    write_embeddings(tmp_path / "a.parquet", rows := blobs(30))
+    batch, failures = read_embeddings(tmp_path, only_ids=frozenset(rows.ids[wanted]), batch_rows=4)
+    assert (batch.features.tolist(), failures) == (rows.features[wanted].tolist(), {})
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_bytes_are_spoiled_every_embedding_is_right_or_a_failure(tmp_path, seed):
     rows, random = blobs(60), np.random.default_rng(seed)

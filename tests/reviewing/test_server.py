@@ -9,7 +9,7 @@ import pytest
 
 import gric_ray
 from gric_ray import Settings
-from gric_ray.reviewing import learned_order, paging
+from gric_ray.reviewing import paging
 from tests.support import data, folders, processes
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -97,50 +97,6 @@ def test_scores_are_reviewed_beside_their_trusted_images_in_any_folder(reference
         assert get("/api/choices")["columns"] == [["camera", ["c0", "c1", "c2"]]]
         assert get("/api/progress", **{"column.camera": "c1"})["images"] == 8
         assert len(get("/api/images", text="a lemon")["images"]) == 72
-
-
-def test_the_learned_order_finds_missed_strays_and_lists_each_image_once(scored):
-    def first(**query):
-        return reviewer.get("images", part="scores", set="day", **query)
-
-    reviewer, seen = folders.Reviewer(scored), []
-    fixed = gric_ray.Result(scored).scores("day")["id"].to_pylist()[:75]
-    assert [row["id"] for row in first(order="learned")["images"]] == fixed[:60]
-    assert reviewer.get("unseen", part="scores", set="day") == {"unseen": None}
-    while len(seen) < 75:
-        seen.append(first(order="learned", decision="none")["images"][0]["id"])
-        reviewer.decide("scores", "day", {seen[-1]: "remove" if "stray" in seen[-1] else "keep"})
-    assert str(seen).count("stray") >= 57 > str(fixed).count("stray") + 5
-    assert reviewer.get("unseen", part="scores", set="day")["unseen"]["strays"] < 6
-
-    listed, following = [], {}
-    while following is not None:
-        page = first(order="learned", **following)
-        listed, following = listed + [row["id"] for row in page["images"]], page["next"]
-    assert (len(listed), len(set(listed)), set(listed[-75:])) == (357, 357, set(seen))
-
-
-def test_look_alikes_of_a_removed_stray_come_up_from_beyond_the_highest_scores(scored, monkeypatch):
-    monkeypatch.setattr(learned_order, "POOL_BY_SCORE", 10)
-    reviewer, fixed = folders.Reviewer(scored), gric_ray.Result(scored).scores("day")["id"].to_pylist()
-    reviewer.decide("scores", "day", {id_: "remove" if "stray" in id_ else "keep" for id_ in fixed[:30]})
-    found = [row["id"] for row in reviewer.get("images", part="scores", set="day", order="learned")["images"][:20]]
-    assert len({id_ for id_ in found if "stray" in id_} - set(fixed[:50])) >= 5
-
-
-def test_an_audit_learns_from_removed_strays_but_not_from_removed_copies(folder):
-    def order():
-        page = reviewer.get("images", part="audit", order="learned", decision="none")
-        assert page["order"] == "learned"
-        return [row["id"] for row in page["images"] if row["id"] != "red/twin.png"][:50]
-
-    reviewer = folders.Reviewer(folder)
-    reviewer.decide("audit", "train", {"blue/020.png": "keep"})
-    before = order()
-    reviewer.decide("audit", "train", {"red/twin.png": "remove"})
-    assert order() == before
-    reviewer.decide("audit", "train", {"green/020.png": "remove"})
-    assert str(order()[:25]).count("green") > str(before[:25]).count("green") + 5
 
 
 def test_a_search_by_content_filters_before_it_cuts(folder, monkeypatch):

@@ -130,9 +130,6 @@ class EmbeddingFiles:
         column = tables.column_named(file.schema_arrow, "id")
         if self.only_ids is None or column is None or file.schema_arrow.field(column).type != pa.string():
             return False
-        span = tables.text_range(file, group, column)
-        if span and not any(span[0] <= id_ <= span[1] for id_ in ("", *self.only_ids)):
-            return True
         ids = tables.read_group(file, group, [column])[column].fill_null("")
         return not pc.any(pc.is_in(ids, pa.array(["", *self.only_ids], pa.string()))).as_py()
 
