@@ -78,6 +78,19 @@ def read_group(file: pq.ParquetFile, group: int, columns: Iterable[str | None]) 
     return table
 
 
+def read_batches(
+    file: pq.ParquetFile, group: int, columns: Iterable[str | None], size: int
+) -> Iterator[pa.RecordBatch]:
+    """Do the same in batches of `size` rows, since a row group can have a million. With no columns, they are empty."""
+    names, rows = list(filter(None, columns)), file.metadata.row_group(group).num_rows
+    batches = iter(file.iter_batches(size, [group], names, use_threads=False))
+    for start in range(0, rows, size):
+        batch = next(batches, None) if names else pa.record_batch({})
+        if batch is None or (names and len(batch) != min(size, rows - start)):
+            raise pa.ArrowInvalid(TRUNCATED_REASON)
+        yield batch
+
+
 def digest_of(contents: Iterable[object]) -> str:
     """Hash the `repr` of some values to 20 hexadecimal digits. Stored file names depend on it."""
     return hashlib.blake2b(repr(list(contents)).encode(), digest_size=10).hexdigest()

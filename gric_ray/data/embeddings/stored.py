@@ -1,7 +1,7 @@
 """Reads embeddings from Parquet files, ours or a user's, a batch at a time."""
 
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -92,46 +92,52 @@ class EmbeddingFiles:
             yield Batch.concatenate(waiting), failures
 
     def _read_part(self, part: Part, features: bool) -> Iterator[tuple[Batch, list[Failure]]]:
-        """Read one part. Ids come first, so that unwanted row groups are skipped and damaged vectors fail by id."""
+        """Read one part. The rows whose ids are damaged fail by their numbers."""
         clean = _clean_ids(part.findings) if part.findings else None
         for group, first, rows in part.groups:
-            named, wanted, done = None, np.full(rows, clean is None), 0
+            left = range(first, first + rows)
             try:
                 with tables.open_parquet(part.url, part.size) as file:
                     if self._lacks_wanted_ids(file, group):
                         continue
-                    named = self._names(file, group, part.name, range(first, first + rows))
-                    wanted = self._edited(named, among(named.ids, clean))
-                    wanted &= among(named.labels, self.keep) & among(named.ids, self.only_ids)
-                    if self.only_fingerprints is not None:
-                        stored = tables.read_group(file, group, [FINGERPRINT])[FINGERPRINT].to_numpy()
-                        wanted &= _in_sorted(stored, self.only_fingerprints)
-                    if not (features and wanted.any()):
-                        yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
-                        continue
-                    column = tables.column_named(file.schema_arrow, "embedding")
-                    for table in file.iter_batches(self.batch_rows, [group], [column], use_threads=False):
-                        here = slice(done, done + len(table))
-                        if wanted[here].any():
-                            yield _usable(named[here], wanted[here], *vectors_of(table.column(0), self.dimensions))
-                        if not wanted[(done := here.stop) :].any():
-                            break
-                problem = tables.TRUNCATED_REASON
+                    names = self._names(file, group, part.name, left, clean)
+                    for found in self._with_vectors(file, group, names, features):
+                        yield found
+                        left = left[self.batch_rows :]
             except tables.DAMAGE_ERRORS as error:
-                problem = first_line(error)
-            lost = done + np.flatnonzero(wanted[done:])
-            if len(lost):
-                ids = [f"{part.name}/{first + row}" for row in lost] if named is None else named.ids[lost]
-                nothing = Batch.of(self._no_vectors(0, features))
-                yield nothing, [(id_, f"damaged Parquet file: {problem}") for id_ in ids]
+                yield self._lost([f"{part.name}/{row}" for row in left if clean is None], error, features)
+
+    def _with_vectors(
+        self, file: pq.ParquetFile, group: int, names: Iterator[tuple[Batch, Array]], features: bool
+    ) -> Iterator[tuple[Batch, list[Failure]]]:
+        """Add vectors to each batch of `names`. They are read no further than wanted, and damaged ones fail by id."""
+        column, damage = tables.column_named(file.schema_arrow, "embedding"), None
+        stored = enumerate(tables.read_batches(file, group, [column], self.batch_rows))
+        for number, (named, wanted) in enumerate(names):
+            if not (features and wanted.any()):
+                yield named[wanted].with_features(self._no_vectors(wanted.sum(), features)), []
+                continue
+            if damage is None:
+                try:
+                    table = next(table for at, table in stored if at == number)
+                    yield _usable(named, wanted, *vectors_of(table.column(0), self.dimensions))
+                    continue
+                except tables.DAMAGE_ERRORS as error:
+                    damage = error
+            yield self._lost(named.ids[wanted], damage, features)
+
+    def _lost(self, ids: Iterable[str], error: Exception, features: bool) -> tuple[Batch, list[Failure]]:
+        reason = f"damaged Parquet file: {first_line(error)}"
+        return Batch.of(self._no_vectors(0, features)), [(id_, reason) for id_ in ids]
 
     def _lacks_wanted_ids(self, file: pq.ParquetFile, group: int) -> bool:
         """Tell that a row group has none of `only_ids` without making Python strings, which is many times slower."""
         column = tables.column_named(file.schema_arrow, "id")
         if self.only_ids is None or column is None or file.schema_arrow.field(column).type != pa.string():
             return False
-        ids = tables.read_group(file, group, [column])[column].fill_null("")
-        return not pc.any(pc.is_in(ids, pa.array(["", *self.only_ids], pa.string()))).as_py()
+        wanted = pa.array(["", *self.only_ids], pa.string())
+        batches = tables.read_batches(file, group, [column], _PARTITION_ROWS)
+        return not any(pc.any(pc.is_in(batch.column(0).fill_null(""), wanted)).as_py() for batch in batches)
 
     def _edited(self, named: Batch, wanted: Array) -> Array:
         """Apply the `edits`: change the labels in place, and return which rows are wanted."""
@@ -144,23 +150,33 @@ class EmbeddingFiles:
     def _no_vectors(self, rows: int, features: bool) -> Array:
         return np.zeros((rows, self.dimensions * features), np.float32)
 
-    def _names(self, file: pq.ParquetFile, group: int, name: str, numbers: range) -> Batch:
-        id_ = tables.column_named(file.schema_arrow, "id")
-        label = None if self.ignore_labels else label_column(file.schema_arrow, self.label_column)
-        others = {name: tables.column_named(file.schema_arrow, name) for name in self.columns}
-        table = tables.read_group(file, group, {id_, label, *others.values()})
-        columns = {name: table[own] if own else pa.nulls(len(numbers)) for name, own in others.items()}
-        given = id_strings(table[id_]) if id_ else [None] * len(numbers)
-        ids = np.array([value or f"{name}/{row}" for row, value in zip(numbers, given, strict=True)], dtype=object)
-        labels = np.full(len(ids), UNLABELLED, dtype=object)
-        if label:
-            is_ours = FORMAT_KEY in (file.schema_arrow.metadata or {})  # then nan is a class folder's name
-            labels = (
-                (table[label] if is_ours and pa.types.is_string(table[label].type) else label_strings(table[label]))
-                .fill_null(UNLABELLED)
-                .to_numpy()
+    def _names(
+        self, file: pq.ParquetFile, group: int, name: str, numbers: range, clean: frozenset[str] | None
+    ) -> Iterator[tuple[Batch, Array]]:
+        """Yield a row group's batches without their vectors, each with a mask of the wanted rows."""
+        schema = file.schema_arrow
+        id_ = tables.column_named(schema, "id")
+        label = None if self.ignore_labels else label_column(schema, self.label_column)
+        others = {name: tables.column_named(schema, name) for name in self.columns}
+        is_ours = FORMAT_KEY in (schema.metadata or {})  # then nan is a class folder's name
+        needed = {id_, label, *others.values(), None if self.only_fingerprints is None else FINGERPRINT}
+        for table in tables.read_batches(file, group, needed, self.batch_rows):
+            here, numbers = numbers[: self.batch_rows], numbers[self.batch_rows :]
+            given = id_strings(table[id_]) if id_ else [None] * len(here)
+            ids = np.array([value or f"{name}/{row}" for row, value in zip(here, given, strict=True)], dtype=object)
+            labels = table[label] if label else pa.nulls(len(ids), pa.string())
+            labels = labels if is_ours and pa.types.is_string(labels.type) else label_strings(labels)
+            columns = {name: table[own] if own else pa.nulls(len(ids)) for name, own in others.items()}
+            named = Batch(
+                ids,
+                np.array(labels.fill_null(UNLABELLED), dtype=object),
+                self._no_vectors(len(ids), features=False),
+                pa.table(columns) if columns else None,
             )
-        return Batch(ids, labels, self._no_vectors(len(ids), features=False), pa.table(columns) if columns else None)
+            wanted = self._edited(named, among(ids, clean)) & among(named.labels, self.keep) & among(ids, self.only_ids)
+            if self.only_fingerprints is not None:
+                wanted &= _in_sorted(table[FINGERPRINT].to_numpy(), self.only_fingerprints)
+            yield named, wanted
 
 
 def divide(embeddings: EmbeddingFiles, rows_each: int) -> list[EmbeddingFiles]:
