@@ -142,7 +142,7 @@ class BrowsingRoutes:
         """Estimate how many strays the sets' undecided images hold. It is null until there are enough decisions."""
         asked, result, decided = self._request()
         order = result.learned_order(asked.part, asked.set)
-        return {"unseen": None if order.problem(_PATIENCE) else order.unseen(decided)}
+        return {"unseen": None if order.wait_until_ready(_PATIENCE) else order.unseen(decided)}
 
     def beside(self) -> Row:
         """Return an image's copies and its nearest neighbours as `sections`, and the first of these by itself."""

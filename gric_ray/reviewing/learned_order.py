@@ -29,9 +29,9 @@ NEXT_IMAGES = 100
 
 
 class LearnedOrder:
-    """The order of the `whole` of a set, or of a part's usual sets. It calls `prepare` in the background."""
+    """The order of the images in `whole`, a filter that only chooses sets. It calls `prepare` in the background."""
 
-    prepared: PreparedImages  # once there is no `problem`
+    prepared: PreparedImages  # once `wait_until_ready` has returned None
 
     def __init__(self, queries: ResultQueries, whole: Filter, prepare: Callable[[Filter], PreparedImages]) -> None:
         self._queries, self.whole = queries, whole
@@ -40,8 +40,8 @@ class LearnedOrder:
         self._preparing = threading.Thread(target=self._prepare, args=[prepare])
         self._preparing.start()
 
-    def problem(self, seconds: float | None = None) -> str | None:
-        """Wait until the order is ready, for at most `seconds`. Returns why it is not."""
+    def wait_until_ready(self, seconds: float | None = None) -> str | None:
+        """Wait for at most `seconds`. Returns None if the order is ready, and otherwise the reason."""
         self._preparing.join(seconds)
         return "the embeddings are still being read" if self._preparing.is_alive() else self._problem
 
@@ -49,7 +49,7 @@ class LearnedOrder:
         """Return the HASH of the first `count` images: the undecided by their learned score, and then the decided."""
         images, decided_hashes = self._images(asked), self._queries.hashes(decided)
         is_wanted, is_decided = ~images.mask_of(self._queries.hashes_of(asked.without)), images.mask_of(decided_hashes)
-        examples, removed = self._examples(self.prepared.trusted, decided, decided_hashes)
+        examples, removed = self._examples(self.prepared.normal_for_order, decided, decided_hashes)
         pool, learned = self._learned(images, is_wanted & ~is_decided, examples, removed)
         # Other findings come where the strays' flags end, as they do in the fixed order.
         learned = np.where(images.has_other_finding[pool], np.maximum(learned, STRAY_THRESHOLD), learned)
@@ -64,8 +64,8 @@ class LearnedOrder:
     def unseen(self, decided: pa.Table) -> Row | None:
         """Estimate the strays among all undecided images, and among the next few. None if decisions are too few."""
         images, decided_hashes = self.prepared.images, self._queries.hashes(decided)
-        examples, removed = self._examples(self.prepared.normal, decided, decided_hashes)
-        if len(examples.scores) - examples.trusted < MIN_DECISIONS:
+        examples, removed = self._examples(self.prepared.normal_for_estimate, decided, decided_hashes)
+        if len(examples.scores) - examples.trusted_count < MIN_DECISIONS:
             return None
         is_left = ~images.mask_of(decided_hashes)
         pool, learned = self._learned(images, is_left, examples, removed)

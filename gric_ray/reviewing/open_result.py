@@ -46,7 +46,7 @@ class OpenResult:
         self._files.cleanup()
 
     def learned_order(self, part: str, name: str) -> LearnedOrder:
-        """Return the learned order of one set, or of a part's usual sets. The first call starts to prepare it."""
+        """Return the learned order of the sets that `sets_of` gives. The first call starts to prepare it."""
         sets = self.queries.sets_of(part, name)
         with self._lock:
             self._last_order = self._learned_orders(part, sets[0] if len(sets) == 1 else "")
@@ -54,12 +54,9 @@ class OpenResult:
 
     def known_fingerprints(self, part: str, name: str, ids: Sequence[str]) -> dict[str, list[str]]:
         """Return those of these images' fingerprints that were read for the learned order. A search takes longer."""
-        order = self._last_order
-        return (
-            order.prepared.fingerprints(name, ids)
-            if order and order.whole.part == part and not order.problem(0)
-            else {}
-        )
+        if (order := self._last_order) is None or order.whole.part != part or order.wait_until_ready(0):
+            return {}
+        return order.prepared.fingerprints(name, ids)
 
     def decided(self, part: str) -> pa.Table:
         """Return the set, id, decision and label of each decided image of a part, oldest first."""

@@ -36,7 +36,7 @@ def learned(
     order, sets = result.learned_order(asked.part, asked.set), result.queries.sets_of(asked.part, asked.set)
     if not pc.any(pc.is_in(decided["set"], pa.array(sets))).as_py():
         return fixed()
-    if problem := order.problem(patience):
+    if problem := order.wait_until_ready(patience):
         return fixed()._replace(note=f"These are ordered by score, not by your decisions: {problem}.")
     hashes = order.hashes(asked, decided, offset + PAGE_ROWS + 1)[offset:]
     following = {"offset": offset + PAGE_ROWS} if len(hashes) > PAGE_ROWS else None

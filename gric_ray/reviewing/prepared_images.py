@@ -29,7 +29,7 @@ _SAMPLE_PIECES, _SAMPLE_ROWS = 8, 4000
 
 
 class PreparedImages:
-    """The scores, points and rows of the `whole` of a set, or of a part's usual sets. `closing` stops the reading."""
+    """The scores, points and rows of the images in `whole`, a filter that only chooses sets. `closing` stops it."""
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class PreparedImages:
             self._read_embeddings(name, embeddings, projection)
         self._read_rows()
 
-        self.trusted = Examples.of_trusted(projection(trusted), self.scale.standardised(trusted_scores))
-        self.normal = self.trusted if len(trusted) else self._presumed_normal()
+        self.normal_for_order = Examples.of_trusted(projection(trusted), self.scale.standardised(trusted_scores))
+        self.normal_for_estimate = self.normal_for_order if len(trusted) else self._presumed_normal()
 
     def rows(self, hashes: Array) -> list[Row]:
         """Return the rows of the images that have these values of HASH."""
@@ -66,7 +66,7 @@ class PreparedImages:
         return self._rows.rows(numbers)
 
     def fingerprints(self, name: str, ids: Sequence[str]) -> dict[str, list[str]]:
-        """Return what `ImageSet.fingerprints` would, for those images that it would look up in a user's embeddings."""
+        """Return what `ImageSet.fingerprints` would, for the images that were given as embeddings and not as files."""
         numbers = self.images.numbers_of(self._queries.hashes_of([(name, id_) for id_ in ids]))
         return {
             id_: [vector_fingerprint(self._file_names[self._files[number]], self._vector_hashes[number])]
@@ -75,14 +75,14 @@ class PreparedImages:
         }
 
     def _read_embeddings(self, name: str, embeddings: EmbeddingFiles, projection: Projection) -> None:
-        are_the_users = not self._folder.results[self._whole.part][name].images.listings
+        has_only_embeddings = not self._folder.results[self._whole.part][name].images.listings
         for part in embeddings.parts:
             self._file_names.append(part.name)
             for batch, _ in self._until_closed(replace(embeddings, parts=[part]).read()):
                 numbers = self.images.numbers_of(self._queries.hashes_in(name, batch.ids))
                 numbers, vectors = numbers[numbers >= 0], batch.features[numbers >= 0]
                 self.index.add(numbers, projection(vectors))
-                if are_the_users:
+                if has_only_embeddings:
                     self._files[numbers], self._vector_hashes[numbers] = (
                         len(self._file_names) - 1,
                         hash_vectors(vectors),

@@ -42,6 +42,10 @@ class ResultQueries:
         self._linked: dict[tuple[str, str], list[str]] = {}
         settings: dict[str, Any] = {
             "memory_limit": "200MB",
+            # Without these three, DuckDB keeps some 80 MB more between queries.
+            "allocator_flush_threshold": "8MB",
+            "allocator_bulk_deallocation_flush_threshold": "8MB",
+            "enable_external_file_cache": False,
             "threads": min(os.cpu_count() or 1, 4),
             "temp_directory": f"{scratch}/spill",
         }

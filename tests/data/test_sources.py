@@ -273,15 +273,16 @@ def test_wanted_rows_are_found_in_any_batch_of_a_row_group(tmp_path, wanted):
     assert (batch.features.tolist(), failures) == (rows.features[wanted].tolist(), {})
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_whatever_bytes_are_spoiled_every_embedding_is_right_or_a_failure(tmp_path, seed):
     rows, random = blobs(60), np.random.default_rng(seed)
-    path = write_embeddings(tmp_path / "a.parquet", rows, row_group_size=20, write_page_checksum=True)
+    pages = {"data_page_size": 1, "write_batch_size": 4, "use_dictionary": False} if seed >= 40 else {}
+    path = write_embeddings(tmp_path / "a.parquet", rows, row_group_size=20, write_page_checksum=True, **pages)
     spoiled = np.frombuffer(path.read_bytes(), np.uint8).copy()
     start = random.integers(4, len(spoiled) - pq.read_metadata(path).serialized_size - 40)
     spoiled[start : start + 32] = random.integers(256, size=32) * (seed % 2)
     path.write_bytes(spoiled.tobytes())
-    batch, failures = read_embeddings(path)
+    batch, failures = read_embeddings(path, batch_rows=3 if pages else 100)
     assert len(batch) + len(failures) == 60
     assert len(batch) >= 20
     np.testing.assert_array_equal(batch.features, rows.features[np.isin(rows.ids, batch.ids)])

@@ -15,7 +15,7 @@ def test_a_review_by_mouse(tab, folder):
     expect(tab["#beside .card"].first).to_contain_text("blue/")
     tab.click("Relabel", "#detail").click("Relabel", "#question").saved().click("Close", "#detail")
     assert tab.decisions == exported_decisions(folder) == {"green/misfiled.png": "→ blue"}
-    expect(tab["#standing"]).to_contain_text("flags decided · 1 of the last 1 were right")
+    expect(tab["#standing"]).to_contain_text("flags decided · you agreed with 1 of the last 1")
 
     tab.search("'; DROP %").click("Show all").scroll_to_the_end()
     assert len(set(tab.ids)) == len(tab.ids) == 113
@@ -108,7 +108,7 @@ def test_copies_are_one_group_of_which_one_is_exported(tab, folder):
 
 
 def test_outside_the_duplicates_a_decision_on_a_copy_asks_about_its_group(tab, folder):
-    tab.search("small").press("k").click("Remove the other copies").saved()
+    tab.search("small").press("k").click("Keep only this copy").saved()
     assert folders.kept(folder) & COPIES == {"red/small.jpg"}
     tab.press("u").saved()
     (best,) = folders.kept(folder) & COPIES

@@ -17,7 +17,7 @@ DIMENSIONS = 256
 WHITENING = 0.5  # 0 leaves each principal axis its variance, and 1 gives all the same
 PENALTY = 0.3
 STRENGTH = 14.0  # a prediction of 1 raises a score by so many standard deviations
-SCORE_WEIGHT = 0.6  # the decision that is expected of the highest scores, before any is known
+TOP_REMOVAL_CHANCE = 0.6  # that is assumed for the highest scores, before any decision
 
 # The chance of being a stray is a logistic curve of the learned score. These are the mean and standard deviation of the
 # priors on its midpoint and on the logarithm of its slope.
@@ -55,12 +55,12 @@ class Projection:
 
 @dataclass(frozen=True)
 class Examples:
-    """The images to learn from: `trusted` of them first, and then those with a decision."""
+    """The images to learn from: the trusted ones first, and then those with a decision."""
 
     points: Array
     scores: Array
     is_stray: Array
-    trusted: int
+    trusted_count: int
 
     @classmethod
     def of_trusted(cls, points: Array, scores: Array) -> Self:
@@ -69,7 +69,7 @@ class Examples:
     def with_decisions(self, points: Array, scores: Array, is_stray: Array) -> "Examples":
         joined = zip((self.points, self.scores, self.is_stray), (points, scores, is_stray), strict=True)
         points, scores, is_stray = map(np.concatenate, joined)
-        return Examples(points, scores, is_stray, self.trusted)
+        return Examples(points, scores, is_stray, self.trusted_count)
 
     def learned_scores(self, points: Array, scores: Array) -> Array:
         """Return the scores of other images, corrected by these examples."""
@@ -81,12 +81,12 @@ class Examples:
     def stray_chances(self, learned_scores: Array) -> Array:
         """Return each undecided image's chance of being a stray, calibrated on the decisions' leave-one-out scores."""
         held_out = self.scores + STRENGTH * KernelRidge.on(self.points, PENALTY).leave_one_out(self._surprises)
-        midpoint, slope = _logistic_curve(held_out[self.trusted :], self.is_stray[self.trusted :])
+        midpoint, slope = _logistic_curve(held_out[self.trusted_count :], self.is_stray[self.trusted_count :])
         return np.asarray(expit(slope * (learned_scores - midpoint)))
 
     @property
     def _surprises(self) -> Array:
-        return np.asarray(self.is_stray - SCORE_WEIGHT * expit(self.scores - 2))
+        return np.asarray(self.is_stray - TOP_REMOVAL_CHANCE * expit(self.scores - 2))
 
 
 def presumed_normal(scores: Array) -> Array:

@@ -50,7 +50,7 @@ function drawCount() {
   const { like, text, kind, least } = address.query;
   if (like || text) return byId("count").replaceChildren(`Most like ${like ?? `“${text}”`}`);
   if (count === undefined || !order) return;
-  const goesOn = order === "learned" && kind === "stray" && !least ? ", with likely strays that were not flagged" : "";
+  const goesOn = order === "learned" && kind === "stray" && !least ? ", plus unflagged images that may be strays" : "";
   byId("count").replaceChildren(`${counted(count, "image")}, ${ORDERS[order]}${goesOn}`);
 }
 
@@ -63,7 +63,7 @@ async function drawProgress() {
     count = found.images;
     drawCount();
     Object.assign(byId("done"), { max: found.flagged || 1, value: found.decided });
-    const recent = found.recent ? ` · ${found.right} of the last ${found.recent} were right` : "";
+    const recent = found.recent ? ` · you agreed with ${found.right} of the last ${found.recent}` : "";
     const hint = !isAboutStrays(query) && found.recent >= 20 && found.right <= 2 ? ", so you could stop" : "";
     byId("standing").textContent = `${number(found.decided)} of ${number(found.flagged)} flags decided${recent}${hint}`;
     const { unseen } = isAboutStrays(query) ? await fetchUnseen(setOf(query)) : {};

@@ -50,10 +50,10 @@ export function askAboutCopies(images, decision) {
   const isExported = (image) => (saves.decisionOn(image).decision ?? (image.flagged ? "remove" : "keep")) !== "remove";
   const subject = images.length > 1 ? "Some of these images have" : "This image has";
   if (decision === "remove" && images.some((image) => image.duplicate_group && isExported(image))) {
-    return question(`${subject} copies, which the export leaves out as duplicates.`, [["Keep one copy", true], ["Keep no copy instead", false]]);
+    return question(`${subject} copies that the export leaves out. Should one of them be kept instead?`, [["Keep one copy", true], ["Keep none", false]]);
   }
   if (decision && decision !== "remove" && images.some((image) => image.is_duplicate && !isExported(image))) {
-    return question(`${subject} a better copy, which is exported too.`, [["Remove the other copies", true], ["Keep both", false]]);
+    return question(`${subject} a better copy, which is exported too.`, [["Keep only this copy", true], ["Keep this copy too", false]]);
   }
   return false;
 }
