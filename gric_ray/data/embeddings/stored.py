@@ -24,7 +24,7 @@ from gric_ray.io import tables
 DIGEST_COLUMN = "digest"  # a hash of the bytes that a row was made from
 
 _PARTITION_ROWS = 16_384
-FEW_ROWS = 512  # read at a time where memory matters more than speed
+FEW_ROWS = 1024  # read at a time where memory matters more than speed
 
 Failure = tuple[str, str]  # id, reason
 
