@@ -49,9 +49,7 @@ def test_500_random_keys_clicks_and_reloads(tab, folder):
                 act(tab, chance)
                 if saves is contextlib.nullcontext and not tab["#question"].is_visible():
                     tab.page.wait_for_timeout(chance.choice([0, 30]))
-    while tab["#question"].is_visible():
-        tab.press("Escape")
-    assert tab.saved().decisions.items() <= exported_decisions(folder).items()
+    assert tab.cancel_questions().saved().decisions.items() <= exported_decisions(folder).items()
     tab.page.evaluate("location.hash = 'part=audit'")
     shown = tab.saved().scroll_to_the_end().decisions
     assert (len(tab.ids), len(list((folder / "decisions").iterdir())) > 30) == (113, True)

@@ -13,6 +13,7 @@ from gric_ray.results.writer import FolderWriter
 expect.set_options(timeout=30_000)  # for a busy machine
 
 _IS_IDLE = """() => document.body.ariaBusy !== "true" && !document.querySelector("#state .loading")"""
+_IS_IDLE_OR_ASKING = """() => document.body.ariaBusy !== "true" || document.getElementById("question").open"""
 _IMAGES = "cards => cards.map(({ image }) => image.id)"
 
 
@@ -33,6 +34,14 @@ class Tab:
     def saved(self):
         self.idle().page.wait_for_function("() => !document.getElementById('saving').textContent", polling=10)
         return self.idle()
+
+    def cancel_questions(self):
+        """Cancel the open question, and any that a command still waiting for its turn will ask."""
+        while True:
+            self.page.wait_for_function(_IS_IDLE_OR_ASKING, polling=10)
+            if not self["#question"].is_visible():
+                return self
+            self.press("Escape")
 
     def press(self, *keys):
         for key in keys:
