@@ -74,20 +74,30 @@ def audit(data, rows):
     print(f"  {100 * COPY_EVERY * found / rows:.1f}% of the copies found; {len(groups) - 2 * found} other rows grouped")
 
 
+# The page keeps the time itself, since driving a browser adds tens of milliseconds to each step.
+STOPWATCH = """() => {
+  let pressed;
+  addEventListener("keydown", (event) => { [pressed, window.spent] = [event.timeStamp, 0]; }, { capture: true });
+  new MutationObserver(() => { window.spent ||= performance.now() - pressed; })
+    .observe(document.getElementById("grid"), { childList: true });
+}"""
+
+
 def time_decisions(page, count=200):
-    """Time from a key press until the page has the new order, once the server has read the embeddings."""
-    seconds = []
-    while len(seconds) <= count:  # the first has waited for the embeddings
+    """Time from a key press until the new order's cards are in the page, once the server has read the embeddings."""
+    page.evaluate(STOPWATCH)
+    spent, started = [], time.time()
+    while len(spent) <= count:  # the first has waited for the embeddings
         image = page.locator("#grid .current").evaluate("card => card.image")
-        keeps = not image["is_duplicate"] if image["duplicate_group"] else len(seconds) % 2  # so that nothing is asked
-        since = time.time()
+        keeps = not image["is_duplicate"] if image["duplicate_group"] else len(spent) % 2  # so that nothing is asked
         with page.expect_response("**/api/images?*") as answer:
             page.keyboard.press("rk"[keeps])
-        if answer.value.json()["order"] == "learned":
-            seconds.append(time.time() - since)
         time.sleep(0.5)  # a quick reviewer
-    milliseconds = 1000 * np.percentile(seconds[1:], [50, 95, 100])
-    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*milliseconds)
+        if answer.value.json()["order"] == "learned":
+            if not spent:
+                print(f"the learned order starts {time.time() - started:.0f} s after the first decision")
+            spent.append(page.wait_for_function("() => window.spent").json_value())
+    return "median {:.0f} ms, 95% within {:.0f}, at most {:.0f}".format(*np.percentile(spent[1:], [50, 95, 100]))
 
 
 def review(data, rows):

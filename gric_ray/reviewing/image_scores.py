@@ -1,5 +1,6 @@
 """Holds the scores of up to millions of images as arrays, in which a hash stands for each image's set and id."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -36,6 +37,10 @@ class ImageScores:
 
     def __len__(self) -> int:
         return len(self.hashes)
+
+    @functools.cached_property
+    def other_findings_worst_first(self) -> Array:
+        return np.asarray(self.worst_first[self.has_other_finding[self.worst_first]])
 
     def standardised(self, scale: ScoreScale) -> Self:
         return replace(self, scores=scale.standardised(self.scores))

@@ -88,9 +88,11 @@ class LearnedOrder:
     def _learned(self, images: ImageScores, is_left: Array, examples: Examples, removed: Array) -> tuple[Array, Array]:
         """Return the pool among the images that are left, and its learned scores."""
         every, index = self.prepared.images, self.prepared.index
-        left = images.worst_first[is_left[images.worst_first]]
-        chosen = [left[:POOL_BY_SCORE], left[images.has_other_finding[left]][: POOL_BY_SCORE // 10]]
-        for number in removed[-POOL_REMOVALS:].tolist() if len(left) > POOL_BY_SCORE else ():
+        chosen = [
+            _first_left(images.worst_first, is_left, POOL_BY_SCORE),
+            _first_left(images.other_findings_worst_first, is_left, POOL_BY_SCORE // 10),
+        ]
+        for number in removed[-POOL_REMOVALS:].tolist() if np.count_nonzero(is_left) > POOL_BY_SCORE else ():
             alike = images.numbers_of(every.hashes[index.look_alikes(number)])
             chosen.append(alike[(alike >= 0) & is_left[alike]])
         pool = np.unique(np.concatenate(chosen))
@@ -116,3 +118,9 @@ class LearnedOrder:
             self.prepared = prepare(self.whole)
         except Exception as error:  # the review goes on in the fixed order, and says why
             self._problem = first_line(error)
+
+
+def _first_left(numbers: Array, is_left: Array, count: int) -> Array:
+    """Return the first `count` of these images that are left, without going through all the others."""
+    first = numbers[: count + len(is_left) - np.count_nonzero(is_left)]
+    return np.asarray(first[is_left[first]][:count])

@@ -40,6 +40,7 @@ class ResultQueries:
     def __init__(self, folder: ResultFolder, scratch: str) -> None:
         self.parts = folder.manifest.results
         self._linked: dict[tuple[str, str], list[str]] = {}
+        self._counts: dict[str, Row] = {}  # by filter
         settings: dict[str, Any] = {
             "memory_limit": "200MB",
             # Without these three, DuckDB keeps some 80 MB more between queries.
@@ -115,8 +116,11 @@ class ResultQueries:
         return self.rows(asked, decided, sql)
 
     def counts(self, asked: Filter, decided: pa.Table) -> Row:
-        sql = f"SELECT count(*) AS images, count(*) FILTER ({asked.flag}) AS flagged FROM chosen"
-        return self.rows(asked, decided, sql)[0]
+        """Count the images and the flagged ones. The page asks after each decision, which changes few such counts."""
+        if asked.decision or (found := self._counts.get(repr(asked))) is None:
+            sql = f"SELECT count(*) AS images, count(*) FILTER ({asked.flag}) AS flagged FROM chosen"
+            found = self._counts[repr(asked)] = self.rows(asked, decided, sql)[0]
+        return found
 
     def progress(self, asked: Filter, decided: pa.Table) -> list[Row]:
         """Return the decided images, oldest first, with whether each was flagged."""
