@@ -169,6 +169,7 @@ def test_an_unknown_label_fails_before_anything_is_encoded(images, settings, tmp
     assert not (tmp_path / "out/embeddings").exists()
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_classifier_with_odin_and_masking(images, tmp_path):
     settings = Settings(model=models.resnet(tmp_path / "resnet"), detectors="odin+gm,pca_react,energy+gm,fused")
     result = gric_ray.run(images / "id", score={"new": images / "new"}, out=tmp_path / "out", settings=settings)
@@ -219,6 +220,7 @@ def test_too_many_failures_stop_the_job_and_name_the_commonest_cause(settings, t
     assert not (tmp_path / "out/run.json").exists()
 
 
+@pytest.mark.usefixtures("in_process")
 def test_every_messy_file_has_its_outcome_in_a_folder_in_a_tar_and_on_s3(reference, messy, s3, tmp_path):
     root, expected = messy / "images", json.loads((messy / "expected.json").read_text())
     tar = data.write_tar(tmp_path / "m.tar", {name: (root / name).read_bytes() for name in expected})
