@@ -94,10 +94,10 @@ def test_a_wrong_path_is_named(tmp_path, source, message):
 def test_a_mixed_folder_says_what_it_left_out_and_never_reads_the_output(tmp_path):
     write_tar(tmp_path / "0.tar", IMAGES)
     write_parquet(tmp_path / "0.parquet", {"caption": ["a"]})
-    write_folder(tmp_path, {"preview.jpg": PNG, "out/big.png": PNG * 99})
+    write_folder(tmp_path, {"preview.png": PNG, "out/big.png": PNG * 99})
     found = discover(str(tmp_path), output=str(tmp_path / "out"))
     assert (found.kind, found.ignored) == ("tar", 2)
-    assert "preview.jpg" in found.notes[0]
+    assert "preview.png" in found.notes[0]
 
 
 @pytest.mark.parametrize("name", ["s.tar", "s.tar.gz"])
