@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from gric_ray.detection.verdicts.whole_set import Verdict
     from gric_ray.engine.dataset_fit import fit_dataset
     from gric_ray.engine.datasets import embed_dataset, score_dataset
+    from gric_ray.jobs.export import export, export_pieces
     from gric_ray.reporting import report
     from gric_ray.results.clean import clean
     from gric_ray.results.daily import history
-    from gric_ray.results.export import export, export_pieces
     from gric_ray.reviewing import review
 
 __all__ = [
@@ -53,7 +53,7 @@ _HOMES = {
     "results.clean": ("clean",),
     "detection.detector": ("Detector",),
     "detection.estimator": ("OutlierDetector",),
-    "results.export": ("export", "export_pieces"),
+    "jobs.export": ("export", "export_pieces"),
     "results.daily": ("history",),
     "reviewing": ("review",),
     "engine.datasets": ("embed_dataset", "score_dataset"),

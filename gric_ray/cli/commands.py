@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import shutil
 import sys
-import tempfile
 import webbrowser
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -15,7 +13,6 @@ from gric_ray.cli import summary
 from gric_ray.cli.parser import IMAGENET_OOD_SETS
 from gric_ray.errors import AbnormalError, InputError
 from gric_ray.settings import Settings
-from gric_ray.wording import counted
 
 
 def _settings(arguments: Namespace, **defaults: Any) -> Settings:
@@ -83,36 +80,9 @@ def report(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     settings = _settings(arguments)
-    from gric_ray.io.row_writer import write_lines, write_list
-    from gric_ray.results.export import sorted_rows
-    from gric_ray.results.export.copying import copy_images
-    from gric_ray.results.export.selection import Selection
-    from gric_ray.results.overwrite_guard import require_harmless
+    from gric_ray.cli.export import run_export
 
-    selection = Selection.of(
-        arguments.folder,
-        arguments.sets,
-        arguments.kept or bool(arguments.copy_to),
-        arguments.kinds,
-        settings.false_alarm_rate,
-        settings.false_discovery_rate,
-        settings.decisions,
-    )
-    if arguments.to:
-        require_harmless(arguments.to, selection.folder, settings.decisions)
-    if arguments.copy_to:
-        print(f"{counted(copy_images(selection, arguments.copy_to), 'image')} copied to {arguments.copy_to}")
-    if arguments.to:
-        print(f"{counted(write_list(sorted_rows(selection), arguments.to), 'image')} listed in {arguments.to}")
-    if arguments.to or arguments.copy_to:
-        return
-    # Through a file, so that a list which is refused halfway is not half acted on.
-    with tempfile.TemporaryFile() as file:
-        for table in sorted_rows(selection):
-            write_lines(file, table)
-        file.seek(0)
-        shutil.copyfileobj(file, sys.stdout.buffer)
-    sys.stdout.flush()
+    run_export(arguments, settings)
 
 
 def review(arguments: Namespace) -> None:

@@ -13,8 +13,10 @@ _SOURCES = (
     "A SRC is a folder or glob of images, tars or zips, Parquet or NumPy with images or embeddings, or a file list. "
     "SRC and DIR are local paths or URLs such as s3://bucket/folder."
 )
+_FORMAT_HELP = "of --copy-to: class folders (the default), the same layout as the source, WebDataset tars or Parquet"
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
 KINDS = "stray wrong_label duplicate leak label_conflict quality blank dark overexposed blurred tiny odd_shape".split()
+FORMATS = ("folders", "same", "webdataset", "parquet")
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 
@@ -110,7 +112,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--kind", action="append", dest="kinds", choices=KINDS, metavar="KIND", help=f"of an audit: {', '.join(KINDS)}"
     )
     export.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
-    export.add_argument("--copy-to", metavar="DIR2", help="copy the kept images into class folders in a new folder")
+    export.add_argument("--copy-to", metavar="DIR2", help="copy the kept images into a new folder, local or at a URL")
+    export.add_argument("--format", choices=FORMATS, help=_FORMAT_HELP)
     export.add_argument("--decisions", metavar="FILE", help="a table with id and decision, on top of the folder's own")
     _add_settings(export, VERDICT)
     review = reader("review", "go through the findings in a browser, and keep, remove or relabel images")

@@ -1,0 +1,41 @@
+"""Carries out `gric-ray export`, without holding the list in memory."""
+
+import shutil
+import sys
+import tempfile
+from argparse import Namespace
+
+from gric_ray.io.row_writer import write_lines, write_list
+from gric_ray.results.export import sorted_rows
+from gric_ray.results.export.copying import copy_images
+from gric_ray.results.export.selection import Selection
+from gric_ray.results.overwrite_guard import require_harmless
+from gric_ray.settings import Settings
+from gric_ray.wording import counted
+
+
+def run_export(arguments: Namespace, settings: Settings) -> None:
+    selection = Selection.of(
+        arguments.folder,
+        arguments.sets,
+        arguments.kept or bool(arguments.copy_to),
+        arguments.kinds,
+        settings.false_alarm_rate,
+        settings.false_discovery_rate,
+        settings.decisions,
+    )
+    if arguments.to:
+        require_harmless(arguments.to, selection.folder, settings.decisions)
+    if arguments.copy_to:
+        print(f"{counted(copy_images(selection, arguments.copy_to), 'image')} copied to {arguments.copy_to}")
+    if arguments.to:
+        print(f"{counted(write_list(sorted_rows(selection), arguments.to), 'image')} listed in {arguments.to}")
+    if arguments.to or arguments.copy_to:
+        return
+    # Through a file, so that a list which is refused halfway is not half acted on.
+    with tempfile.TemporaryFile() as file:
+        for table in sorted_rows(selection):
+            write_lines(file, table)
+        file.seek(0)
+        shutil.copyfileobj(file, sys.stdout.buffer)
+    sys.stdout.flush()

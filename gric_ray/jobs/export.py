@@ -1,0 +1,93 @@
+"""`gric-ray export`: lists of the flagged or the kept images, and copies of the kept ones. Decisions overrule flags."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gric_ray.io import files
+from gric_ray.io.row_writer import write_list
+from gric_ray.io.sorting import external_sort
+from gric_ray.results.export.copying import copy_images
+from gric_ray.results.export.selection import Selection
+from gric_ray.results.folder import ResultSet
+from gric_ray.results.overwrite_guard import require_harmless
+from gric_ray.wording import counted
+
+log = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+
+
+def export(
+    folder: Path,
+    *,
+    sets: Sequence[str] | None = None,
+    kept: bool = False,
+    kinds: Sequence[str] | None = None,
+    false_alarm_rate: float | None = None,
+    false_discovery_rate: float | None = None,
+    decisions: Path | None = None,
+    to: Path | None = None,
+    copy_to: Path | None = None,
+) -> pa.Table:
+    """Return the flagged images, or the `kept` ones, worst first. Images that failed are in neither list.
+
+    `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
+    trusted ones. `kinds` are those of an audit's findings that count. `decisions` is a table that adds to the folder's
+    own. `to` also writes the list, as .parquet, .csv or one path a line. `copy_to` copies the kept images into class
+    folders.
+    """
+    kept = kept or copy_to is not None
+    selection = Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions)
+    if to is not None:
+        require_harmless(to, selection.folder, decisions)
+    if copy_to is not None:
+        copy_images(selection, copy_to)
+    table = pa.concat_tables(sorted_rows(selection))
+    if to is not None:
+        write_list([table], to)
+    return table
+
+
+def export_pieces(
+    folder: Path,
+    *,
+    sets: Sequence[str] | None = None,
+    kept: bool = False,
+    kinds: Sequence[str] | None = None,
+    false_alarm_rate: float | None = None,
+    false_discovery_rate: float | None = None,
+    decisions: Path | None = None,
+) -> Iterator[pa.Table]:
+    """Yield the rows of `export` a table at a time, for a list that is too long to hold. The first table is empty."""
+    return sorted_rows(Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions))
+
+
+def sorted_rows(selection: Selection) -> Iterator[pa.Table]:
+    """Yield an empty table with the columns, and then the selected rows, worst first."""
+    chosen = (table for result in selection.sets for table in _unchanged_rows(selection, result))
+    order = [(selection.score, "descending"), ("id", "ascending"), ("set", "ascending")]
+    return itertools.chain([selection.schema.empty_table()], external_sort(chosen, order))
+
+
+def _unchanged_rows(selection: Selection, result: ResultSet) -> Iterator[pa.Table]:
+    """Leave out the images whose files were replaced, since a script would delete or train on what is there now.
+
+    Only local files are checked: on a remote store that would take a request for each.
+    """
+    images, count, example = result.images, 0, None
+    for table in selection.rows(result):
+        if images.listings and files.is_local(images.source.root):
+            changed = images.changed_among(table["id"].to_pylist())
+            count, example = count + len(changed), example or min(changed, default=None)
+            table = table.filter(pc.invert(pc.is_in(table["id"], pa.array(changed, pa.string()))))
+        yield table
+    if count:
+        log.warning(
+            "The set %s is out of date: the list leaves out %s whose file has changed since, such as %s.",
+            *(result.name, counted(count, "image"), example),
+        )
