@@ -5,12 +5,13 @@ the fit is repeated without the highest-scoring tenth of the previous round.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from gric_ray.auditing.labels import LabelModel
+from gric_ray.auditing.rare_classes import allowances, are_of_rare_class
 from gric_ray.data.rows import UNLABELLED, Array, Batch, Grouping, classes_of, hash_vectors, l2_normalise
 from gric_ray.detection.fitting.feedback import Feedback, FeedbackShift
 from gric_ray.detection.fitting.inputs import FitInputs
@@ -99,6 +100,7 @@ class FoldEnsemble:
     part_scales: tuple[Array, Array] = (np.array(0), np.array(1))  # the median and spread of each part
     total_scale: tuple[Array, Array] = (np.array(0), np.array(1))  # and of their combination
     shifts: tuple[FeedbackShift, ...] = ()  # one for each fold model
+    allowances: dict[int, float] = field(default_factory=dict)  # by id, what a rare class takes off the stray score
 
     @classmethod
     def fit(
@@ -142,6 +144,9 @@ class FoldEnsemble:
             scores = ensemble._combine(parts)
             typical = scores <= np.quantile(scores, 1 - TRIMMED_SHARE)
             kept = (typical & ~(label_scores > 0)) | _better_half(scores, pool.labels)
+        if (is_rare := are_of_rare_class(sample.labels)).any():
+            rare_scores = ensemble.judge(sample[is_rare]).stray_scores
+            ensemble = replace(ensemble, allowances=allowances(sample, is_rare, rare_scores))
         if feedback:
             known = dict(zip(hash_vectors(pool.features).tolist(), pool.ids.tolist(), strict=True))
             ids = np.array([known.get(number, -1) for number in hash_vectors(feedback.kept).tolist()])
@@ -154,6 +159,7 @@ class FoldEnsemble:
         parts, label_scores, best = self._raw_scores(rows)
         suggested = np.array([*self.labels, None], dtype=object)[best]
         scores = (self._combine(parts) - self.total_scale[0]) / self.total_scale[1]
+        scores -= [self.allowances.get(id_, 0) for id_ in rows.ids.tolist()]
         for fold, some in self._batches_by_fold(rows) if self.shifts else ():
             scores[some] += self.shifts[fold](rows.features[some])
         without_misfit = np.column_stack([parts[:, :-1], np.full(len(parts), np.nan)])

@@ -31,6 +31,8 @@ FINDINGS = pa.schema(
         "is_duplicate": _FLAG,
         "best_set": _TEXT,
         "best_id": _TEXT,
+        "scene_group": _TEXT,
+        "is_same_scene": _FLAG,
         "is_leak": _FLAG,
         "is_label_conflict": _FLAG,
         "quality": pa.list_(_TEXT),
@@ -50,7 +52,8 @@ class Kind:
     def among(self, table: pa.Table) -> Array:
         """Return a mask of the table's rows that have this finding."""
         if self.flag not in (*quality.FLAGS, "quality"):
-            return np.asarray(table[self.flag])
+            # An audit by an earlier release may lack the column.
+            return np.asarray(table[self.flag]) if self.flag in table.column_names else np.zeros(len(table), bool)
         entries = table["quality"].combine_chunks()
         rows = np.asarray(pc.list_parent_indices(entries))
         chosen = rows if self.flag == "quality" else rows[np.asarray(pc.equal(entries.flatten(), self.flag))]
@@ -61,10 +64,12 @@ KINDS = {
     "stray": Kind("Strays", "is_stray", "stray_score"),
     "wrong_label": Kind("Wrong labels", "is_wrong_label", "label_score"),
     "duplicate": Kind("Duplicates", "is_duplicate", "duplicate_score"),
+    "same_scene": Kind("Shots of one scene", "is_same_scene", "duplicate_score"),
     "leak": Kind("Leaks between sets", "is_leak", "duplicate_score"),
     "label_conflict": Kind("Copies whose labels disagree", "is_label_conflict", "duplicate_score"),
     "quality": Kind("Bad pictures", "quality", "quality_score"),
 } | {flag: Kind(flag.replace("_", " ").capitalize(), flag, "quality_score") for flag in quality.FLAGS}
+_NOT_CLEAN = ("stray", "wrong_label", "duplicate", "label_conflict", "quality")
 
 _QUALITY_REASONS = {
     "blank": "blank",
@@ -116,13 +121,13 @@ def score_images(ensemble: FoldEnsemble | None, rows: Batch) -> AuditScores:
 def with_copies(own: pa.Table, copies: pa.Table, set_name: str) -> pa.Table:
     """Combine `own_findings` with the duplicate findings into a `FINDINGS` table.
 
-    `copies` has a row for each image, which is all nulls if the image has no copy.
+    `copies` has a row for each image, which is all nulls if the image is alone in its scene.
     """
     columns = {name: table[name] for table in (own, copies) for name in table.column_names}
-    columns |= {name: copies[name].fill_null(False) for name in ("is_duplicate", "is_leak", "is_label_conflict")}
+    columns |= {name: copies[name].fill_null(False) for name in copies.column_names if name.startswith("is_")}
     table = pa.table(columns)
-    is_flagged = np.any([KINDS[kind].among(table) for kind in ("stray", "wrong_label", "duplicate", "quality")], axis=0)
-    has_reason = is_flagged | np.asarray(table["is_leak"]) | np.asarray(table["is_label_conflict"])
+    is_flagged = np.any([KINDS[kind].among(table) for kind in _NOT_CLEAN], axis=0)
+    has_reason = is_flagged | np.asarray(table["is_leak"]) | np.asarray(table["is_same_scene"])
     reasons = np.full(len(table), None)
     reasons[has_reason] = [_reason(row, set_name) for row in table.filter(has_reason).to_pylist()]
     columns |= {"is_clean": ~is_flagged, "reason": pa.array(reasons, _TEXT), "stray_group": pa.nulls(len(table), _TEXT)}
@@ -152,8 +157,10 @@ def _reason(row: dict[str, Any], set_name: str) -> str:
     if row["is_duplicate"]:
         kind = "an exact copy" if row["is_exact"] else "a copy" if row["width"] else "a likely copy"
         phrases.append(f"{kind} of {row['best_id']}" + f" in {row['best_set']}" * (row["best_set"] != set_name))
-    if row["is_leak"] and row["best_set"] == set_name:
-        phrases.append("has a copy in another set")
+    if row["has_copy_in_other_set"]:
+        phrases += ["has a copy in another set"] * (row["best_set"] == set_name)
+    elif row["is_same_scene"]:
+        phrases.append(f"shows the same scene as {'an image in another set' if row['is_leak'] else 'another image'}")
     if row["is_label_conflict"]:
         phrases.append("a copy has another label")
     return "; ".join(phrases)

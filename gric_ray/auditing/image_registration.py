@@ -1,141 +1,150 @@
-"""Checks whether two thumbnails show the same picture, by aligning them and correlating their fine detail.
+"""Lines up two thumbnails that may show the same picture, or overlapping parts of one scene.
 
-A coarse search over crops, quarter turns and mirror images gives a starting point, which the Lucas-Kanade method
-refines to an affine map. Two separate shots of one subject differ by more than such a map and a change of brightness.
+A coarse search over shifts, zooms, quarter turns and mirror images gives a starting point, which the Lucas-Kanade
+method refines to an affine map. Coordinates run from −1 to 1 across a thumbnail, y before x.
 """
 
+import functools
+from dataclasses import dataclass
+
 import numpy as np
-from scipy.fft import dctn
+from scipy.fft import irfft2, rfft2
 
 from gric_ray.data.decoding.image_stats import SIDE
 from gric_ray.data.rows import Array
 
-_COARSE_SIDE, _MIN_COARSE_CORRELATION = 12, 0.55
-_CROP_SPANS = np.array([(start, 1 - end) for start in (0, 0.06, 0.12) for end in (0, 0.06, 0.12)], np.float32)
+PIXEL = 2 / SIDE  # the width of a thumbnail's pixel, in those coordinates
+
+_COARSE_SIDE, _PADDED_SIDE = 20, 28
+_MIN_OVERLAP = 0.45
+# The height and width that one picture may have within the other. A turned or mirrored one is tried at the first two.
+_ZOOMS = ((1, 1), (0.9, 0.9), (0.95, 0.95), (0.81, 0.81), (0.73, 0.73), (1, 0.87), (0.87, 1), (1, 0.75), (0.75, 1))
+_POSES = [(turn, zoom) for turn in range(8) for zoom in (_ZOOMS[:2] if turn else _ZOOMS)]
+_SHIFTS = np.fft.fftfreq(_PADDED_SIDE) * 2 * _PADDED_SIDE / _COARSE_SIDE
 # For each refinement level: the two blur widths of its band-pass filter, its pixel stride, and its iterations.
-_LEVELS = ((1.5, 4.0, 2, 4), (0.6, 2.0, 1, 3))
-_INNER = slice(2, SIDE - 2)
-_EDGE_TOLERANCE, _CENTRE_TOLERANCE = 0.4, 0.12  # in thumbnail pixels
-_PAIRS_PER_BATCH = 64
-_FREQUENCIES = 10
+_LEVELS = ((1.0, 3.0, 2, 6), (0.6, 2.0, 1, 3))
+_FAINTEST = 2.5  # grey levels; fainter detail is mostly noise, and is not amplified
+_OUTLIER_RESIDUAL = 1.0  # a pixel that differs by more, as under a watermark, has little say in the alignment
 
 
-def signatures(thumbnails: Array) -> Array:
-    """Compute a DCT descriptor of each thumbnail, to search for copies that the embeddings miss.
+@dataclass(frozen=True)
+class Alignment:
+    """Pairs of thumbnails, with the (n, 2, 3) affine `maps` from each `part` to its place in the `whole`."""
 
-    It is invariant to quarter turns, mirroring and brightness.
+    whole: Array
+    part: Array
+    maps: Array
+
+    def __getitem__(self, rows: Array) -> "Alignment":
+        return Alignment(self.whole[rows], self.part[rows], self.maps[rows])
+
+    def warped(self) -> tuple[Array, Array]:
+        """Resample each whole to the pixels of its part. Also returns each pixel's distance inside the whole's edge."""
+        points = self.maps @ _grid_points(slice(None))
+        shape = self.part.shape
+        return _interpolate(self.whole, points).reshape(shape), (1 - np.abs(points).max(axis=1)).reshape(shape) / PIXEL
+
+
+def coarse_alignment(a: Array, b: Array) -> tuple[Array, Alignment]:
+    """Find the best rough alignment of each pair, by correlating their detail at every shift.
+
+    Also returns its strength, which is 1 for equal pictures and less for a smaller or a worse overlap.
     """
-    sizes = np.abs(dctn(thumbnails.astype(np.float32), axes=(1, 2))[:, :_FREQUENCIES, :_FREQUENCIES])
-    weighted = (sizes + sizes.swapaxes(1, 2)) * np.hypot(*np.ogrid[:_FREQUENCIES, :_FREQUENCIES])
-    return np.asarray(weighted[:, *np.triu_indices(_FREQUENCIES)] + 1e-3, np.float32)
+    detail, views = band_pass(np.stack([a, b]), 0.5, 3.0), {}
+    for height, width in _ZOOMS:
+        view = _shrinker(height) @ detail @ _shrinker(width).T
+        views[height, width] = view / np.sqrt((view**2).sum(axis=(2, 3), keepdims=True) / (height * width) + 1e-3)
+    spectra = rfft2(np.stack([_turned(views[zoom], turn) for turn, zoom in _POSES], axis=2))
+    correlations = irfft2(spectra[::-1, :, :1] * spectra.conj(), (_PADDED_SIDE,) * 2) * _overlap_weights()
+    strengths = correlations.swapaxes(0, 1).reshape(len(a), -1)
+    b_is_part, poses, down, across = np.unravel_index(strengths.argmax(axis=1), (2, *correlations.shape[2:]))
+    maps = np.zeros((len(a), 2, 3), np.float32)
+    maps[:, [0, 1], [0, 1]] = [_POSES[pose][1] for pose in poses]
+    maps[:, :, 2] = _SHIFTS[np.column_stack([down, across])]
+    whole, part = (np.where(b_is_part[:, None, None], *both) for both in ((a, b), (b, a)))
+    part = np.stack([_turned(image, _POSES[pose][0]) for image, pose in zip(part, poses, strict=True)])
+    return strengths.max(axis=1), Alignment(whole, part, maps)
 
 
-def agreement(thumbnails: Array, pairs: Array) -> tuple[Array, Array]:
-    """Align each of the (n, 2) pairs of thumbnails, and correlate their detail.
-
-    Returns the correlations, which are 0 for unrelated or flat pictures. Also returns whether each pair lines up as an
-    edit such as a crop or a tilt would; two shots from a camera that moved do not.
-    """
-    found, is_edit = np.zeros(len(pairs)), np.zeros(len(pairs), bool)
-    for at in range(0, len(pairs), _PAIRS_PER_BATCH):
-        a, b = thumbnails[pairs[at : at + _PAIRS_PER_BATCH].T].astype(np.float32)
-        (forward, start), (backward, back_start) = _coarse_search(a, b), _coarse_search(b, a)
-        if len(close := np.flatnonzero(np.maximum(forward, backward) > _MIN_COARSE_CORRELATION)):
-            swap = backward > forward
-            whole, part = (np.where(swap[:, None, None], *both)[close] for both in ((b, a), (a, b)))
-            found[at + close], maps = _refine(whole, part, np.where(swap, back_start, start)[close])
-            is_edit[at + close] = _is_edit(maps)
-    return found, is_edit
-
-
-def _is_edit(maps: Array) -> Array:
-    """Tell which affine maps look like an edit: the centre stays in place, or one picture lies within the other."""
-    corners = np.array([[-1, -1, 1, 1], [-1, 1, -1, 1], [1, 1, 1, 1]])
-    beyond = (np.abs(maps @ corners).reshape(len(maps), -1) - 1) * SIDE / 2  # pixels outside the frame
-    outside, inside = beyond.max(axis=1), -beyond.min(axis=1)
-    is_nested = (np.minimum(outside, inside) < _EDGE_TOLERANCE) & (np.maximum(outside, inside) > 2 * _EDGE_TOLERANCE)
-    return np.asarray(is_nested | (np.abs(maps[:, :, 2]).max(axis=1) * SIDE / 2 < _CENTRE_TOLERANCE))
-
-
-def _gaussian_window(centres: Array, width: float | Array) -> Array:
-    """Build a matrix that blurs along one axis, and samples the result at `centres`."""
-    weights = np.exp(-0.5 * ((np.arange(SIDE) - centres[..., None]) / width) ** 2)
-    weights[weights < 1e-6] = 0  # or float32 products slow down on denormal numbers
-    return np.asarray(weights / weights.sum(axis=-1, keepdims=True), np.float32).reshape(-1, SIDE)
-
-
-_STEPS = np.diff(_CROP_SPANS) * SIDE / _COARSE_SIDE
-_CENTRES = _CROP_SPANS[:, :1] * SIDE + _STEPS * (np.arange(_COARSE_SIDE) + 0.5) - 0.5
-_NARROW, _WIDE = (_gaussian_window(_CENTRES, width * _STEPS[..., None]) for width in (0.5, 1.5))
-
-
-def _orientations(images: Array) -> Array:
-    """Stack the eight quarter turns and mirror images of each image."""
-    return np.stack([np.rot90(side, k, (1, 2)) for side in (images, images[:, :, ::-1]) for k in range(4)], axis=1)
-
-
-def _coarse_search(whole: Array, part: Array) -> tuple[Array, Array]:
-    """Match every crop of `whole` with every orientation of `part`. Returns the best correlation and its index."""
-
-    def detail(images: Array, spans: int) -> Array:
-        narrow, wide = _NARROW[: spans * _COARSE_SIDE], _WIDE[: spans * _COARSE_SIDE]
-        grid = (narrow @ images @ narrow.T - wide @ images @ wide.T).reshape(
-            -1, spans, _COARSE_SIDE, spans, _COARSE_SIDE
-        )
-        rows = grid.swapaxes(2, 3).reshape(len(images), spans**2, -1)
-        return np.asarray(rows / np.sqrt(np.einsum("ijk,ijk->ij", rows, rows) + 1)[..., None])
-
-    turned = _orientations(detail(part, 1).reshape(-1, _COARSE_SIDE, _COARSE_SIDE)).reshape(len(part), 8, -1)
-    correlations = (detail(whole, len(_CROP_SPANS)) @ turned.swapaxes(1, 2)).reshape(len(part), -1)
-    return correlations.max(axis=1), correlations.argmax(axis=1)
-
-
-def _refine(whole: Array, part: Array, start: Array) -> tuple[Array, Array]:
-    """Refine the coarse match `start` by Lucas-Kanade iterations. Returns the correlations and the affine maps."""
-    n = len(whole)
-    down, across, turn = np.unravel_index(start, (len(_CROP_SPANS), len(_CROP_SPANS), 8))
-    part, maps = _orientations(part)[np.arange(n), turn], np.zeros((n, 2, 3), np.float32)
-    for axis, spans in enumerate((_CROP_SPANS[down], _CROP_SPANS[across])):
-        maps[:, axis, axis], maps[:, axis, 2] = spans[:, 1] - spans[:, 0], spans.sum(axis=1) - 1
+def refined(start: Alignment) -> Alignment:
+    """Improve a rough alignment to a small fraction of a pixel, by robust Lucas-Kanade iterations."""
+    n, maps = len(start.maps), start.maps.copy()
     for narrow, wide, step, iterations in _LEVELS:
-        moving, fixed = _band_pass(whole, narrow, wide), _band_pass(part, narrow, wide)
-        some = slice(_INNER.start, _INNER.stop, step)
+        moving, fixed = band_pass(start.whole, narrow, wide), band_pass(start.part, narrow, wide)
+        some = slice(2, SIDE - 2, step)
         points, target = _grid_points(some), fixed[:, some, some].reshape(n, -1)
-        slopes = (slope[:, some, some].reshape(n, 1, -1) * (SIDE / 2) for slope in np.gradient(fixed, axis=(1, 2)))
+        slopes = (slope[:, some, some].reshape(n, 1, -1) / PIXEL for slope in np.gradient(fixed, axis=(1, 2)))
         jacobian = np.concatenate([slope * points for slope in slopes], axis=1)
-        solver = np.linalg.inv(jacobian @ jacobian.swapaxes(1, 2) + np.eye(6, dtype=np.float32)) @ jacobian
         for _ in range(iterations):
-            values, inside = _interpolate(moving, maps @ points)
-            maps += (solver @ ((target - values) * inside)[..., None]).reshape(n, 2, 3)
-    warped, inside = (x.reshape(n, SIDE, SIDE) for x in _interpolate(whole, maps @ _grid_points(slice(None))))
-    a, b = ((x * inside)[:, _INNER, _INNER].reshape(n, -1) for x in (_band_pass(warped, narrow, wide), fixed))
-    correlations = (a * b).sum(axis=1) / np.sqrt((a * a).sum(axis=1) * (b * b).sum(axis=1) + 1)
-    return np.where(inside.mean(axis=(1, 2)) > 0.6, correlations, 0), maps
+            places = maps @ points
+            residuals = target - _interpolate(moving, places)
+            weights = (np.abs(places) <= 1).all(axis=1) / (1 + (residuals / _OUTLIER_RESIDUAL) ** 2)
+            weighted = jacobian * weights[:, None]
+            curvature = weighted @ jacobian.swapaxes(1, 2) + np.eye(6, dtype=np.float32)
+            maps += np.linalg.solve(curvature, weighted @ residuals[..., None]).reshape(n, 2, 3)
+    return Alignment(start.whole, start.part, maps)
 
 
-def _band_pass(images: Array, narrow: float, wide: float) -> Array:
+def blurred(images: Array, width: float) -> Array:
+    """Apply a Gaussian blur of this standard deviation, in pixels."""
+    return np.asarray(_blur_matrix(width) @ images @ _blur_matrix(width).T)
+
+
+def band_pass(images: Array, narrow: float, wide: float) -> Array:
     """Keep the detail between two scales, with local contrast normalised so that faint patterns count like edges."""
-
-    def blurred(x: Array, width: float) -> Array:
-        window = _gaussian_window(np.arange(SIDE), width)
-        return np.asarray(window @ x @ window.T)
-
     detail = blurred(images, narrow)
     detail -= blurred(detail, wide)
-    return np.asarray(detail / (np.sqrt(blurred(detail**2, 1.5 * wide)) + 1))
+    return np.asarray(detail / (np.sqrt(blurred(detail**2, 1.5 * wide)) + _FAINTEST))
+
+
+def _gaussian_window(centres: Array, width: float) -> Array:
+    """Build a matrix that blurs along one axis, and samples the result at `centres`."""
+    weights = np.exp(-0.5 * ((np.arange(SIDE) - centres[:, None]) / width) ** 2)
+    weights[weights < 1e-6] = 0  # or float32 products slow down on denormal numbers
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
+
+
+@functools.cache
+def _blur_matrix(width: float) -> Array:
+    return _gaussian_window(np.arange(SIDE), width)
+
+
+@functools.cache
+def _shrinker(zoom: float) -> Array:
+    """Build a matrix that shrinks one axis to `zoom` times the coarse side, centred between margins of zeros."""
+    half = _COARSE_SIDE * zoom / 2
+    places = (np.arange(_PADDED_SIDE) + 0.5 - _PADDED_SIDE / 2) / half
+    window = _gaussian_window((places.clip(-1, 1) + 1) / PIXEL - 0.5, 0.2 * SIDE / half)
+    return np.asarray(window * ((1 - np.abs(places)) * half).clip(0, 1)[:, None], np.float32)
+
+
+@functools.cache
+def _overlap_weights() -> Array:
+    """Weigh each pose and shift, to make up in part for a small overlap. The smallest overlaps get no weight."""
+
+    def shared(zoom: float) -> Array:
+        return np.asarray(np.minimum(1, _SHIFTS + zoom) - np.maximum(-1, _SHIFTS - zoom)).clip(1e-3) / 2
+
+    areas = np.array([np.outer(shared(height), shared(width)) for _, (height, width) in _POSES], np.float32)
+    return np.asarray((areas > _MIN_OVERLAP) / areas**0.25)
+
+
+def _turned(images: Array, turn: int) -> Array:
+    """Apply one of the eight quarter turns and mirror images."""
+    return np.rot90(images[..., ::-1] if turn >= 4 else images, turn % 4, (-2, -1))
 
 
 def _grid_points(some: slice) -> Array:
-    """Return (3, points) homogeneous pixel coordinates: y and x from −1 to 1, and ones."""
-    line = ((np.arange(SIDE) + 0.5) * 2 / SIDE - 1)[some]
+    """Return the (3, points) homogeneous coordinates of some rows and columns of pixels."""
+    line = ((np.arange(SIDE) + 0.5) * PIXEL - 1)[some]
     return np.array([np.repeat(line, len(line)), np.tile(line, len(line)), np.ones(len(line) ** 2)], np.float32)
 
 
-def _interpolate(images: Array, points: Array) -> tuple[Array, Array]:
-    """Sample images bilinearly at (n, 2, points) coordinates. Also returns which points lie inside the image."""
-    places = ((points + 1) * (SIDE / 2) - 0.5).clip(0, SIDE - 1.001)
+def _interpolate(images: Array, points: Array) -> Array:
+    """Sample images bilinearly at (n, 2, points) coordinates."""
+    places = ((points + 1) / PIXEL - 0.5).clip(0, SIDE - 1.001)
     corners, flat = places.astype(np.int32), images.ravel()
     down, across = (places - corners.astype(np.float32)).swapaxes(0, 1)
     at = corners[:, 0] * SIDE + corners[:, 1] + np.arange(len(images))[:, None] * SIDE**2
     top, bottom = (flat[row] * (1 - across) + flat[row + 1] * across for row in (at, at + SIDE))
-    return top + (bottom - top) * down, np.asarray((np.abs(points) <= 1).all(axis=1))
+    return np.asarray(top + (bottom - top) * down)

@@ -8,6 +8,7 @@ import numpy as np
 from gric_ray.data.rows import Array
 
 FLAGS = ("blank", "dark", "overexposed", "blurred", "tiny", "odd_shape")
+_WHITE, _MIN_FILL = 245, 0.25
 
 
 def _measures(image_stats: Array) -> Array:
@@ -15,18 +16,32 @@ def _measures(image_stats: Array) -> Array:
 
     An extra last column holds the share of pixels that are not white, a second test for overexposure.
     """
+    thumbnails, has_backdrop = image_stats["thumbnail"], _has_white_backdrop(image_stats["thumbnail"])
+    darkest = np.where(has_backdrop, thumbnails.min(axis=(1, 2)), image_stats["darkest"])
     width, height = (np.maximum(image_stats[side], 1).astype(np.float64) for side in ("width", "height"))
     return np.column_stack(
         [
-            np.ptp(image_stats["thumbnail"], axis=(1, 2)) + 0.5,
+            np.ptp(thumbnails, axis=(1, 2)) + 0.5,
             image_stats["brightest"] + 0.5,
-            255.5 - image_stats["darkest"],
+            255.5 - darkest,
             image_stats["sharpness"] + 1e-3,
             np.sqrt(width * height),
             np.minimum(width, height) / np.maximum(width, height),
-            1.01 - image_stats["white"],
+            1.01 - image_stats["white"] * ~has_backdrop,
         ]
     )
+
+
+def _has_white_backdrop(thumbnails: Array) -> Array:
+    """Tell which pictures show a subject on white, as a product photo does. Only their subject is judged.
+
+    Three or four sides are white, and the rest is compact, unlike the specks that overexposure leaves.
+    """
+    is_subject = thumbnails < _WHITE
+    rows, columns = is_subject.any(axis=2), is_subject.any(axis=1)
+    touched_sides = rows[:, [0, -1]].sum(axis=1) + columns[:, [0, -1]].sum(axis=1)
+    is_compact = is_subject.sum(axis=(1, 2)) >= _MIN_FILL * rows.sum(axis=1) * columns.sum(axis=1)
+    return np.asarray((touched_sides <= 1) & is_compact)
 
 
 # For each measure: the share of the collection's median under which it is bad, and the value above which it never is.

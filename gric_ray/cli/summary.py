@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tabulate import tabulate
 
 from gric_ray.auditing.findings import KINDS
+from gric_ray.auditing.label_report import LabelReport
 from gric_ray.auditing.quality import FLAGS
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
@@ -42,7 +43,7 @@ def of_job(result: "Result") -> str:
     run = result.run
     # Earlier days are for `gric-ray history`.
     run = run | {"sets": {n: r for n, r in run["sets"].items() if n in run["latest"] or not r.get("date")}}
-    sections = [_sets(run), _findings(run), _metrics(run), _time(run)]
+    sections = [_sets(run), _findings(run), _labels(run), _metrics(run), _time(run)]
     if "detector" in run or "audits" in run:
         sections.append(f"Report: {result.folder}/report.html\nReview: gric-ray review {shlex.quote(result.folder)}")
     return "\n" + "\n\n".join(filter(None, sections))
@@ -110,13 +111,24 @@ def _findings(run: dict[str, Any]) -> str:
     audits = {name: record for name, record in run.get("audits", {}).items() if name in run["sets"]}
 
     def cells(kind: str) -> list[str]:
-        return [f"{r['findings'][kind]:,}" if r["has_pixels"] or kind != "quality" else "" for r in audits.values()]
+        return [
+            f"{r['findings'].get(kind, 0):,}" if r["has_pixels"] or kind != "quality" else "" for r in audits.values()
+        ]
 
     usual = ("stray", "wrong_label", "duplicate", "quality", *["leak"] * (len(audits) > 1))
-    shown = [kind for kind in KINDS if kind in usual or any(record["findings"][kind] for record in audits.values())]
+    shown = [kind for kind in KINDS if kind in usual or any(r["findings"].get(kind) for r in audits.values())]
     rows = [["- " * (kind in FLAGS) + KINDS[kind].title.lower(), *cells(kind)] for kind in shown]
     rows.append(["clean", *(f"{record['clean']:,}" for record in audits.values())])
     return _table(rows, ["found", *audits]) if audits else ""
+
+
+def _labels(run: dict[str, Any]) -> str:
+    audits = {name: record for name, record in run.get("audits", {}).items() if name in run["sets"]}
+    return "\n".join(
+        f"Labels of {name}: " + "\n  ".join(LabelReport.from_json(record["label_report"]).sentences())
+        for name, record in audits.items()
+        if "label_report" in record
+    )
 
 
 def _metrics(run: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import UNLABELLED, Grouping
 from gric_ray.data.sources.base import LabelCounts
 from gric_ray.data.sources.groups import grouping_of
-from gric_ray.data.vocabulary.classes import Vocabulary
+from gric_ray.data.vocabulary.classes import Vocabulary, quote_labels
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.engine.cluster.tasks import parallel_map_for, run_here_or_on_worker
 from gric_ray.engine.encode.targets import EmbeddedSet
@@ -33,6 +33,8 @@ from gric_ray.jobs.encoding import (
 from gric_ray.jobs.feedback import gather_feedback, require_same_model
 from gric_ray.jobs.finish import finish_job
 from gric_ray.jobs.fit_checks import check_labels, model_of_fit, prepare_fit
+from gric_ray.jobs.model_choice import AUTO_MODEL
+from gric_ray.jobs.model_trial import choose_by_trial, model_before_trial
 from gric_ray.jobs.stray_groups import group_strays
 from gric_ray.models.fit_setup import FitSetup
 from gric_ray.results.records import AuditRecord, StrayGroup
@@ -41,21 +43,26 @@ from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
+_RULES_VERSION = 2  # raise it when the same inputs give other findings, so that the earlier ones move to history/
 _RECORDED_SETTINGS = "classes keep_classes template informative_template lexicon seed group_by ignore_labels decisions"
 
 
 def audit(sources: Mapping[str, str], out: str, settings: Settings) -> None:
     settings, vocabulary = replace(settings, detectors=()), Vocabulary(settings)
+    if is_auto := settings.model == AUTO_MODEL:
+        settings = replace(settings, model=model_before_trial(out))
     with open_job(sources, out, settings, vocabulary=vocabulary, with_classes=sources, audits=True) as job:
-        job.encoding = job.encoding and replace(job.encoding, measures=True)
         first = min(job.found.values(), key=lambda found: found.embeddings is not None)  # images, if any set has them
         with job.timer("model"):
             counts = {name: found.label_counts for name, found in job.found.items()}
             kept_labels = check_labels(counts, vocabulary, settings)
+            _groupings(job)  # refuses an unknown column
+            if is_auto:
+                choose_by_trial(job, kept_labels)
+            job.encoding = job.encoding and replace(job.encoding, measures=True)
             keep = None if None in kept_labels.values() else frozenset[str]().union(*filter(None, kept_labels.values()))
             spec, dimensions = model_of_fit(job, first, sum(counts.values(), LabelCounts()), keep, vocabulary)
             require_same_model(job, spec, dimensions)
-            _groupings(job)  # refuses an unknown column
         done = encode_images(job, kept_labels, audits=True)
         with job.timer("model"):  # only now are the labels of every tar known
             counts = {name: result.label_counts for name, result in done.items()}
@@ -117,7 +124,7 @@ def _digest_of_inputs(
         labels = record.kept_labels, record.label_column, record.ignores_labels, sorted(embeddings[name].edits.items())
         sets.append((name, *images, *labels))
     learned = digest(setup.priors), digest(feedback)
-    return tables.digest_of([*sets, *learned, settings.seed, settings.group_by, settings.keep_columns])
+    return tables.digest_of([*sets, *learned, _RULES_VERSION, settings.seed, settings.group_by, settings.keep_columns])
 
 
 def _judge(
@@ -128,6 +135,8 @@ def _judge(
     results, has_ensemble = run_here_or_on_worker(stage.rows, work)
     if not has_ensemble:
         job.note(f"Strays and wrong labels can be found only among {MIN_ROWS} or more different images.")
+    if lone := [label for label, count in labels.items() if count == 1 and label != UNLABELLED]:
+        job.note(f"These classes have one image each, so their labels cannot be checked: {quote_labels(lone)}.")
     if unseen := ", ".join(name for name, result in results.items() if not result.has_pixels):
         job.note(f"Without the pixels of {unseen}, copies are only likely ones, and quality is not judged.")
     return results
@@ -155,6 +164,7 @@ def _record(
         clean=result.counts["clean"],
         findings={kind: result.counts[kind] for kind in KINDS},
         has_pixels=result.has_pixels,
+        label_report=result.label_report,
         names=done.label_counts.names,
         columns=settings.keep_columns,
         groups=groups,

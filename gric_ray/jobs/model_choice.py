@@ -15,6 +15,8 @@ from gric_ray.models.model import Model
 from gric_ray.results.folder import ResultFolder
 from gric_ray.settings import DEFAULT_MODEL, DEFAULT_MODEL_DIMENSIONS, NONE, Settings
 
+AUTO_MODEL = "auto"
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -29,6 +31,8 @@ def choose_model(
     found: Mapping[str, DiscoveredSet], detector: Detector | None, output: ResultFolder, settings: Settings
 ) -> ModelChoice:
     """Choose the model, and refuse one that is unknown or does not suit the folder. This needs no Ray."""
+    if settings.model == AUTO_MODEL:
+        raise InputError("only audit takes --model auto; name a model, or leave --model out to use the recorded one")
     has_images = any(source.embeddings is None for source in found.values())
     on_record = [
         detector.encoder if detector else None,

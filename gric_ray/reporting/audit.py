@@ -30,7 +30,7 @@ def gather_audit(results: Mapping[str, ResultSet], audits: Mapping[str, AuditRec
     pictures = {}
     for name, record in audits.items():
         pictures[name] = thumbnails(results[name], wanted[name].union(*(g.examples for g in record.groups or ())))
-    counts = {kind: sum(record.findings[kind] for record in audits.values()) for kind in KINDS}
+    counts = {kind: sum(record.findings.get(kind, 0) for record in audits.values()) for kind in KINDS}
     parts = [
         {"kind": kind, "title": KINDS[kind].title, "count": counts[kind], "cards": worst[kind]}
         for kind in KINDS
@@ -47,11 +47,15 @@ def _worst(results: Mapping[str, ResultSet]) -> dict[str, list[dict[str, Any]]]:
         for table in result.tables():
             for key, kind in KINDS.items():
                 flags, is_copy = kind.among(table), kind.score == "duplicate_score"
-                shown = flags & np.asarray(table["is_duplicate"]) if is_copy else flags
+                shown = flags & np.asarray(table["is_duplicate"]) if key in ("duplicate", "label_conflict") else flags
+                if key == "leak":  # a best copy is shown beside its duplicate
+                    shown = flags & np.asarray(pc.or_(table["is_duplicate"], pc.is_null(table["duplicate_group"])))
                 if key == "stray":
                     shown = flags | np.asarray(pc.and_(table["is_clean"], pc.greater(table["stray_score"], 1)))
                 more = {"set": pa.repeat(name, len(table)), "is_flagged": flags}
                 more["rank"] = pc.multiply(table[kind.score], 1 if is_copy else -1)
+                if key == "same_scene" and flags.any():
+                    more["rank"] = table["scene_group"]
                 rows = pa.table({column: table[column] for column in _SHOWN} | more).filter(shown)
                 rows = pa.concat_tables([rows, *([best[key]] if key in best else [])])
                 order = [("is_flagged", "descending"), ("rank", "ascending"), ("id", "ascending")]

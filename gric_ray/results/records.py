@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
+from gric_ray.auditing.label_report import LabelReport
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
 
@@ -77,6 +78,8 @@ class SetRecord:
         nested: Json = {"images": SetVersion(**data["images"])}
         if data.get("verdict"):
             nested["verdict"] = Verdict(**data["verdict"])
+        if report := data.get("label_report"):
+            nested["label_report"] = LabelReport.from_json(report)
         if "groups" in data:
             nested["groups"] = [from_known_keys(StrayGroup, group) for group in data["groups"]]
         return from_known_keys(cls, data | nested)
@@ -96,7 +99,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
-_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
+_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation", "label_report")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +141,7 @@ class AuditRecord(ResultRecord):
     clean: int
     findings: Mapping[str, int]
     has_pixels: bool
+    label_report: LabelReport | None = None
     names: Mapping[str, str]  # class names that the source gives its labels
     basis: Mapping[str, Any]  # the sources and settings, for people to read
     inputs: str = ""  # a digest of all that the findings depend on

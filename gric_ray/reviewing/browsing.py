@@ -49,7 +49,8 @@ class BrowsingRoutes:
                 "kinds": [
                     (key, kind.title)
                     for key, kind in KINDS.items()
-                    if part == AUDIT and any(record.findings[key] for record in result.folder.manifest.audits.values())
+                    if part == AUDIT
+                    and any(audit.findings.get(key) for audit in result.folder.manifest.audits.values())
                 ],
             }
             for part, sets in result.queries.parts.items()

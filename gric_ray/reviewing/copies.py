@@ -11,7 +11,7 @@ from gric_ray.reviewing.session import ReviewSession
 from gric_ray.wording import counted
 
 _MEMBERS = """
-    SELECT set_name AS set, id, duplicate_group, is_clean FROM chosen
+    SELECT set_name AS set, id, label, duplicate_group, is_clean, is_label_conflict FROM chosen
     WHERE duplicate_group IN (SELECT duplicate_group FROM chosen WHERE set_name = ? AND id IN (SELECT unnest(?)))
     ORDER BY is_duplicate, is_stray OR is_wrong_label OR len(quality) > 0, set_name != best_set, set_name, id
 """
@@ -21,7 +21,8 @@ def leaving_one_copy(session: ReviewSession, asked: Mapping[Image, Decision]) ->
     """Return the decisions to store, and a message on how they differ from those asked for.
 
     Keeping a copy removes the others. Removing the last copy that would be exported keeps the next best instead,
-    or spares that last copy if the whole group was selected.
+    or spares that last copy if the whole group was selected. Removing all copies but those of one label settles a
+    label conflict, and keeps the best of those.
     """
     groups: dict[str, dict[Image, Row]] = {}
     for result, part, name, own in by_set(session, (image for image in asked if image.part == AUDIT)):
@@ -43,6 +44,10 @@ def leaving_one_copy(session: ReviewSession, asked: Mapping[Image, Decision]) ->
                 emptied += 1
                 continue
             spared += 1
+        elif not exported and set(chosen.values()) == {REMOVE}:
+            left = [image for image in others if members[image]["decision"] is None]
+            if len({members[image]["label"] for image in left}) == 1 and members[left[0]]["is_label_conflict"]:
+                decisions[left[0]], spared = Decision(KEEP), spared + 1
     messages = [f"One copy stays in {counted(spared, 'group')}."] * bool(spared)
     return decisions, " ".join(messages + [f"No copy is left in {counted(emptied, 'group')}."] * bool(emptied))
 

@@ -41,7 +41,7 @@ class Filter:
     name: str = ""
     columns: Mapping[str, str] = field(default_factory=dict)
     least: float | None = None  # a threshold that takes the place of the kind's flag
-    adds_copies: bool = False  # also show every copy of the images that match, from any set
+    adds_copies: bool = False  # also show the whole group of each image that matches, from any set
     without: tuple[Key, ...] = ()  # images that the page has already
 
     @classmethod
@@ -68,7 +68,7 @@ class Filter:
 
     @property
     def flag(self) -> str:
-        if self.by_group:
+        if self.kind in ("duplicate", "label_conflict"):
             return "is_duplicate"
         return _CONDITIONS[self.part][self.kind if self.kind in KINDS else "flagged"]
 
@@ -92,13 +92,18 @@ class Filter:
         return self.score == "duplicate_score"
 
     @property
+    def shown_group(self) -> str:
+        """SQL for the group that is shown together. An audit by an earlier release has no scenes."""
+        return "coalesce(scene_group, duplicate_group)" if self.kind in ("same_scene", "leak") else "duplicate_group"
+
+    @property
     def by_stray_score(self) -> bool:
         return self.score in ("ood_score", "stray_score")
 
     def order(self) -> tuple[str, str]:
         """Return SQL for a number to sort by, descending, and for a text that breaks ties. Copies stay together."""
         if self.by_group:
-            return "0", f"duplicate_group || is_duplicate::INT || {_KEY}"
+            return "0", f"concat({self.shown_group}, best_set, best_id, is_duplicate::INT, {_KEY})"
         flagged_first = " + 1000 * (NOT is_clean)::INT" * (self.part == AUDIT and not self.kind)
         return f"coalesce({self.score}, 0){flagged_first}", _KEY
 
@@ -107,7 +112,7 @@ class Filter:
         if unknown := self.columns.keys() - own_columns:
             raise InputError(f"There is no column {min(unknown)!r}.")
         of_image = "EXISTS (FROM decided d WHERE d.set = set_name AND d.id = images.id"
-        in_group = "? IN (stray_group, duplicate_group)" if self.part == AUDIT else "stray_group = ?"
+        in_group = "? IN (stray_group, duplicate_group, scene_group)" if self.part == AUDIT else "stray_group = ?"
         optional: list[tuple[str, Any]] = [
             ("set_name = ?", self.set if self.adds_copies else ""),
             ("label = ?", self.label),
@@ -121,7 +126,7 @@ class Filter:
         conditions = [self._finding, *[f"NOT {of_image})"] * (self.decision == "none"), *(sql for sql, _ in given)]
         where, values = " AND ".join(conditions), [value for _, value in given]
         if self.adds_copies:
-            where = f"duplicate_group IN (SELECT duplicate_group FROM images WHERE {where})"
+            where = f"{self.shown_group} IN (SELECT {self.shown_group} FROM images WHERE {where})"
         if self.without:
             return f"{where} AND {_KEY} NOT IN (SELECT unnest(?))", [*values, list(map("/".join, self.without))]
         return where, values

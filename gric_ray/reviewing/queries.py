@@ -23,10 +23,13 @@ NONE_DECIDED = pa.schema(dict.fromkeys(["set", "id", "decision"], pa.string())).
 _CHOICES, _STREAMED_ROWS = 1000, 8192
 _SHOWN = {
     SCORES: "is_ood AS flagged, predicted_label AS suggested_label, p_value",
-    AUDIT: "NOT is_clean AS flagged, suggested_label, reason, duplicate_group, is_duplicate",
+    AUDIT: "NOT is_clean AS flagged, suggested_label, reason, duplicate_group, is_duplicate, scene_group",
 }
 # Columns that some results lack.
-_OPTIONAL = "SELECT NULL::VARCHAR AS stray_group, NULL::VARCHAR AS path WHERE false"
+_OPTIONAL = """
+    SELECT NULL::VARCHAR AS stray_group, NULL::VARCHAR AS path, NULL::VARCHAR AS scene_group, false AS is_same_scene
+    WHERE false
+"""
 
 Row = dict[str, Any]
 

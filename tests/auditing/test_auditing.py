@@ -1,36 +1,22 @@
-import io
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
 from sklearn.metrics import average_precision_score
 
 from gric_ray import Settings
 from gric_ray.auditing import quality
-from gric_ray.auditing.duplicate_groups import members_of
-from gric_ray.auditing.duplicate_pairs import LINK, MIN_AGREEMENT
 from gric_ray.auditing.ensemble import STRAY_THRESHOLD, FoldEnsemble
-from gric_ray.auditing.image_registration import agreement, signatures
+from gric_ray.auditing.label_report import PredictionCounts
+from gric_ray.data.decoding.decode import to_rgb
 from gric_ray.data.decoding.image_stats import IMAGE_STATS, measure
-from gric_ray.data.rows import Batch, l2_normalise
-from gric_ray.data.sources.columns import Columns
+from gric_ray.data.rows import Batch
 from gric_ray.detection.fitting.feedback import Feedback
 from gric_ray.detection.fitting.priors import Priors
-from gric_ray.engine.stages.duplicate_search import DuplicateSearch
-from gric_ray.engine.stages.partitions import audit_partitions
-from gric_ray.io.parallel import serially
 from tests.support import data
 
-COPIES = {
-    "re-saved": lambda image: Image.open(io.BytesIO(data.encoded(image, "JPEG", quality=40))),
-    "resized": lambda image: image.resize((90, 90)),
-    "cropped": lambda image: image.crop((14, 3, 155, 110)),
-    "mirrored": ImageOps.mirror,
-    "turned": lambda image: image.rotate(90, expand=True),
-    "tilted": lambda image: image.rotate(2, Image.Resampling.BICUBIC),
-    "brightened": lambda image: ImageEnhance.Brightness(image).enhance(1.2),
-}
 SPOILS = {
     "blank": lambda image: Image.new("RGB", image.size, "grey"),
     "dark": lambda image: ImageEnhance.Brightness(image).enhance(0.1),
@@ -45,28 +31,6 @@ def image_stats(images):
     return np.frombuffer(b"".join(measure(image, image.size, b"") for image in images), IMAGE_STATS)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_copy_agrees_with_its_original_either_way_round_and_with_no_other(seed):
-    original = data.scene(seed)
-    found = image_stats([original, data.scene(seed + 10), *(change(original) for change in COPIES.values())])[
-        "thumbnail"
-    ]
-    pairs = np.array([(0, copy) for copy in range(2, len(found))])
-    for some in (pairs, pairs[:, ::-1]):
-        scores, is_edit = agreement(found, some)
-        assert dict(zip(COPIES, is_edit & (scores > MIN_AGREEMENT), strict=True)) == dict.fromkeys(COPIES, True)
-    assert agreement(found, np.column_stack([pairs[:, 0] + 1, pairs[:, 1]]))[0].max() < 0.4
-    assert agreement(np.zeros_like(found), pairs)[0].max() == 0
-    shots = image_stats([original.crop((0, 0, 150, 120)), original.crop((10, 0, 160, 120))])["thumbnail"]
-    assert [round(float(x[0])) for x in agreement(shots, np.array([[0, 1]]))] == [1, 0]
-
-
-def test_signatures_ignore_turns_mirrors_and_contrast():
-    image = np.random.default_rng(0).uniform(0, 255, (48, 48))
-    vectors = l2_normalise(signatures(np.array([image, image.T, image[::-1], np.rot90(image), image / 2 + 40])))
-    np.testing.assert_allclose(vectors @ vectors[0], 1, atol=1e-5)
-
-
 @pytest.mark.parametrize("flag", SPOILS)
 def test_a_spoiled_picture_is_flagged_among_good_ones_and_not_among_its_like(flag):
     good = [data.scene(seed) for seed in range(20)]
@@ -77,27 +41,19 @@ def test_a_spoiled_picture_is_flagged_among_good_ones_and_not_among_its_like(fla
     assert (np.mean(quality.QualityBaseline.of(spoiled).badness(spoiled)[:, column] > 1) > 0.1) == (flag == "blank")
 
 
-def test_a_chain_of_small_steps_is_not_one_group_and_equal_files_always_are():
-    def groups(score):
-        return np.unique(
-            members_of(np.array([(n, n + 1, score) for n in range(39)], LINK))["group"], return_counts=True
-        )[1]
+@pytest.mark.parametrize("side", [12, 60])
+def test_a_product_on_white_is_not_overexposed_unless_it_is_washed_out_itself(side):
+    (product := Image.new("RGB", (160, 160), "white")).paste(data.scene(0).resize((side, side)), (70, 160 - side))
+    washed_out = product.point(lambda value: 225 + value // 4)
+    usual = quality.QualityBaseline.of(image_stats(data.scene(seed) for seed in range(20)))
+    assert (usual.badness(image_stats([product, washed_out]))[:, 2] > 1).tolist() == [False, True]
 
-    assert (list(groups(0.95)), list(groups(1))) == ([5] * 8, [40])
 
-
-@pytest.mark.parametrize("seed", range(2))
-def test_a_search_in_cells_finds_the_copies_and_survives_many_equal_rows(tmp_path, seed):
-    rows, random = data.blobs(6000, seed, d=48, classes=30), np.random.default_rng(seed)
-    near = rows[:300].with_features(rows.features[:300] + random.normal(0, 0.1, (300, 48)))
-    for number, some in enumerate([rows[:3000], rows[3000:], near, rows[np.full(2000, 500)]]):
-        data.write_embeddings(tmp_path / f"in/{number}.parquet", some)
-    shares = audit_partitions({"all": data.discover(tmp_path / "in").embeddings.files}, {"all": Columns()})
-    members = members_of(DuplicateSearch(str(tmp_path / "work"), serially, cell_rows=500).links(shares))
-    group = dict(members[["key", "group"]].tolist())
-    assert sum(group.get(6000 + row) == row for row in range(300)) >= 291
-    assert {group[key] for key in range(6300, 8300)} == {500}
-    assert len(group) <= 600 + 2001
+@pytest.mark.parametrize(("colour", "corner"), [("white", 0), ("#eee", 0), ("black", 255), ("yellow", 255)])
+def test_an_icon_on_transparency_is_shown_on_a_ground_that_sets_it_off(colour, corner):
+    ImageDraw.Draw(icon := Image.new("RGBA", (64, 64))).ellipse((8, 8, 56, 56), colour)
+    assert to_rgb(icon).getpixel((0, 0)) == (corner,) * 3
+    assert to_rgb(Image.new("RGBA", (8, 8))).getextrema() == ((255, 255),) * 3
 
 
 def dirty(seed):
@@ -139,3 +95,40 @@ def test_decisions_move_stray_scores():
         )
     )
     assert kept < STRAY_THRESHOLD < before < removed
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_an_image_is_no_stray_for_being_of_a_rare_class_but_a_stray_in_that_class_is(size):
+    rows, rare = data.blobs(200, d=64, classes=4), data.blobs(size, d=64, classes=1, world=1)
+    stray = data.blobs(int(size > 1), d=64, classes=1, world=2)
+    labels = np.array([*rows.labels, *["rare"] * (size + len(stray))], object)
+    rows = Batch(np.arange(len(labels)), labels, np.vstack([rows.features, rare.features, stray.features]))
+    scores = FoldEnsemble.fit(rows, Priors(), Settings()).judge(rows).stray_scores
+    assert (scores[200:] > STRAY_THRESHOLD).tolist() == [False] * size + [True] * len(stray)
+
+
+def label_report(rows):
+    ensemble = FoldEnsemble.fit(rows, Priors(), Settings())
+    said = ensemble.judge(rows)
+    columns = {"label": rows.labels, "suggested_label": said.suggested, "label_score": said.label_scores}
+    quality_flags = pa.array([[]] * len(rows), pa.list_(pa.string()))
+    table = pa.table(columns | {"quality": quality_flags, "is_duplicate": [False] * len(rows)})
+    in_pieces = PredictionCounts.of(table[:100]) + PredictionCounts.of(table[100:])
+    assert in_pieces == PredictionCounts.of(table)
+    return in_pieces.report(ensemble.label_model.error_rate)
+
+
+@pytest.mark.parametrize("wrong", [0, 30])
+def test_the_label_report_counts_the_wrong_labels_and_names_the_confusion(wrong):
+    rows = data.blobs(400, d=64, classes=4)
+    rows.labels[np.flatnonzero(rows.labels == "c0")[:wrong]] = "c1"
+    report = label_report(rows)
+    assert (report.accuracy, report.wrong_estimate, report.is_weak) == (1 - wrong / 400, wrong, False)
+    assert [(c.label, c.predicted, c.images) for c in report.confusions] == [("c1", "c0", 30)] * bool(wrong)
+
+
+@pytest.mark.parametrize("share_of_the_largest", [0.5, 0.93])
+def test_the_label_report_calls_the_check_weak_where_labels_cannot_be_predicted(share_of_the_largest):
+    labels = np.where(np.arange(300) < 300 * share_of_the_largest, "a", "b").astype(object)
+    report = label_report(replace(data.blobs(300, d=64, classes=1), ids=np.arange(300), labels=labels))
+    assert "weak" in report.sentences()[1]

@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image, ImageEnhance
+from safetensors.numpy import load_file, save_file
 
 import gric_ray
 from gric_ray import InputError
 from gric_ray.cli import main
 from gric_ray.data.rows import Batch
+from gric_ray.jobs import model_trial
 from tests.support import data
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -43,6 +46,8 @@ def test_every_planted_fault_is_found_with_its_reason(audited):
     assert test["green/leak.jpg"]["reason"] == "a copy of green/005.png in train"
     assert [name for name, row in train.items() if row["is_leak"]] == ["green/005.png"]
     assert [name for name, row in train.items() if row["is_label_conflict"]] == ["blue/conflict.png", "green/001.png"]
+    assert not train["green/001.png"]["is_clean"]
+    assert train["green/005.png"]["scene_group"] == test["green/leak.jpg"]["scene_group"] is not None
     record = audited.run["audits"]["train"]
     assert (record["listed"], record["audited"], record["failed"]) == (98, 97, 1)
     assert record["clean"] == sum(row["is_clean"] for row in train.values()) >= 85
@@ -66,7 +71,8 @@ def test_a_fit_trusts_what_the_audit_kept_and_encodes_nothing(audited, settings,
         gric_ray.fit(audited.folder, out=tmp_path / "refused", settings=settings)
     out = shutil.copytree(audited.folder, tmp_path / "out")
     result = gric_ray.run(out / "audit/set=train", id_test=out / "audit/set=test", out=out, settings=settings)
-    kept = gric_ray.export(out, kinds=["stray", "wrong_label", "duplicate", "quality"], sets=["train"], kept=True)
+    kinds = ["stray", "wrong_label", "duplicate", "label_conflict", "quality"]
+    kept = gric_ray.export(out, kinds=kinds, sets=["train"], kept=True)
     assert set(result.scores("id")["id"].to_pylist()) == set(kept["id"].to_pylist())
     assert "encoding" not in result.run
     assert result.run["audits"] == audited.run["audits"]
@@ -125,6 +131,42 @@ def test_degenerate_collections(local_ray, tmp_path, rows, expected):
     assert counts.pop("stray") <= 0.05 * min(len(rows), 200)
     assert {kind: count for kind, count in counts.items() if count} == expected
     assert np.isfinite(pq.read_table(tmp_path / "out/audit/set=data")["stray_score"]).all()
+
+
+def test_another_shot_leaks_but_stays_and_a_small_set_is_judged_by_itself(settings, tmp_path):
+    world = data.scene(7, data.COLOURS["red"], (220, 170))
+    shots = [world.rotate(n, Image.Resampling.BICUBIC).crop((20 + 3 * n, 20, 180 + 3 * n, 140)) for n in (0, 4)]
+    train = data.scenes(5) | {"red/shot.png": data.encoded(shots[0])}
+    night = {f"{n}.png": data.encoded(ImageEnhance.Brightness(data.scene(n)).enhance(0.15)) for n in range(20, 24)}
+    sets = {"train": train, "test": {"red/shot.png": data.encoded(shots[1])}, "night": night}
+    sets = {name: data.write_folder(tmp_path / name, files) for name, files in sets.items()}
+    result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
+    shot = rows_of(result, "test")["red/shot.png"]
+    assert shot["scene_group"] == rows_of(result, "train")["red/shot.png"]["scene_group"] is not None
+    assert (shot["is_leak"], shot["duplicate_group"], shot["is_duplicate"]) == (True, None, False)
+    assert shot["reason"].endswith("shows the same scene as an image in another set")
+    assert gric_ray.export(result.folder, kinds=["leak"])["id"].to_pylist() == ["red/shot.png"] * 2
+    assert result.run["audits"]["night"]["findings"]["quality"] == 0
+    assert "Labels of train." in (tmp_path / "out/report.html").read_text()
+
+
+def test_model_auto_takes_the_model_that_predicts_the_labels_and_keeps_it(settings, tmp_path, monkeypatch, capsys):
+    blind = shutil.copytree(settings.model, tmp_path / "blind")
+    weights = load_file(blind / "model.safetensors")
+    weights |= {name: 0 * values for name, values in weights.items() if "patch_embedding" in name}
+    save_file(weights, blind / "model.safetensors", {"format": "pt"})
+    monkeypatch.setattr(model_trial, "CANDIDATES", (str(blind), str(tmp_path / "gone"), str(settings.model)))
+    source = data.write_folder(tmp_path / "in", data.scenes(6))
+    command = ["audit", str(source), "--model", "auto", "--out", str(tmp_path / "out")]
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert f"--model auto takes {settings.model}, which predicts the labels of 18 images best" in printed.err
+    assert f"--model auto leaves out {tmp_path / 'gone'}" in printed.err
+    assert "Labels of data: The model predicts 100% of 18 labels" in printed.out
+    assert main(command) == 0
+    assert "tries no models" in capsys.readouterr().err
+    assert main(["embed", f"x={source}", *command[2:]]) == 1
+    assert "only audit takes --model auto" in capsys.readouterr().err
 
 
 def test_an_audit_in_a_bucket(audited, settings, s3):

@@ -1,4 +1,4 @@
-"""Opens an image the way a viewer would show it: upright, in RGB, transparency on white."""
+"""Opens an image the way a viewer would show it: upright, in RGB, with transparency on a plain ground."""
 
 import contextlib
 import io
@@ -19,6 +19,7 @@ from gric_ray.settings import Settings
 # A JPEG decodes at 1/2, 1/4 or 1/8 size while that leaves this many pixels for each one the model sees.
 # docs/performance.md measures the effect on embeddings.
 REDUCED_JPEG_MARGIN = 3
+_NEARLY_WHITE = 224
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -187,12 +188,21 @@ def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Convert an image of any mode to 8-bit RGB, with transparency on white."""
+    """Convert an image of any mode to 8-bit RGB, with transparency on white, or on black if white would hide it all."""
     if _is_high_bit_depth(image):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        return _on_a_ground(image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    def on(colour: str) -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+    on_white = on("white")
+    is_hidden = np.min(on_white.getextrema()) >= _NEARLY_WHITE and image.getbbox()  # the box of what is not transparent
+    return on("black") if is_hidden else on_white
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

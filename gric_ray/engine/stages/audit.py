@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from gric_ray.auditing.duplicate_groups import MEMBER, choose_best_copies, members_of
 from gric_ray.auditing.ensemble import FoldEnsemble
 from gric_ray.auditing.findings import count_findings, own_findings, score_images, with_copies, with_decisions
+from gric_ray.auditing.label_report import LabelReport, PredictionCounts
 from gric_ray.auditing.quality import QualityBaseline
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.embeddings.stored import among
@@ -27,7 +28,7 @@ from gric_ray.results.failures import cause, write_failures
 from gric_ray.results.layout import ERRORS_DIR, FolderLayout
 from gric_ray.settings import Settings
 
-_ROWS_PER_CLASS, _STATS_PER_SET, _MIN_ROWS_FOR_BASELINE = 25, 2000, 30
+_ROWS_PER_CLASS, _STATS_PER_SET = 25, 2000
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class AuditCounts:
     counts: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
     has_pixels: bool = False
+    label_report: LabelReport | None = None
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,14 @@ class AuditStage:
         finished = parallel_map(
             task_stage._finish, ((partition, _own(copies, partition.span(keys))) for partition in self.partitions)
         )
-        for partition, (_, failures), counts in zip(self.partitions, examined, finished, strict=True):
+        predictions = dict.fromkeys(results, PredictionCounts())
+        for partition, (_, failures), (counts, predicted) in zip(self.partitions, examined, finished, strict=True):
             results[partition.set_name].counts.update(counts)
             results[partition.set_name].failures.update(failures)
+            predictions[partition.set_name] += predicted
+        if ensemble:
+            rate = ensemble.label_model.error_rate
+            results = {name: replace(one, label_report=predictions[name].report(rate)) for name, one in results.items()}
         tables.remove_parts(self.layout.work)
         return results, ensemble is not None
 
@@ -115,11 +122,7 @@ class AuditStage:
             if grouping := groupings[name]:
                 named = grouping(Batch.concatenate([rows for rows, *_ in own]))
                 groups |= zip(np.concatenate([keys for _, keys, _ in own]).tolist(), named, strict=True)
-        everything = np.concatenate(list(image_stats.values()))
-        baselines = {
-            name: QualityBaseline.of(everything if 0 < len(some) < _MIN_ROWS_FOR_BASELINE else some)
-            for name, some in image_stats.items()
-        }
+        baselines = {name: QualityBaseline.of(some) for name, some in image_stats.items()}
         readable = [
             Batch(keys, rows.labels, rows.features)[~baselines[partition.set_name].are_unreadable(_stats(rows))]
             for (partition, _), (rows, keys, _) in zip(work, drawn, strict=True)
@@ -150,7 +153,7 @@ class AuditStage:
         }
         return pa.table(ranked), Counter(cause(reason) for _, reason in failures)
 
-    def _finish(self, work: tuple[Partition, pa.Table]) -> Counter[str]:
+    def _finish(self, work: tuple[Partition, pa.Table]) -> tuple[Counter[str], PredictionCounts]:
         """Add the duplicate findings, the decisions and the user's columns, and write a partition's file."""
         partition, copies = work
         own = tables.read_table(self._work("own", partition.number))
@@ -161,7 +164,7 @@ class AuditStage:
         for name in theirs.column_names[1:]:
             findings = findings.append_column(name, theirs[name])
         tables.write_table(self.layout.findings_file(partition.set_name, partition.embeddings), findings)
-        return count_findings(findings)
+        return count_findings(findings), PredictionCounts.of(findings)
 
 
 def _own(table: pa.Table, span: slice) -> pa.Table:

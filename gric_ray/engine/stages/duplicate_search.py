@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gric_ray.auditing.duplicate_pairs import LINK, links_among, without_equals
-from gric_ray.auditing.image_registration import signatures
+from gric_ray.auditing.image_comparison import signatures
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
 from gric_ray.data.embeddings.columns import embedding_array
 from gric_ray.data.rows import Array, Batch
@@ -36,7 +36,7 @@ class DuplicateSearch:
     cell_rows: int = CELL_ROWS
 
     def links(self, partitions: Sequence[Partition]) -> Array:
-        """Return the pairs of duplicates, from one search by embeddings and one by thumbnails."""
+        """Return the pairs of copies and of shots of one scene, from one search by embeddings and one by thumbnails."""
         is_small = sum(partition.embeddings.rows for partition in partitions) <= EXACT_UP_TO
         started = list(self.parallel_map(partial(self._write_vectors, is_small), partitions))
         found = [np.zeros(0, LINK)]
@@ -98,7 +98,7 @@ class DuplicateSearch:
         return [self._write(rows[own], bundle, cell) for cell, own in enumerate(cells.members(rows.features))], links
 
     def _search(self, by_pixels: bool, cell: _Files) -> Array:
-        return links_among(_read(cell), by_vectors_too=not by_pixels)
+        return links_among(_read(cell), are_embeddings=not by_pixels)
 
     def _write(self, rows: Batch, *name: object) -> _Files:
         if not len(rows) or rows.columns is None:

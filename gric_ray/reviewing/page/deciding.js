@@ -3,7 +3,7 @@
 import { address } from "./address.js";
 import { dropCommands, Refusal } from "./commands.js";
 import { cursor } from "./cursor.js";
-import { showsCopies } from "./folder.js";
+import { shownGroup, showsCopies } from "./folder.js";
 import { grid } from "./grid.js";
 import { say } from "./notices.js";
 import { askAboutCopies, askForLabels, askToReplace } from "./questions.js";
@@ -19,9 +19,10 @@ export function imageAtHand() {
   throw new Refusal("The cursor was out of view, so nothing was changed. It is on the outlined image now.");
 }
 
-export const groupOf = async ({ part, set, date, duplicate_group, stray_group }) => {
-  if (!(duplicate_group ?? stray_group)) throw new Refusal("This image is in no group.");
-  const query = duplicate_group ? { part, group: duplicate_group } : { part, set, date, group: stray_group };
+export const groupOf = async (image) => {
+  const { part, set, date, stray_group } = image, group = shownGroup(image, address.query);
+  if (!(group ?? stray_group)) throw new Refusal("This image is in no group.");
+  const query = group ? { part, group } : { part, set, date, group: stray_group };
   return saves.learn((await ask("keys", query)).images);
 };
 

@@ -2,10 +2,12 @@
 
 import { ask } from "./server.js";
 
-const BY_GROUP = ["duplicate", "leak", "label_conflict"], BY_STRAY_SCORE = [undefined, "flagged", "clean", "stray"];
+const BY_SCENE = ["same_scene", "leak"];
+const BY_GROUP = ["duplicate", "label_conflict", ...BY_SCENE], BY_STRAY_SCORE = [undefined, "flagged", "clean", "stray"];
 
 export const isSearch = (query) => Boolean(query.like || query.text);
 export const showsCopies = (query) => BY_GROUP.includes(query.kind) && !isSearch(query);
+export const shownGroup = (image, query) => (BY_SCENE.includes(query.kind) && image.scene_group) || image.duplicate_group;
 export const isAboutStrays = (query) => BY_STRAY_SCORE.includes(query.kind);
 export const canLearn = (query) => isAboutStrays(query) && !isSearch(query) && [undefined, "none"].includes(query.decision);
 export const setOf = ({ part, set, date }) => ({ part, set, date });

@@ -2,7 +2,7 @@
 
 import { card } from "./cards.js";
 import { button, byId, element, failure } from "./elements.js";
-import { canLearn, folder, isSearch, showsCopies } from "./folder.js";
+import { canLearn, folder, isSearch, shownGroup, showsCopies } from "./folder.js";
 import { saves } from "./saves.js";
 import { ask } from "./server.js";
 
@@ -101,16 +101,18 @@ class Grid {
     const { query } = this.#view, isGroups = showsCopies(query), showsSet = isGroups ? folder.partOf(query).sets.length > 1 : !folder.nameOf(query);
     for (const image of images) {
       const made = Object.assign(card(image, showsSet), { role: "option", id: `image-${this.cards.length}` });
-      const quick = isGroups ? [commandButton("Keep this one", "keep")] : [commandButton("Keep", "keep"), commandButton("Remove", "remove")];
+      const quick = isGroups && image.duplicate_group ? [commandButton("Keep this one", "keep")] : [commandButton("Keep", "keep"), commandButton("Remove", "remove")];
       made.append(element("input", { type: "checkbox", tabIndex: -1, ariaLabel: "Select" }), element("div", { className: "quick" }, ...quick));
-      (isGroups ? this.#boxOf(image) : box).append(made);
+      (isGroups ? this.#boxOf(image, query) : box).append(made);
       this.cards.push(made);
     }
   }
 
-  #boxOf(image) {
-    if (box.lastChild?.image.duplicate_group !== image.duplicate_group) {
-      const actions = element("div", { className: "bar" }, element("span", {}, "Copies of one image"),
+  #boxOf(image, query) {
+    const group = shownGroup(image, query);
+    if (!box.lastChild || shownGroup(box.lastChild.image, query) !== group) {
+      const title = group === image.duplicate_group ? "Copies of one image" : "Copies and shots of one scene";
+      const actions = element("div", { className: "bar" }, element("span", {}, title),
         commandButton("Keep all", "keepGroup", ""), commandButton("Remove all", "removeGroup", ""));
       box.append(element("section", { className: "group", role: "group", image }, actions));
     }
