@@ -16,32 +16,39 @@ def _measures(image_stats: Array) -> Array:
 
     An extra last column holds the share of pixels that are not white, a second test for overexposure.
     """
-    thumbnails, has_backdrop = image_stats["thumbnail"], _has_white_backdrop(image_stats["thumbnail"])
-    darkest = np.where(has_backdrop, thumbnails.min(axis=(1, 2)), image_stats["darkest"])
+    darkest, white = _exposure(image_stats)
     width, height = (np.maximum(image_stats[side], 1).astype(np.float64) for side in ("width", "height"))
     return np.column_stack(
         [
-            np.ptp(thumbnails, axis=(1, 2)) + 0.5,
+            np.ptp(image_stats["thumbnail"], axis=(1, 2)) + 0.5,
             image_stats["brightest"] + 0.5,
             255.5 - darkest,
             image_stats["sharpness"] + 1e-3,
             np.sqrt(width * height),
             np.minimum(width, height) / np.maximum(width, height),
-            1.01 - image_stats["white"] * ~has_backdrop,
+            1.01 - white,
         ]
     )
 
 
-def _has_white_backdrop(thumbnails: Array) -> Array:
-    """Tell which pictures show a subject on white, as a product photo does. Only their subject is judged.
+def _exposure(image_stats: Array) -> tuple[Array, Array]:
+    """Return each picture's darkest grey level and its share of white. A white backdrop counts for neither."""
+    darkest, white = image_stats["darkest"].astype(np.float64), image_stats["white"].copy()
+    for row in np.flatnonzero(white > 0.5):
+        thumbnail = image_stats["thumbnail"][row]
+        if _is_on_a_backdrop(is_subject := thumbnail < _WHITE):
+            darkest[row], white[row] = min(darkest[row], np.quantile(thumbnail[is_subject], 0.25)), 0
+    return darkest, white
 
-    Three or four sides are white, and the rest is compact, unlike the specks that overexposure leaves.
+
+def _is_on_a_backdrop(is_subject: Array) -> bool:
+    """Tell whether the pixels that are not white form a subject, unlike the specks that overexposure leaves.
+
+    A subject is compact, and touches one side of the picture at most.
     """
-    is_subject = thumbnails < _WHITE
-    rows, columns = is_subject.any(axis=2), is_subject.any(axis=1)
-    touched_sides = rows[:, [0, -1]].sum(axis=1) + columns[:, [0, -1]].sum(axis=1)
-    is_compact = is_subject.sum(axis=(1, 2)) >= _MIN_FILL * rows.sum(axis=1) * columns.sum(axis=1)
-    return np.asarray((touched_sides <= 1) & is_compact)
+    rows, columns = is_subject.any(axis=1), is_subject.any(axis=0)
+    touched_sides = rows[[0, -1]].sum() + columns[[0, -1]].sum()
+    return bool(touched_sides <= 1 and is_subject.sum() > _MIN_FILL * rows.sum() * columns.sum())
 
 
 # For each measure: the share of the collection's median under which it is bad, and the value above which it never is.
