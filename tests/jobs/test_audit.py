@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import ImageEnhance
 from safetensors.numpy import load_file, save_file
 
 import gric_ray
@@ -134,11 +134,10 @@ def test_degenerate_collections(local_ray, tmp_path, rows, expected):
 
 
 def test_another_shot_leaks_but_stays_and_a_small_set_is_judged_by_itself(settings, tmp_path):
-    world = data.scene(7, data.COLOURS["red"], (220, 170))
-    shots = [world.rotate(n, Image.Resampling.BICUBIC).crop((20 + 3 * n, 20, 180 + 3 * n, 140)) for n in (0, 4)]
-    train = data.scenes(5) | {"red/shot.png": data.encoded(shots[0])}
+    shots = data.shots(7, data.COLOURS["red"])
+    train = data.scenes(5) | {"red/shot.png": shots[0]}
     night = {f"{n}.png": data.encoded(ImageEnhance.Brightness(data.scene(n)).enhance(0.15)) for n in range(20, 24)}
-    sets = {"train": train, "test": {"red/shot.png": data.encoded(shots[1])}, "night": night}
+    sets = {"train": train, "test": {"red/shot.png": shots[1]}, "night": night}
     sets = {name: data.write_folder(tmp_path / name, files) for name, files in sets.items()}
     result = gric_ray.audit(sets, out=tmp_path / "out", settings=settings)
     shot = rows_of(result, "test")["red/shot.png"]

@@ -107,6 +107,27 @@ def test_copies_are_one_group_of_which_one_is_exported(tab, folder):
     assert exported() == set()
 
 
+def test_removing_the_copy_with_the_wrong_label_settles_a_conflict(tab, folder):
+    pair = {"blue/conflict.png", "green/001.png"}
+    assert not folders.kept(folder) & pair
+    tab.choose("Finding", "label_conflict")
+    tab.card("blue/conflict.png").click()
+    tab.press("r").saved()
+    assert folders.kept(folder) & pair == {"green/001.png"}
+
+
+def test_shots_of_one_scene_share_a_box_and_are_decided_one_by_one(open_tab, in_process, settings, tmp_path):
+    first, second = data.shots(7, data.COLOURS["red"])
+    sets = {"train": data.scenes(4) | {"red/a.png": first}, "test": {"red/b.png": second}}
+    sets = {name: data.write_folder(tmp_path / name, files) for name, files in sets.items()}
+    folder = gric_ray.audit(sets, out=tmp_path / "out", settings=settings).folder
+    tab = open_tab(folder, "part=audit&kind=leak&set=test")
+    expect(tab[".group"]).to_contain_text("Copies and shots of one scene")
+    assert sorted(tab.ids) == ["red/a.png", "red/b.png"]
+    tab.card("red/a.png").get_by_role("button", name="Keep", exact=True).click()
+    assert tab.saved() and exported_decisions(folder) == {"red/a.png": "kept"}
+
+
 def test_outside_the_duplicates_a_decision_on_a_copy_asks_about_its_group(tab, folder):
     tab.search("small").press("k").click("Keep only this copy").saved()
     assert folders.kept(folder) & COPIES == {"red/small.jpg"}

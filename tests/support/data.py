@@ -129,6 +129,13 @@ def scene(seed, colour=(120, 120, 120), size=(160, 120)):
     return Image.fromarray(np.clip(grey[..., None] * 0.7 + colour, 0, 255).astype(np.uint8))
 
 
+def shots(seed, colour):
+    """Two PNG files of one scene, from a camera that moved and turned a little."""
+    world = scene(seed, colour, (220, 170))
+    views = (world.rotate(n, Image.Resampling.BICUBIC).crop((20 + 3 * n, 20, 180 + 3 * n, 140)) for n in (0, 4))
+    return [encoded(view) for view in views]
+
+
 def scenes(each, first=0):
     """{relative path: PNG bytes} of class folders of scenes."""
     return {
