@@ -1,6 +1,13 @@
-"""Checks whether torch can use the GPU that Ray has detected."""
+"""Checks whether torch can use the GPU that Ray has detected, and moves models to it."""
 
-from gric_ray.errors import first_line
+from typing import TYPE_CHECKING, TypeVar
+
+from gric_ray.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+M = TypeVar("M", bound="torch.nn.Module")
 
 CPU, CUDA, APPLE = "cpu", "cuda", "mps"
 
@@ -23,3 +30,26 @@ def usable_gpu() -> tuple[str, str | None]:
     except (RuntimeError, AssertionError) as error:
         return CPU, first_line(error)
     return kind, None
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Tell whether an error means that the GPU's memory is full.
+
+    Only torch's CUDA allocator has an error type for it. Apple's GPUs, cuBLAS, cuDNN and the compiler say so in text.
+    """
+    import torch
+
+    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def to_device(model: M, device: "torch.device") -> M:
+    """Move a model's weights to the device. Raises InputError if they do not fit."""
+    try:
+        return model.to(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    raise InputError(
+        "the GPU has too little memory for the model; free some, raise --gpus-per-actor, or set it to 0 to use CPUs"
+    )

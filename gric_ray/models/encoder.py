@@ -67,6 +67,8 @@ class Encoder:
         import torch
 
         torch.set_num_threads(self.threads)
+        # By default, NVIDIA GPUs round the inputs of an fp32 convolution to 10 bits of mantissa.
+        torch.backends.cudnn.allow_tf32 = False
         kind, why_not = usable_gpu() if self.on_gpu else (CPU, None)
         if why_not:
             log.warning("An encoder cannot use its GPU (%s), and runs on the CPU.", why_not)

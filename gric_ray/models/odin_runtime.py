@@ -11,6 +11,7 @@ from gric_ray.detection.methods import Method
 from gric_ray.detection.methods.masked import Masked
 from gric_ray.detection.methods.odin import Odin
 from gric_ray.models.backends.tower import Tower, load_tower
+from gric_ray.models.devices import to_device
 from gric_ray.models.encoder import Encoder
 
 
@@ -29,7 +30,7 @@ class OdinRuntime:
         if not isinstance(odin, Odin):
             raise TypeError(f"{type(odin).__name__} does not work from pixels")
         self._device = device
-        self._tower, self._odin, self._unit_length = tower.to(device), odin, unit_length
+        self._tower, self._odin, self._unit_length = to_device(tower, device), odin, unit_length
         self._weight, self._bias = (torch.tensor(a) for a in (odin.head.weight, odin.head.bias))
         self._unmasked = torch.ones_like(self._weight[0])
         if isinstance(method, Masked):

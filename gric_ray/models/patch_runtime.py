@@ -9,6 +9,7 @@ from gric_ray.data.rows import Array
 from gric_ray.detection.methods.base import PatchMethod
 from gric_ray.models.backends.tower import Tower
 from gric_ray.models.checkpoints import checkpoint_of
+from gric_ray.models.devices import to_device
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.families import family_of
 
@@ -18,7 +19,8 @@ class PatchEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self._device, spec = encoder.claim_device(), encoder.spec
-        self._tower = Tower(family_of(checkpoint_of(spec).folder).patch_tower(), spec.preprocessing).to(self._device)
+        tower = Tower(family_of(checkpoint_of(spec).folder).patch_tower(), spec.preprocessing)
+        self._tower = to_device(tower, self._device)
         self.batch_size = 2 if self._device.type == "cpu" else 32
 
     def __call__(self, images: Sequence[Array]) -> Array:

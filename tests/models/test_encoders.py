@@ -5,6 +5,7 @@ import shutil
 import sys
 import types
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -27,7 +28,7 @@ from gric_ray.detection.methods.odin import Odin
 from gric_ray.models import checkpoints
 from gric_ray.models.backends.onnx_quantisation import round_weights
 from gric_ray.models.backends.torch_runtime import TorchRuntime
-from gric_ray.models.backends.tower import load_tower
+from gric_ray.models.backends.tower import Tower, load_tower
 from gric_ray.models.devices import usable_gpu
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
@@ -324,3 +325,42 @@ def test_the_gpus_jpeg_decoder_waits_for_the_stream_whose_memory_it_takes(clip, 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     found = decode_jpegs([np.zeros(9, np.uint8)], describe(clip).spec.preprocessing, torch.device("cuda"))
     assert (events, found.shape) == (["wait", "decode"], (1, 32, 32, 3))
+
+
+def test_a_compiled_model_gets_full_batches_of_real_images(tmp_path, monkeypatch):
+    """NaFlex reads the shape of each image from its pixels, so filling a batch with zeros would make it fail."""
+    sizes = []
+    monkeypatch.setattr(torch, "compile", lambda tower, **_: lambda batch: sizes.append(len(batch)) or tower(batch))
+    spec = describe(models.naflex(tmp_path)).spec
+    found = Encoder(spec=spec, compile=True).start_torch()(pixels(spec))
+    np.testing.assert_allclose(found, Encoder(spec=spec).start_torch()(pixels(spec)), atol=1e-5)
+    assert sizes == [4, 4]
+
+
+def test_a_model_that_cannot_be_compiled_runs_as_it_is(clip, monkeypatch, warned):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+    monkeypatch.setattr(Tower, "forward", lambda _, batch: batch.float().mean(dim=(1, 2)))  # quick to trace
+    spec = describe(clip).spec
+    found = Encoder(spec=spec, compile=True).start_torch()(pixels(spec))
+    np.testing.assert_allclose(found, np.mean(pixels(spec), axis=(1, 2)), rtol=1e-5)
+    assert [message.startswith("torch.compile failed") for message in warned] == [True]
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
+def test_weights_that_do_not_fit_on_the_gpu_give_a_plain_error(clip, monkeypatch, fault):
+    def move(*_):
+        raise fault
+
+    monkeypatch.setattr(Tower, "to", move)
+    for start in (Encoder.start_torch, PatchEncoder):
+        with pytest.raises(InputError, match="too little memory for the model"):
+            start(Encoder(spec=describe(clip).spec))
+
+
+def test_fp32_convolutions_are_not_rounded_in_any_runtime(clip, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    Encoder(spec=describe(clip).spec).claim_device()
+    assert not torch.backends.cudnn.allow_tf32

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from gric_ray.data.rows import Array
-from gric_ray.errors import InputError
+from gric_ray.errors import InputError, first_line
 from gric_ray.models.backends.tower import Tower
+from gric_ray.models.devices import is_out_of_memory, to_device
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,11 @@ class TorchRuntime:
     ) -> None:
         if precision == "fp16":
             tower.to_fp16()
-        if precision == "fp32":
-            torch.backends.cudnn.allow_tf32 = False
-        self._forward: Callable[[torch.Tensor], torch.Tensor] = tower.to(device)
+        self._tower = to_device(tower, device)
+        self._forward: Callable[[torch.Tensor], torch.Tensor] = self._compiled if compile else tower
         if compile:
-            self._forward = torch.compile(tower, dynamic=False)
-        self._device, self._bf16, self._fixed_shape = device, precision == "bf16", compile
+            self._compiled_tower = torch.compile(tower, dynamic=False)
+        self._device, self._bf16 = device, precision == "bf16"
         self._preprocessing = tower.preprocessing
         self._copy_stream = torch.cuda.Stream() if device.type == "cuda" else None
         self._step = batch_size
@@ -40,8 +40,7 @@ class TorchRuntime:
             try:
                 return self._embed(images)
             except RuntimeError as error:
-                # For Apple's GPUs, torch raises a plain RuntimeError that only the message identifies.
-                if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+                if not is_out_of_memory(error):
                     raise
                 if self._step == 1:
                     raise InputError("the GPU has too little memory for one image; raise --gpus-per-actor") from None
@@ -49,6 +48,22 @@ class TorchRuntime:
             self._step //= 2
             log.warning("A GPU ran out of memory, and continues with batches of %s (--batch-size).", self._step)
             (torch.mps if self._device.type == "mps" else torch.cuda).empty_cache()
+
+    def _compiled(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Run the compiled model, or give up compiling if that fails, as it does on a machine with no C compiler."""
+        from torch._dynamo.exc import TorchDynamoException  # takes a second to import
+
+        # Each new shape would be compiled again, so a partial batch is filled up with copies of its last image.
+        if missing := self._step - len(pixels):
+            pixels = torch.cat([pixels, pixels[-1:].expand(missing, -1, -1, -1)])
+        try:
+            return self._compiled_tower(pixels)
+        except TorchDynamoException as error:
+            if is_out_of_memory(error):
+                raise
+            log.warning("torch.compile failed (%s), so the model runs without it (--compile).", first_line(error))
+        self._forward = self._tower
+        return self._tower(pixels)
 
     def _embed(self, images: Sequence[Array]) -> Array:
         outputs = []
@@ -60,8 +75,8 @@ class TorchRuntime:
             return torch.cat(outputs).cpu().numpy()
 
     def _upload(self, images: Sequence[Array]) -> torch.Tensor:
-        """Copy a batch to the device. A compiled model gets full batches only, padded with whatever the buffer held."""
-        shape = (self._step if self._fixed_shape else len(images), *self._preprocessing.crop, 3)
+        """Copy a batch to the device."""
+        shape = (len(images), *self._preprocessing.crop, 3)
         # torch reuses pinned blocks, and only after the copies from them are done.
         staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self._copy_stream is not None)
         rows = staged.numpy()

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from gric_ray.data.decoding.preprocessing import SHAPE_BASE, Preprocessing
 from gric_ray.models.checkpoints import read_config
+from gric_ray.models.devices import to_device
 from gric_ray.models.families import pretrained
 from gric_ray.models.families.base import Family, ModelProperties, TextTower
 
@@ -49,7 +50,7 @@ class ImageText(Family):
     def text_tower(self, device: torch.device) -> TextTower:
         model, tokens = pretrained.load(AutoModel, self.folder), self.tokenizer()
         del model.vision_model
-        model.to(device)
+        to_device(model, device)
         return lambda texts: model.get_text_features(input_ids=tokens(texts).to(device)).pooler_output
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.errors import InputError, first_line
 from gric_ray.models.checkpoints import read_config
+from gric_ray.models.devices import to_device
 from gric_ray.models.families.base import Family, ModelProperties, TextTower
 
 
@@ -43,7 +44,7 @@ class OpenClip(Family):
         return self._load().visual
 
     def text_tower(self, device: torch.device) -> TextTower:
-        model, tokenizer = self._load().to(device), _library().get_tokenizer(f"local-dir:{self.folder}")
+        model, tokenizer = to_device(self._load(), device), _library().get_tokenizer(f"local-dir:{self.folder}")
         return lambda texts: model.encode_text(tokenizer(texts).to(device))
 
     def _load(self) -> Any:
