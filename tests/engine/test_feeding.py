@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import gric_ray
 from benchmarks.feeding import write_tars
 from gric_ray.data.decoding.decoder import Decoder
+from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.engine.cluster import tasks, worker_warnings
 from gric_ray.engine.encode import batcher
-from gric_ray.engine.encode.actor import EncodingActor
+from gric_ray.engine.encode.actor import EncodingActor, as_pixel_columns, from_pixel_columns
+from gric_ray.engine.encode.chunks import Chunk
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError
 from tests.engine.test_faults import copy_with_faults
@@ -61,6 +64,22 @@ def test_every_caller_gets_its_own_results_from_full_batches(monkeypatch, seed):
         results = [found for found, _ in threads.map(fill, requests)]
     assert results == [[item[::-1] for item in request] for request in requests]
     assert set(calls) <= {16, 32}
+
+
+def test_pixels_reach_the_model_without_being_copied():
+    decoder = Decoder(Preprocessing(crop=(4, 6), resample=3, mean=(0,) * 3, std=(1,) * 3), 100, 100)
+    pixels = np.arange(144, dtype=np.uint8).reshape(2, 4, 6, 3)
+    sent = [pixels[0], BadImageError("damaged"), np.arange(5, dtype=np.uint8), pixels[1, ::-1]]
+    row = Chunk("x", "shard", 0, pa.table(as_pixel_columns(sent))).to_row()
+    (chunk,) = Chunk.from_rows(row)
+    rebatched = pa.concat_tables([chunk.items[:1], chunk.items[:0], chunk.items[1:]])
+    received = list(from_pixel_columns(rebatched, decoder))
+    assert str(received[1]) == "damaged"
+    for number in (0, 2, 3):
+        np.testing.assert_array_equal(received[number], sent[number])
+        assert np.shares_memory(received[number], np.frombuffer(row["items"].chunk(0).buffers()[2], np.uint8))
+    for outcomes in ([], [BadImageError("damaged")]):
+        assert len(list(from_pixel_columns(as_pixel_columns(outcomes), decoder))) == len(outcomes)
 
 
 def test_a_batch_that_fails_fails_its_callers_and_no_later_one():

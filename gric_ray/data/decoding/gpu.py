@@ -26,12 +26,16 @@ def decode_jpegs(jpegs: Sequence[Array], preprocessing: Preprocessing, device: t
         raise
     except RuntimeError as error:
         raise BadImageError(f"damaged image: {first_line(error)}") from error
-    return torch.stack([_resize(image, preprocessing) for image in images]).permute(0, 2, 3, 1)
+    # Launching a kernel takes longer than running it on one image, so the whole batch is rounded at once.
+    resized = torch.stack([_resize(image, preprocessing) for image in images])
+    return resized.round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
 
 
 def _resize(image: torch.Tensor, preprocessing: Preprocessing) -> torch.Tensor:
     size = preprocessing.resized(*image.shape[1:])
     mode = "bilinear" if preprocessing.resample == Image.Resampling.BILINEAR else "bicubic"
     scaled = torch.nn.functional.interpolate(image[None].float(), size, mode=mode, antialias=True)[0]
+    if size == preprocessing.crop:
+        return scaled
     (top, left), (height, width) = preprocessing.crop_corner(*size), preprocessing.crop
-    return scaled[:, top : top + height, left : left + width].round().clamp(0, 255).to(torch.uint8)
+    return scaled[:, top : top + height, left : left + width].clone()  # a view would keep all of a long strip

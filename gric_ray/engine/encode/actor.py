@@ -20,6 +20,7 @@ from gric_ray.data.embeddings.columns import unusable
 from gric_ray.data.rows import Array
 from gric_ray.engine.cluster.resources import Pool
 from gric_ray.engine.encode.batcher import Batcher
+from gric_ray.engine.encode.binary_columns import binary_column, views_of
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError, GricRayError, first_line
 from gric_ray.models.encoder import Runtime
@@ -160,23 +161,22 @@ def _replace_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> 
 
 def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """Pack decoded images, undecoded JPEGs and errors into Arrow columns, to send to a GPU actor."""
-    pixels = [None if isinstance(o, Exception) else o.reshape(-1).data for o in outcomes]
     return {
         "problem": _reasons(outcomes),
-        "pixels": pa.array(pixels, pa.large_binary()),
+        "pixels": binary_column([np.empty(0, np.uint8) if isinstance(o, Exception) else o for o in outcomes]),
         "is_jpeg": pa.array([isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes], pa.bool_()),
     }
 
 
 def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator[Outcome]:
-    """Unpack the columns that `as_pixel_columns` made."""
+    """Unpack the columns that `as_pixel_columns` made. The images are views of their memory."""
     shape = (*decoder.preprocessing.crop, 3)
     problems, are_jpegs = columns["problem"].to_pylist(), columns["is_jpeg"].to_pylist()
-    for problem, is_jpeg, pixels in zip(problems, are_jpegs, columns["pixels"], strict=True):
+    for problem, is_jpeg, pixels in zip(problems, are_jpegs, views_of(columns["pixels"]), strict=True):
         if problem:
             yield BadImageError(problem)
         else:
-            yield np.frombuffer(pixels.as_buffer(), np.uint8).reshape(-1 if is_jpeg else shape)
+            yield np.frombuffer(pixels, np.uint8).reshape(-1 if is_jpeg else shape)
 
 
 def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.Array]:

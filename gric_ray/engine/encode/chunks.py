@@ -29,6 +29,7 @@ from gric_ray.engine.encode.actor import (
     with_retries,
 )
 from gric_ray.engine.encode.attempts import Attempt
+from gric_ray.engine.encode.binary_columns import views_of
 from gric_ray.engine.encode.watchdog import Watchdog
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError
@@ -62,8 +63,8 @@ class Chunk:
 
     @classmethod
     def from_rows(cls, rows: pa.Table) -> Iterator["Chunk"]:
-        for facts, items in zip(rows["facts"].to_pylist(), rows["items"], strict=True):
-            yield cls(**json.loads(facts) | {"items": tables.from_bytes(items.as_buffer())})
+        for facts, items in zip(rows["facts"].to_pylist(), views_of(rows["items"]), strict=True):
+            yield cls(**json.loads(facts) | {"items": tables.from_bytes(items)})
 
 
 @dataclass(frozen=True)
