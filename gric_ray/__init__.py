@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from gric_ray.engine.dataset_fit import fit_dataset
     from gric_ray.engine.datasets import embed_dataset, score_dataset
     from gric_ray.jobs.export import export, export_pieces
+    from gric_ray.jobs.search import search
+    from gric_ray.jobs.select import select
+    from gric_ray.jobs.split import split
     from gric_ray.reporting import report
     from gric_ray.results.clean import clean
     from gric_ray.results.daily import history
@@ -45,6 +48,9 @@ __all__ = [
     "run",
     "score",
     "score_dataset",
+    "search",
+    "select",
+    "split",
 ]
 
 # Imported on first use: `--help` and every Ray worker import this package, and few need Ray Data or scikit-learn.
@@ -54,6 +60,9 @@ _HOMES = {
     "detection.detector": ("Detector",),
     "detection.estimator": ("OutlierDetector",),
     "jobs.export": ("export", "export_pieces"),
+    "jobs.search": ("search",),
+    "jobs.select": ("select",),
+    "jobs.split": ("split",),
     "results.daily": ("history",),
     "reviewing": ("review",),
     "engine.datasets": ("embed_dataset", "score_dataset"),

@@ -85,6 +85,24 @@ def export(arguments: Namespace) -> None:
     run_export(arguments, settings)
 
 
+def split(arguments: Namespace) -> None:
+    from gric_ray.cli.curation import run_split
+
+    run_split(arguments)
+
+
+def select(arguments: Namespace) -> None:
+    from gric_ray.cli.curation import run_select
+
+    run_select(arguments)
+
+
+def search(arguments: Namespace) -> None:
+    from gric_ray.cli.curation import run_search
+
+    run_search(arguments)
+
+
 def review(arguments: Namespace) -> None:
     with gric_ray.review(arguments.folder, port=arguments.port) as server:
         print(f"Review at {server.url}\nEach decision is saved at once. Ctrl-C ends it.", flush=True)

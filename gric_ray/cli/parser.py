@@ -47,6 +47,17 @@ def _numbers(text: str) -> list[float]:
     return [float(value) for value in text.split(",")]
 
 
+def _ratios(text: str) -> dict[str, float]:
+    pairs = [part.partition("=")[::2] for part in text.split(",")]
+    try:
+        ratios = {name.strip(): float(share) for name, share in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError("write NAME=SHARE,..., such as train=0.8,val=0.1,test=0.1") from None
+    if len(ratios) < len(pairs):
+        raise argparse.ArgumentTypeError(f"two splits have one name in {text}")
+    return ratios
+
+
 def _add_settings(parser: argparse.ArgumentParser, *stages: str) -> None:
     for stage in stages:
         group = parser.add_argument_group(stage)
@@ -119,6 +130,33 @@ def build_parser() -> argparse.ArgumentParser:
     review = reader("review", "go through the findings in a browser, and keep, remove or relabel images")
     review.add_argument("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any free one)")
     review.add_argument("--no-browser", action="store_true", help="only print the address")
+
+    split = reader("split", "divide the kept images into train, val and test, or into folds, without parting a scene")
+    split.add_argument(
+        "--ratios", type=_ratios, metavar="NAME=SHARE,...", help="default: train=0.8,val=0.1,test=0.1, unless --folds"
+    )
+    split.add_argument("--folds", type=int, metavar="K", help="make K folds; with --ratios, of the largest split")
+    split.add_argument("--group-by", metavar="COLUMN", help="a column, or folder: images that share it stay together")
+    split.add_argument("--seed", type=int, default=0, metavar="N", help="another seed gives another split (default: 0)")
+    split.add_argument("--to", metavar="FILE", help="list each image's split in a .csv or .parquet file")
+    split.add_argument("--copy-to", metavar="DIR2", help="copy each split into a subfolder of a new folder or URL")
+    split.add_argument("--format", choices=FORMATS, help=_FORMAT_HELP)
+    select = reader("select", "list the images that are most worth labelling next")
+    select.add_argument("--count", type=int, required=True, metavar="N", help="how many images")
+    select.add_argument("--seed", type=int, default=0, metavar="N", help="of a large collection's sample (default: 0)")
+    select.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
+    for command in (split, select):
+        command.add_argument(
+            "--set", action="append", dest="sets", metavar="NAME", help="default: all but the trusted sets"
+        )
+    search = reader("search", "list the images that are most like some words, or like one image")
+    query = search.add_mutually_exclusive_group(required=True)
+    query.add_argument("--text", metavar="WORDS", help="what the images show; needs a CLIP or SigLIP model")
+    query.add_argument("--like", metavar="ID", help="an image of the folder: its id, SET=ID, or its path")
+    search.add_argument("--count", type=int, default=20, metavar="N", help="how many images (default: 20)")
+    search.add_argument("--set", action="append", dest="sets", metavar="NAME", help="default: all")
+    search.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print a table)")
+
     history = reader("history", "list the verdict on each checked set, day by day")
     history.add_argument("--to", metavar="FILE", help="also write it as .csv or .parquet")
 

@@ -21,7 +21,8 @@ _OWN_NAMES = (MARKER, "run.json", "detector.json", "report.html")
 def clean(folder: str | os.PathLike[str], *, dry_run: bool = False) -> list[dict[str, Any]]:
     """Delete history/, and the listings, embeddings and pixel scores that no current result needs.
 
-    Returns the `folder`, `files` and `bytes` of each part. Decisions stay, and so do files that gric-ray did not write.
+    Returns the `folder`, `files` and `bytes` of each part. Decisions and the images' splits stay, and so do files that
+    gric-ray did not write.
     """
     root = files.normalise_path(folder)
     if not (opened := ResultFolder.if_present(root)):

@@ -17,6 +17,7 @@ SEEN_BY_FIT = (ID, CALIBRATION)  # so they get no verdict and no q-values
 
 SCORES, AUDIT, EMBEDDINGS_DIR, ERRORS_DIR, LISTING_DIR = "scores", "audit", "embeddings", "errors", "listing"
 HISTORY, SET_ASIDE, VERSIONS, PIXEL_SCORES = "history", "set-aside", "versions", "pixel_scores"
+ASSIGNMENTS_DIR = "assignments"
 
 
 def pixel_score_folders(detector: Detector) -> dict[str, str]:
@@ -66,6 +67,10 @@ class FolderLayout:
     def work(self) -> str:
         """Scratch space for the files that a running job passes between its tasks."""
         return f"{self.root}/work"
+
+    def assignments(self, recipe: str) -> str:
+        """Return the folder that remembers each image's split, for the split with this key."""
+        return f"{self.root}/{ASSIGNMENTS_DIR}/{recipe}"
 
     def of_set(self, part: str, name: str) -> str:
         """Return the folder with one set's files of one `part`, such as its scores or its embeddings."""

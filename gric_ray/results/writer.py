@@ -5,8 +5,9 @@ whole and readable while it encodes. They move to history/ only when new ones ar
 """
 
 import contextlib
+import itertools
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from gric_ray.detection.detector import Detector
 from gric_ray.errors import GricRayError, InputError
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
+from gric_ray.io.row_writer import write_list
 from gric_ray.io.serialisation import write_json
 from gric_ray.io.transfer import copy_files, move_files, remove_empty_folders
 from gric_ray.results import history
@@ -199,6 +201,22 @@ class FolderWriter:
 
     def write_altered_copies(self, table: pa.Table) -> None:
         tables.write_table(tables.part_url(self.layout.altered_copies, []), table)
+
+    def add_assignments(self, recipe: str, rows: Iterator[pa.Table]) -> None:
+        """Remember the splits of some images, in one new file. Without rows it writes nothing."""
+        if (first := next(rows, None)) is not None:
+            self.lease.require()
+            write_list(itertools.chain([first], rows), tables.part_url(self.layout.assignments(recipe), [uuid.uuid4()]))
+
+    @contextlib.contextmanager
+    def working_files(self, contents: Iterable[tuple[Sequence[object], pa.Table]]) -> Iterator[None]:
+        """Keep tables in work/ for the length of a block, where any worker can read them. Each is named by its key."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(remove_empty_folders, self.layout.work, up_to=self.layout.root)
+            for key, table in contents:
+                stack.callback(files.remove, url := tables.part_url(self.layout.work, key))
+                tables.write_table(url, table)
+            yield
 
     def mark_unfinished(self) -> None:
         """Remove run.json and what goes with it, so that nobody reads results while they change."""

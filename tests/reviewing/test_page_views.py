@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from playwright.sync_api import expect
 
 from gric_ray.data.rows import l2_normalise
-from gric_ray.reviewing import search
+from gric_ray.results import similarity
 from tests.support.review_page import exported_decisions
 
 ON_SCREEN = "cards => cards.filter((card) => card.getBoundingClientRect().top < innerHeight).length"
@@ -103,7 +103,7 @@ def test_a_search_by_content_says_when_nothing_is_close(tab, folder, monkeypatch
         texts[0] = image if "this one" in prompts[0] else -image
         return texts
 
-    monkeypatch.setattr(search, "text_embeddings", text_embeddings)
+    monkeypatch.setattr(similarity, "text_embeddings", text_embeddings)
     assert tab.choose("Search by", "text").press("Escape").search("this one").ids[0] == row["id"]
     expect(tab["#order-note"]).to_be_empty()
     expect(tab.search("a zebra")["#order-note"]).to_contain_text("Nothing here is close to “a zebra”.")
