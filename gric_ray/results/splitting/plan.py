@@ -17,6 +17,7 @@ import pyarrow as pa
 from gric_ray.auditing.stratification import Balance, Group
 from gric_ray.data.rows import Array
 from gric_ray.detection.fitting.near_duplicates import components
+from gric_ray.errors import StorageError, first_line
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.splitting.assignments import ASSIGNMENTS, read_assignments
 from gric_ray.results.splitting.inputs import DETAILS, IMAGES, details_of, images_of
@@ -24,8 +25,8 @@ from gric_ray.results.splitting.recipe import Recipe
 
 _BATCH_ROWS = 16_384
 _IMPROVED_GROUPS, _IMPROVED_CELLS = 400, 20_000  # the most groups, and groups × classes, that swaps are tried among
+_MEMORY_MB, _MAX_MEMORY_MB = 80, 5120
 _DATABASE: dict[str, Any] = {
-    "memory_limit": "160MB",
     "threads": 1,  # each one more needs that much memory again
     "allocator_flush_threshold": "8MB",
     "allocator_bulk_deallocation_flush_threshold": "8MB",
@@ -93,7 +94,7 @@ _SINGLES = """
 _ASSIGNED = """
     CREATE TABLE assigned AS SELECT image, is_kept, digest, is_stored, earlier, split
     FROM members JOIN placed USING (unit);
-    CREATE VIEW named AS
+    CREATE TABLE named AS
     SELECT piece, set_name, source_key, date, id, digest, assigned.is_kept, is_stored,
         now.name AS split, if(earlier != split, before.name, NULL) AS moved_from
     FROM assigned JOIN images ON image = images.rowid
@@ -117,36 +118,34 @@ class Plan:
 
     def __init__(self, database: duckdb.DuckDBPyConnection, recipe: Recipe) -> None:
         self._database, self._recipe = database, recipe
+        self._memory_mb, self._answers = _MEMORY_MB, itertools.count()
         self.classes: list[ClassCounts] = []
+        database.execute(f"SET enable_progress_bar = false; SET memory_limit = '{_MEMORY_MB}MB'")
 
     @classmethod
     @contextlib.contextmanager
     def made(cls, selection: Selection, recipe: Recipe) -> Iterator[Self]:
         """Assign the images, keeping the splits that the folder remembers for this recipe. It stores nothing there."""
         folder = selection.folder
-        with (
-            tempfile.TemporaryDirectory(prefix="gric-ray-") as scratch,
-            duckdb.connect(f"{scratch}/plan.duckdb", config=_DATABASE) as database,
-        ):
-            database.execute("SET enable_progress_bar = false")
+        with _scratch_database() as database:
             plan, results = cls(database, recipe), folder.results[selection.part].values()
             plan._load("stored", ASSIGNMENTS, read_assignments(folder.owner.layout.assignments(recipe.key)))
             plan._load("details", DETAILS, (t for one in results for t in details_of(folder, one, recipe.group_by)))
             plan._load("images", IMAGES, images_of(selection, recipe))
             plan._create("names", name=list(recipe.shares), number=np.arange(len(recipe.shares)))
-            database.execute(_KEYS)
+            plan._run(_KEYS)
             plan._link_scenes_and_values()
-            for step in (_MEMBERS, _UNITS):
-                database.execute(step)
+            plan._run(_MEMBERS)
+            plan._run(_UNITS)
             plan._deal()
-            database.execute(_ASSIGNED)
+            plan._run(_ASSIGNED)
             yield plan
 
     def without_value(self) -> dict[str, tuple[int, int]]:
         """Return, by set, how many kept images have no --group-by value, and how many there are in all."""
         sql = """
-            SELECT set_name, count(*) - count(keyed.value), count(*) FROM keyed JOIN images ON image = images.rowid
-            WHERE keyed.is_kept GROUP BY set_name ORDER BY set_name
+            SELECT set_name, count(*) - count(keyed.value), count(*)
+            FROM keyed JOIN images ON image = images.rowid WHERE keyed.is_kept GROUP BY set_name ORDER BY set_name
         """
         return {name: (lacking, total) for name, lacking, total in self._rows(sql)}
 
@@ -181,7 +180,7 @@ class Plan:
             SELECT DISTINCT scene, value FROM keyed
             WHERE value IS NOT NULL AND scene IN (SELECT scene FROM keyed GROUP BY scene HAVING count(*) > 1)
         """
-        links = self._database.execute(sql).fetchnumpy()
+        links = self._answer(sql).fetchnumpy()
         nodes, ends = np.unique(
             np.column_stack([links["scene"], links["value"]]).astype(np.uint64), return_inverse=True
         )
@@ -195,7 +194,7 @@ class Plan:
                 count(*) FILTER (total = 1) AS singles, count(*) FILTER (total > 1) AS groups
             FROM cells JOIN classes USING (class) LEFT JOIN free USING (unit) GROUP BY class, label ORDER BY class
         """
-        classes, shares = self._database.sql(sql).to_arrow_table(), self._recipe.shares
+        classes, shares = self._answer(sql).to_arrow_table(), self._recipe.shares
         fixed = np.zeros((len(classes), len(shares)), np.int64)
         for class_, split, size in self._rows(
             "SELECT class, split, sum(size) FROM cells JOIN placed USING (unit) GROUP BY class, split"
@@ -208,7 +207,7 @@ class Plan:
         stops, (class_numbers, splits) = quotas.cumsum(axis=1), np.indices(quotas.shape)
         columns = {"class": class_numbers, "split": splits, "start": stops - quotas, "stop": stops}
         self._create("quotas", **{name: values.ravel() for name, values in columns.items()})
-        self._database.execute(_SINGLES)
+        self._run(_SINGLES)
         self.classes = [
             ClassCounts(row["label"], dict(zip(shares, counts, strict=True)), row["units"], row["largest"], sum(old))
             for row, counts, old in zip(classes.to_pylist(), balance.counts.tolist(), fixed.tolist(), strict=True)
@@ -241,10 +240,38 @@ class Plan:
     def _create(self, table: str, /, **columns: Array | list[str]) -> None:
         self._database.from_arrow(pa.table(columns)).create(table)
 
+    def _run(self, script: str) -> None:
+        """Run statements. DuckDB spills to disk, but a very large join needs more than its usual memory even so."""
+        for statement in script.split(";"):
+            while True:
+                try:
+                    self._database.execute(statement)
+                    break
+                except duckdb.OutOfMemoryException:
+                    if self._memory_mb >= _MAX_MEMORY_MB:
+                        raise
+                    self._memory_mb *= 2
+                    self._database.execute(f"SET memory_limit = '{self._memory_mb}MB'")
+
+    def _answer(self, sql: str) -> duckdb.DuckDBPyRelation:
+        """Store a query's rows, so that reading them takes little memory and other statements may run meanwhile."""
+        name = f"answer_{next(self._answers)}"
+        self._run(f"CREATE TABLE {name} AS {sql}")
+        return self._database.cursor().table(name)
+
     def _tables(self, sql: str) -> Iterator[pa.Table]:
-        with self._database.cursor() as cursor:  # of its own, so that other statements may run meanwhile
-            yield from map(pa.table, cursor.sql(sql).to_arrow_reader(_BATCH_ROWS))
+        return map(pa.table, self._answer(sql).to_arrow_reader(_BATCH_ROWS))
 
     def _rows(self, sql: str) -> Iterator[tuple[Any, ...]]:
         for table in self._tables(sql):
             yield from zip(*(column.to_pylist() for column in table.columns), strict=True)
+
+
+@contextlib.contextmanager
+def _scratch_database() -> Iterator[duckdb.DuckDBPyConnection]:
+    with tempfile.TemporaryDirectory(prefix="gric-ray-") as scratch:
+        try:
+            with duckdb.connect(f"{scratch}/plan.duckdb", config=_DATABASE) as database:
+                yield database
+        except (duckdb.OperationalError, duckdb.FatalException) as error:  # a full disk comes as either
+            raise StorageError(f"cannot work out the split in {tempfile.gettempdir()}: {first_line(error)}") from error
