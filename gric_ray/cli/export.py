@@ -6,8 +6,7 @@ import tempfile
 from argparse import Namespace
 
 from gric_ray.io.row_writer import write_lines, write_list
-from gric_ray.results.export import sorted_rows
-from gric_ray.results.export.copying import copy_images
+from gric_ray.jobs.export import copy_dataset, require_format, sorted_rows
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.overwrite_guard import require_harmless
 from gric_ray.settings import Settings
@@ -15,6 +14,7 @@ from gric_ray.wording import counted
 
 
 def run_export(arguments: Namespace, settings: Settings) -> None:
+    require_format(arguments.format, arguments.copy_to or None)
     selection = Selection.of(
         arguments.folder,
         arguments.sets,
@@ -27,7 +27,8 @@ def run_export(arguments: Namespace, settings: Settings) -> None:
     if arguments.to:
         require_harmless(arguments.to, selection.folder, settings.decisions)
     if arguments.copy_to:
-        print(f"{counted(copy_images(selection, arguments.copy_to), 'image')} copied to {arguments.copy_to}")
+        copied = copy_dataset(selection, arguments.copy_to, arguments.format)
+        print(f"{counted(copied, 'image')} copied to {arguments.copy_to}")
     if arguments.to:
         print(f"{counted(write_list(sorted_rows(selection), arguments.to), 'image')} listed in {arguments.to}")
     if arguments.to or arguments.copy_to:

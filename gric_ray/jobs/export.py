@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gric_ray.errors import InputError
 from gric_ray.io import files
+from gric_ray.io.parallel import serially
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
-from gric_ray.results.export.copying import copy_images
+from gric_ray.results.export.copying import FORMATS, copy_images
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.overwrite_guard import require_harmless
@@ -33,20 +35,22 @@ def export(
     decisions: Path | None = None,
     to: Path | None = None,
     copy_to: Path | None = None,
+    format: str | None = None,
 ) -> pa.Table:
     """Return the flagged images, or the `kept` ones, worst first. Images that failed are in neither list.
 
     `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
     trusted ones. `kinds` are those of an audit's findings that count. `decisions` is a table that adds to the folder's
-    own. `to` also writes the list, as .parquet, .csv or one path a line. `copy_to` copies the kept images into class
-    folders.
+    own. `to` also writes the list, as .parquet, .csv or one path a line. `copy_to` copies the kept images, in the
+    `format` folders (the default), same, webdataset or parquet.
     """
+    require_format(format, copy_to)
     kept = kept or copy_to is not None
     selection = Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions)
     if to is not None:
         require_harmless(to, selection.folder, decisions)
     if copy_to is not None:
-        copy_images(selection, copy_to)
+        copy_dataset(selection, copy_to, format)
     table = pa.concat_tables(sorted_rows(selection))
     if to is not None:
         write_list([table], to)
@@ -65,6 +69,31 @@ def export_pieces(
 ) -> Iterator[pa.Table]:
     """Yield the rows of `export` a table at a time, for a list that is too long to hold. The first table is empty."""
     return sorted_rows(Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions))
+
+
+def copy_dataset(selection: Selection, to: Path, format: str | None = None) -> int:
+    """Copy the selected images into the new folder `to`, and return how many there are. A large copy runs on Ray.
+
+    The copy has a part for each split if the selection has splits, and otherwise for each set if there are several.
+    """
+    # Only a copy needs Ray, whose import would slow down every list.
+    from gric_ray.engine.cluster import resources, session, tasks
+
+    require_format(format, to)
+    root, format = files.normalise_path(to), format or "folders"
+    parallel_map = tasks.parallel_map_for(sum(result.record.listed for result in selection.sets))
+    if parallel_map is serially:
+        return copy_images(selection, root, format, serially)
+    with session.session(None):
+        return copy_images(selection, root, format, parallel_map, resources.require_shared)
+
+
+def require_format(format: str | None, copy_to: Path | None) -> None:
+    """Refuse an unknown format, or one that is given with nothing to copy."""
+    if format is not None and copy_to is None:
+        raise InputError("--format needs --copy-to; the format of a list follows from the name given to --to")
+    if format is not None and format not in FORMATS:
+        raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
 
 
 def sorted_rows(selection: Selection) -> Iterator[pa.Table]:

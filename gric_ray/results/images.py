@@ -1,9 +1,10 @@
 """The images of one version of one set: where they are, whether they have changed, their bytes and embeddings."""
 
+import contextlib
 import itertools
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,7 +18,7 @@ from gric_ray.data.embeddings.columns import FINGERPRINT
 from gric_ray.data.embeddings.stored import DIGEST_COLUMN, FEW_ROWS
 from gric_ray.data.rows import hash_vectors
 from gric_ray.data.sources import file_lists
-from gric_ray.data.sources.base import Contents, Item, to_items
+from gric_ray.data.sources.base import MASKS_COLUMN, Contents, Item, Source, to_items
 from gric_ray.data.sources.columns import ListedImages
 from gric_ray.data.sources.discovery import SourceSpec, discover
 from gric_ray.data.sources.kinds import EMBEDDINGS, SOURCES
@@ -25,6 +26,8 @@ from gric_ray.data.sources.layouts import LabelOptions
 from gric_ray.data.sources.listings import ListingIndex, Listings
 from gric_ray.data.sources.loose_files import LooseFiles, path_of
 from gric_ray.data.sources.parquet_embeddings import FoundEmbeddings, stored_embeddings
+from gric_ray.data.sources.parquet_images import ParquetImages
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import BadImageError, InputError
 from gric_ray.io import files, tables
@@ -105,11 +108,44 @@ class ImageSet:
         readable = [item for item, problem in zip(ordered, problems, strict=True) if not problem]
         # A new time alone proves nothing: copying a data set gives every file one.
         digests = self._digests([(None, item) for item in readable if states[item.url] != _state_of(item)])
-        contents = SOURCES[self.set_version.kind if self.listings else LooseFiles.name].read(readable)
+        contents = self._reader.read(readable)
         for item, problem in zip(ordered, problems, strict=True):
             data = problem or next(contents)
             is_other = isinstance(data, bytes) and item.id in digests and content_digest(data) != digests[item.id]
             yield item, BadImageError(CHANGED) if is_other else data
+
+    def is_read_directly(self, item: Item) -> bool:
+        """Tell whether an image can be read without reading through others in its file."""
+        return self._reader.is_read_directly(item)
+
+    def masks_of(self, items: Collection[Item], rules: Sequence[SideFile]) -> dict[str, list[Item]]:
+        """Find the masks of these images, by id. Those of loose files are looked for where `rules` say."""
+        if self.has_own_files:
+            whole = [item for item in items if not item.box]
+            return {id_: list(masks.values()) for id_, masks in self.side_files_of(whole, rules).items()}
+        found = (rows for _, rows in self._index.search([item.id for item in items]))
+        return {
+            row["id"]: [self._moved(Item(**mask | {"url": row["url"]})) for mask in row[MASKS_COLUMN]]
+            for rows in found
+            if MASKS_COLUMN in rows.column_names
+            for row in rows.select(["id", "url", MASKS_COLUMN]).to_pylist()
+        }
+
+    def side_files_of(self, items: Iterable[Item], rules: Sequence[SideFile]) -> dict[str, dict[SideFile, Item]]:
+        """Find the files that lie where `rules` say for these loose images, by id and then by rule."""
+
+        def find(item: Item) -> tuple[str, dict[SideFile, Item]]:
+            names = {rule: name for rule in rules if (name := rule.name_for(item.id))}
+            found = {r: stat_file(os.fsdecode(files.name_on_disk(self.path_of(n))), n) for r, n in names.items()}
+            return item.id, {
+                r: Item.of(file, file.name, None, 0, file.size) for r, file in found.items() if file.version
+            }
+
+        return dict(files.map_requests(self.source.root, find, items))
+
+    def read_masks(self, masks: Sequence[Item]) -> Iterator[Contents]:
+        """Yield the bytes of some masks, in the order given."""
+        return self._reader.read(masks)
 
     def changed_among(self, ids: Collection[str]) -> set[str]:
         """Return the ids whose files now hold another image. A file that is gone is not among them."""
@@ -148,6 +184,15 @@ class ImageSet:
             pa.table({"id": pa.array(b.ids, pa.string()), "label": pa.array(b.labels, pa.string())}) for b in batches
         )
 
+    @property
+    def class_names(self) -> dict[str, str]:
+        """The names that the source gives its numeric labels, as a Hugging Face Parquet file does."""
+        if self.listings and self.set_version.kind == ParquetImages.name and (keys := self.listings.keys()):
+            return self.listings.load(min(keys)).names
+        with contextlib.suppress(InputError):  # the embeddings are gone or changed
+            return {} if self.listings else self.embeddings.names
+        return {}
+
     @cached_property
     def embeddings(self) -> FoundEmbeddings:
         """The embeddings of this version. Raises InputError where they can no longer be had."""
@@ -170,6 +215,10 @@ class ImageSet:
         if version != self.set_version.version and (self.set_version.version or not self.is_current):
             raise InputError(f"the embeddings in {url} have changed since this result was made")
         return found
+
+    @property
+    def _reader(self) -> Source:
+        return SOURCES[self.set_version.kind if self.listings else LooseFiles.name]
 
     @property
     def _embedding_folders(self) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
 
@@ -69,12 +70,15 @@ class SetRecord:
     label_column: str | None = None
     ignores_labels: bool
     images: SetVersion
+    masks: int = 0  # how many of the ignored files are masks of its images
+    mask_rules: tuple[SideFile, ...] = ()  # where the masks of loose files lie
     from_audit: str | None = None  # for a set that is what an audit kept: that audit's `inputs`
     decided_until: str | None = None  # the time of the last decision that went into it; "" if there was none yet
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
         nested: Json = {"images": SetVersion(**data["images"])}
+        nested["mask_rules"] = [SideFile(*rule) for rule in data.get("mask_rules", ())]
         if data.get("verdict"):
             nested["verdict"] = Verdict(**data["verdict"])
         if "groups" in data:
@@ -89,6 +93,7 @@ class SetRecord:
         for change in (data.get("verdict") or {}).get("changes", ()):
             if change["share"] is None:
                 del change["share"]
+        data = {key: value for key, value in data.items() if value or key not in _LEFT_OUT_IF_EMPTY}
         return {key: value for key, value in data.items() if value is not None or key not in _LEFT_OUT_IF_NONE}
 
     def extended(self, cls: type[T], **more: Any) -> T:
@@ -96,6 +101,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
+_LEFT_OUT_IF_EMPTY = ("masks", "mask_rules")
 _LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
 
 

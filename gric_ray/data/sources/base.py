@@ -22,6 +22,7 @@ from gric_ray.io import files
 UNREADABLE = "cannot read"
 BOX = "\0box "  # in an item's version, separates the file's version from the box to crop
 METADATA_COLUMN = "cells"  # an optional column of a listing: each image's other metadata, as JSON
+MASKS_COLUMN = "masks"  # an optional column of an archive's listing: each image's masks, as a list of `ITEM`
 
 _BATCH_ROWS = 16_384
 
@@ -66,7 +67,8 @@ class Item(NamedTuple):
 
 
 _TYPES = (pa.string(), pa.string(), pa.binary(), pa.int64(), pa.string(), pa.int64(), pa.int64(), pa.string())
-LISTING = pa.schema([*zip(Item._fields, _TYPES, strict=True), (FINGERPRINT, pa.int64())])
+ITEM = pa.struct(list(zip(Item._fields, _TYPES, strict=True)))
+LISTING = pa.schema([*ITEM, (FINGERPRINT, pa.int64())])
 
 
 def printable(name: str) -> str:
@@ -165,6 +167,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         """Yield the bytes of each item in order, or the error that says why it cannot be read."""
+
+    def is_read_directly(self, item: Item) -> bool:
+        """Tell whether an image can be read without reading through the images before it."""
+        return True
 
 
 class Container(Source):

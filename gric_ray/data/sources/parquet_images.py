@@ -80,6 +80,9 @@ class ParquetImages(Container):
                 items.append(Item.of(file, row.id or fallback, row.label, number, 0, row.problem))
         yield index(continues=False)
 
+    def is_read_directly(self, item: Item) -> bool:
+        return False
+
     def read(self, items: Sequence[Item]) -> Iterator[bytes | BadImageError]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
             rows, done = [item.position for item in group], 0

@@ -61,6 +61,9 @@ class Tars(Sequential):
         """Reuse a saved index unless a transient error cut it short. A damaged tar would only fail again."""
         return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
 
+    def is_read_directly(self, item: Item) -> bool:
+        return not _is_compressed(os.fsdecode(item.url))
+
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
             members = list(group)

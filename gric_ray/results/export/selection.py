@@ -30,6 +30,8 @@ from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
+SPLIT = "split"
+
 _NAMES = dict.fromkeys([PATH, "set", "id", "label"], pa.string())
 _OF_FINDINGS = "reason stray_score label_score suggested_label duplicate_group duplicate_score quality quality_score"
 _COLUMNS = {
@@ -94,6 +96,25 @@ class Selection:
     def score(self) -> str:
         """The column by which the list is sorted."""
         return "ood_score" if self.part == SCORES else KINDS[self.kinds[0] if self.kinds else "stray"].score
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The user's columns, which were carried along from the sources."""
+        kept = {name for result in self.sets for name in result.record.columns} - {SPLIT if self.is_split else None}
+        return [name for name in self.schema.names if name in kept]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a copy has a part for each value of `split`, which a subclass adds. A kept column is no split."""
+        return SPLIT in self.schema.names and type(self) is not Selection
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the images of several sets share a folder in a copy."""
+        return self.is_split and len(self.sets) > 1
+
+    def set_named(self, name: str) -> ResultSet:
+        return next(result for result in self.sets if result.name == name)
 
     def rows(self, result: ResultSet, left_out: LeftOut | None = None) -> Iterator[pa.Table]:
         """Yield a set's selected rows, a file at a time, and count the others in `left_out`."""

@@ -1,0 +1,73 @@
+"""Matches an image with the files that belong to it, such as its mask, its caption or its YOLO labels."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gric_ray.data.decoding.formats import is_image_by_name
+
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "Images", "Image", "Imgs", "JPEGImages")
+
+_MASK_FOLDER = re.compile(r"(?i)masks?|ground[_ -]?truth|gt|segmentations?|segmentation(class|object)|annotations?")
+_LABEL_FOLDER = re.compile(r"(?i)labels?|captions?")
+_MASK_ENDING = re.compile(r"(?is)(.*[^/])[_. -]mask(?:[_ -]?\d{1,3})?")
+
+
+class SideFile(NamedTuple):
+    """A rule that gives the name of a side file from its image's name.
+
+    `ending` replaces the image's suffix. If `folder` is given, it replaces the last `image_folder` on the path.
+    """
+
+    ending: str
+    image_folder: str = ""
+    folder: str = ""
+
+    def name_for(self, image: str) -> str | None:
+        """Return where the side file of `image` would be, or None if the rule does not apply to it."""
+        stem = stem_of(image)
+        moved = _with_folder(stem, self.image_folder, self.folder) if self.folder else stem
+        return moved and moved + self.ending
+
+
+class Match(NamedTuple):
+    """The image that a side file belongs to, named by its path without the suffix."""
+
+    stem: str
+    rule: SideFile
+
+
+def stem_of(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def match_side_file(name: str, has_image: Callable[[str], bool]) -> Match | None:
+    """Find the image that a file belongs to. `has_image` says whether there is an image with a given stem."""
+    return next((match for match in possible_matches(name) if has_image(match.stem)), None)
+
+
+def possible_matches(name: str) -> Iterator[Match]:
+    """Yield the images that a file would belong to if they existed, judging by its name alone.
+
+    A picture can only be a mask, and only if its name or one of its folders says so.
+    """
+    stem, is_picture = stem_of(name), is_image_by_name(name)
+    if is_picture:
+        stems = [found[1]] if (found := _MASK_ENDING.fullmatch(stem)) else []
+    else:
+        stems = list(dict.fromkeys([stem, stem_of(stem)]))  # x.txt or x.jpg.txt
+    yield from (Match(some, SideFile(name[len(some) :])) for some in stems)
+    for folder in reversed(name.split("/")[:-1]):
+        if _MASK_FOLDER.fullmatch(folder) or (not is_picture and _LABEL_FOLDER.fullmatch(folder)):
+            for some in dict.fromkeys([*stems, stem]):
+                # MVTec's ground_truth/ mirrors test/. Only a name that says "mask" is trusted that far.
+                for image_folder in (*IMAGE_FOLDERS, *["test"] * bool(is_picture and some != stem)):
+                    rule = SideFile(name[len(some) :], image_folder, folder)
+                    if (image := _with_folder(some, folder, image_folder)) and rule.name_for(f"{image}.x") == name:
+                        yield Match(image, rule)
+
+
+def _with_folder(name: str, old: str, new: str) -> str | None:
+    before, found, after = f"/{name}".rpartition(f"/{old}/")
+    return f"{before}/{new}/{after}"[1:] if found else None
