@@ -1,6 +1,7 @@
 """Every setting of a job. The command line builds its flags from these fields, so this module stays light."""
 
 import math
+import os
 import string
 from dataclasses import dataclass, field, fields
 from datetime import datetime
@@ -125,6 +126,14 @@ class Settings:
         metavar="N",
     )
     crop_boxes: bool = _option(False, ENCODE, "with COCO or YOLO annotations, take each box as an image")
+    exclude: tuple[str, ...] = _option(
+        (),
+        ENCODE,
+        "leave out the images, folders and shards that match, such as '*_thumb.jpg'; repeats",
+        action="append",
+        metavar="GLOB",
+    )
+    masks_as_images: bool = _option(False, ENCODE, "take x_mask.png or masks/x.png as an image, not as the mask of x")
     ignore_labels: bool = _option(False, ENCODE, "treat every image as unlabelled, as when folders are dates")
     keep_columns: tuple[str, ...] = _option(
         (), ENCODE, "columns of the source to carry into scores, findings and exports", metavar="A,B,..."
@@ -165,6 +174,9 @@ class Settings:
         object.__setattr__(
             self, "keep_columns", tuple({c.strip().lower(): c.strip() for c in columns if c.strip()}.values())
         )
+        patterns = [self.exclude] if isinstance(self.exclude, str | os.PathLike) else self.exclude or ()
+        object.__setattr__(self, "exclude", tuple(dict.fromkeys(map(str, patterns))))
+        self._require("exclude", all(pattern.strip("/ ") for pattern in self.exclude), "a pattern such as '*.gif'")
         object.__setattr__(self, "bands", self._numbers("bands", ",", int, "one band or three, from 1, such as 4,3,2"))
         self._require(
             "bands", len(self.bands) in (0, 1, 3) and min(self.bands, default=1) > 0, "one band or three, from 1"

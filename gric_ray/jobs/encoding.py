@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gric_ray.data.decoding.levels import NoWindowError
 from gric_ray.data.rows import UNLABELLED
-from gric_ray.data.sources.base import printable
+from gric_ray.data.sources.base import Skipped, printable
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.data.vocabulary.classes import quote_labels
 from gric_ray.engine.cluster.tasks import parallel_map_for
@@ -43,7 +43,12 @@ def encode_images(job: JobContext, kept_labels: KeptLabels, *, audits: bool = Fa
         earlier, scored = before.listed.get(name), before.scored.get(name)
         is_new_day = job.settings.date and scored and scored.date != job.settings.date
         is_new_source = earlier and earlier.source_key != one.version.source_key and result.encoded == result.listed
-        job.note(*_notes_on(name, result, expects_changes=bool(is_new_day or is_new_source)))
+        excludes_others = earlier and earlier.exclude != one.version.exclude
+        job.note(*_notes_on_skipped(name, _skipped(job, name, result)))
+        job.note(*_notes_on(name, result, expects_changes=bool(is_new_day or is_new_source or excludes_others)))
+    every = sum((_skipped(job, name, result) for name, result in done.items()), Skipped())
+    if job.settings.exclude and not (every.excluded or every.excluded_containers):
+        job.note(f"--exclude matches no image: {', '.join(job.settings.exclude)}.")
     job.require_label_column(result.label_counts for result in done.values())
     job.decisions = job.decisions.saved(writer, job.sets)
     return done
@@ -77,6 +82,7 @@ def set_record(job: JobContext, name: str, done: EmbeddedSet) -> SetRecord:
     found, audit = one.found, one.link and one.link.audit
     unlabelled_files = len(found.embeddings.damaged) if found.embeddings else 0
     other_classes = max(done.label_counts.images + unlabelled_files - done.listed, 0)
+    skipped = _skipped(job, name, done)
     return SetRecord(
         source=found.url,
         root=printable(found.root),
@@ -91,6 +97,10 @@ def set_record(job: JobContext, name: str, done: EmbeddedSet) -> SetRecord:
         label_column=done.embeddings.label_column,
         ignores_labels=done.embeddings.ignore_labels,
         images=one.version,
+        masks=audit.masks if audit else skipped.masks,
+        mask_rules=audit.mask_rules if audit else tuple(sorted(skipped.mask_rules, key=lambda rule: rule.order)),
+        excluded=skipped.excluded,
+        exclude=done.embeddings.exclude,
         from_audit=audit.inputs if audit else None,
         decided_until=job.decisions.stored.about(one.images).until if audit else None,
     )
@@ -148,11 +158,27 @@ def _as_given(job: JobContext, name: str, keep: frozenset[str] | None) -> Embedd
     damaged, embeddings = found.embeddings.damaged, found.embeddings.files
     job.writer.write_damaged_files(name, damaged)
     kept = sum(count for label, count in found.label_counts.labels.items() if keep is None or label in keep)
-    listed = kept if embeddings.is_filtered else embeddings.rows + len(damaged) - (found.label_counts.images - kept)
+    left_out = found.label_counts.images - kept + found.label_counts.skipped.excluded
+    listed = kept if embeddings.is_filtered else embeddings.rows + len(damaged) - left_out
     failures = Counter(cause(reason) for _, reason in damaged)
     return EmbeddedSet(
         embeddings if keep is None else replace(embeddings, keep=keep), found.label_counts, listed, failures
     )
+
+
+def _skipped(job: JobContext, name: str, done: EmbeddedSet) -> Skipped:
+    return job.sets[name].found.skipped + done.label_counts.skipped
+
+
+def _notes_on_skipped(name: str, skipped: Skipped) -> Iterator[str]:
+    counts = {"image": skipped.excluded, "whole file": skipped.excluded_containers}
+    if left_out := " and ".join(counted(count, noun) for noun, count in counts.items() if count):
+        yield f"--exclude leaves out {left_out} of the set {name}."
+    if skipped.masks:
+        yield (
+            f"The set {name} has {counted(skipped.masks, 'mask')}, such as {skipped.first_mask}. Masks are not read "
+            "as images (change with --masks-as-images), and --copy-to copies each with its image."
+        )
 
 
 def _notes_on(name: str, done: EmbeddedSet, *, expects_changes: bool) -> Iterator[str]:

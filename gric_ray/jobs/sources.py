@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gric_ray.data.sources.base import LabelCounts, printable
+from gric_ray.data.exclusion import patterns_under
+from gric_ray.data.sources.base import LabelCounts, Skipped, printable
 from gric_ray.data.sources.discovery import DiscoveredSet, SourceSpec, discover_if_small
 from gric_ray.data.sources.kinds import EMBEDDINGS
 from gric_ray.data.sources.listings import Listings, container_key
@@ -69,7 +70,10 @@ def discover_without_ray(source: SourceSpec, link: Link | None) -> DiscoveredSet
     if not (link and link.audit):
         return discover_if_small(source)
     kept, marker = kept_by_audit(ResultFolder.open(link.root), link.name), FolderLayout(link.root).manifest
-    return DiscoveredSet(source.url, link.audit.root, EMBEDDINGS, 0, embeddings=kept, sample_file=marker)
+    exclude = patterns_under(link.audit.root, source.options.exclude)
+    return DiscoveredSet(
+        source.url, link.audit.root, EMBEDDINGS, 0, embeddings=kept, sample_file=marker, exclude=exclude
+    )
 
 
 def list_shards(
@@ -109,7 +113,14 @@ def count_labels(name: str, found: DiscoveredSet, *, ignore_labels: bool) -> Dis
         left_out = stored.files.rows - labels.total()
         notes.append(f"The set {name} leaves out {counted(left_out, 'image')} flagged or removed in {found.url}.")
         found = replace(found, ignored=left_out)
-    label_counts = LabelCounts(labels, incomplete=tuple(id_ for id_, _ in stored.damaged), names=stored.names)
+    excluded = 0
+    if found.exclude:
+        stored = replace(stored, files=replace(stored.files, exclude=(*stored.files.exclude, *found.exclude)))
+        every, labels = labels.total(), count_embeddings(stored.files)[0]
+        if (excluded := every - labels.total()) and not labels:
+            raise InputError(f"--exclude leaves no images in {found.url}")
+    incomplete = tuple(id_ for id_, _ in stored.damaged)
+    label_counts = LabelCounts(labels, excluded, incomplete, stored.names, Skipped(excluded))
     return replace(found, embeddings=stored, label_counts=label_counts, notes=(*found.notes, *notes))
 
 
@@ -126,7 +137,7 @@ def _new_images(name: str, found: DiscoveredSet, manifest: Manifest, writer: Fol
     return ImageSet(
         name=name,
         date=None,
-        set_version=SetVersion(key, version, found.kind, name),
+        set_version=SetVersion(key, version, found.kind, name, exclude=found.exclude),
         source=replace(source, samples=sample_states(root, some_files)),
         listings=listings,
         store=writer.layout,

@@ -68,4 +68,4 @@ def _as_recorded(result: ResultSet) -> FoundEmbeddings:
 def _filtered(embeddings: EmbeddingFiles, result: ResultSet) -> EmbeddingFiles:
     labels = result.record.kept_labels
     keep = None if labels is None else frozenset(labels)
-    return replace(embeddings, keep=keep, ignore_labels=result.record.ignores_labels)
+    return replace(embeddings, keep=keep, ignore_labels=result.record.ignores_labels, exclude=result.record.exclude)

@@ -16,6 +16,7 @@ from gric_ray.data.decoding.image_stats import STATS_COLUMN, content_digest, unp
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.embeddings.columns import FINGERPRINT
 from gric_ray.data.embeddings.stored import DIGEST_COLUMN, FEW_ROWS
+from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.rows import hash_vectors
 from gric_ray.data.sources import file_lists
 from gric_ray.data.sources.base import MASKS_COLUMN, Contents, Item, Source, to_items
@@ -28,7 +29,7 @@ from gric_ray.data.sources.loose_files import LooseFiles, path_of
 from gric_ray.data.sources.parquet_embeddings import FoundEmbeddings, stored_embeddings
 from gric_ray.data.sources.parquet_images import ParquetImages
 from gric_ray.data.sources.side_files import SideFile
-from gric_ray.data.sources.walk import stat_file
+from gric_ray.data.sources.walk import file_info, file_of, stat_file
 from gric_ray.errors import BadImageError, InputError
 from gric_ray.io import files, tables
 from gric_ray.results.fingerprints import file_state, image_fingerprint, state_at, vector_fingerprint, version_of_files
@@ -134,18 +135,25 @@ class ImageSet:
     def side_files_of(self, items: Iterable[Item], rules: Sequence[SideFile]) -> dict[str, dict[SideFile, Item]]:
         """Find the files that lie where `rules` say for these loose images, by id and then by rule."""
 
+        def at(name: str | None) -> Item | None:
+            if name is None or is_excluded(name, self.set_version.exclude):
+                return None
+            url = os.fsdecode(files.name_on_disk(self.path_of(name)))
+            if (info := file_info(url)) is None or info["type"] != "file":
+                return None
+            return Item.of(file_of(url, name, info), name, None, 0, info["size"])
+
         def find(item: Item) -> tuple[str, dict[SideFile, Item]]:
-            names = {rule: name for rule in rules if (name := rule.name_for(item.id))}
-            found = {r: stat_file(os.fsdecode(files.name_on_disk(self.path_of(n))), n) for r, n in names.items()}
-            return item.id, {
-                r: Item.of(file, file.name, None, 0, file.size) for r, file in found.items() if file.version
-            }
+            return item.id, {rule: file for rule in rules if (file := at(rule.name_for(item.id)))}
 
         return dict(files.map_requests(self.source.root, find, items))
 
-    def read_masks(self, masks: Sequence[Item]) -> Iterator[Contents]:
-        """Yield the bytes of some masks, in the order given."""
-        return self._reader.read(masks)
+    def read_side_files(self, items: Iterable[Item]) -> dict[Item, Contents]:
+        """Read a few masks or other side files. They were not part of the result, so they are taken as they are now."""
+        ordered = sorted(set(items), key=lambda item: (item.url, item.position))
+        readable = [item for item in ordered if not item.problem]
+        failures = {item: failure for item in ordered if (failure := item.failure)}
+        return dict(zip(readable, self._reader.read(readable), strict=True)) | failures
 
     def changed_among(self, ids: Collection[str]) -> set[str]:
         """Return the ids whose files now hold another image. A file that is gone is not among them."""
@@ -208,7 +216,10 @@ class ImageSet:
 
     def _given_embeddings(self) -> FoundEmbeddings:
         url = self.source.source
-        found = discover(SourceSpec.of(url, output=self.store.root, options=LabelOptions(self.label_column))).embeddings
+        spec = SourceSpec.of(url, output=self.store.root)
+        found = discover(
+            replace(spec, options=LabelOptions(self.label_column, exclude=self.set_version.exclude))
+        ).embeddings
         if not found:
             raise InputError(f"{url} no longer holds embeddings")
         version = version_of_files(self.set_version.source_key, found.source_files)

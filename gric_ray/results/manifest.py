@@ -115,7 +115,7 @@ class Manifest:
             "sets": {name: (ScoredRecord if "scored" in r else SetRecord).from_json(r) for name, r in sets.items()},
             "audits": {name: AuditRecord.from_json(record) for name, record in data.get("audits", {}).items()},
             "sources": {key: from_known_keys(SourceRecord, record) for key, record in data.get("sources", {}).items()},
-            "listed": {name: SetVersion(**version) for name, version in data.get("listed", {}).items()},
+            "listed": {name: from_known_keys(SetVersion, version) for name, version in data.get("listed", {}).items()},
             "encoder": _encoder(data),
             "days": [from_known_keys(DayRecord, day) for day in data.get("days", ())],
             "run": RunRecord.from_json(data.get("run", {})),

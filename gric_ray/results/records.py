@@ -40,6 +40,7 @@ class SetVersion:
     kind: str  # how the images are packed, or "embeddings" where the user gave only those
     set: str
     folder: str | None = None
+    exclude: tuple[str, ...] = ()  # the patterns with which the source was listed
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,14 @@ class SetRecord:
     images: SetVersion
     masks: int = 0  # how many of the ignored files are masks of its images
     mask_rules: tuple[SideFile, ...] = ()  # where the masks of loose files lie
+    excluded: int = 0  # how many of the ignored images --exclude left out
+    exclude: tuple[str, ...] = ()  # for a set of embeddings, which has no listing: the patterns of the ids left out
     from_audit: str | None = None  # for a set that is what an audit kept: that audit's `inputs`
     decided_until: str | None = None  # the time of the last decision that went into it; "" if there was none yet
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        nested: Json = {"images": SetVersion(**data["images"])}
+        nested: Json = {"images": from_known_keys(SetVersion, data["images"])}
         nested["mask_rules"] = [SideFile(*rule) for rule in data.get("mask_rules", ())]
         if data.get("verdict"):
             nested["verdict"] = Verdict(**data["verdict"])
@@ -101,7 +104,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
-_LEFT_OUT_IF_EMPTY = ("masks", "mask_rules")
+_LEFT_OUT_IF_EMPTY = ("masks", "mask_rules", "excluded", "exclude")
 _LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
 
 
@@ -131,7 +134,7 @@ class ScoredRecord(ResultRecord):
     @property
     def inputs(self) -> tuple[object, ...]:
         """Everything but the detector that the scores depend on. Equal inputs give the same scores again."""
-        reading = self.kept_labels, self.label_column, self.ignores_labels, self.columns
+        reading = self.kept_labels, self.label_column, self.ignores_labels, self.columns, self.exclude
         images = self.images.source_key, self.images.version, self.from_audit, self.decided_until
         return *images, self.date, self.adapted, self.adaptation, *reading
 

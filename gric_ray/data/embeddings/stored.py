@@ -17,6 +17,7 @@ from gric_ray.data.embeddings.columns import (
     label_strings,
     vectors_of,
 )
+from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.rows import BATCH_ROWS, UNLABELLED, Array, Batch, T
 from gric_ray.errors import first_line
 from gric_ray.io import tables
@@ -57,6 +58,7 @@ class EmbeddingFiles:
     label_column: str | None = None
     columns: tuple[str, ...] = ()  # other columns to read; null where a file lacks one
     edits: Mapping[str, str | None] = field(default_factory=dict)  # by id: a new label, "" to keep, None to leave out
+    exclude: tuple[str, ...] = ()  # the patterns of ids to leave out
     batch_rows: int = BATCH_ROWS
 
     @property
@@ -174,6 +176,8 @@ class EmbeddingFiles:
                 pa.table(columns) if columns else None,
             )
             wanted = self._edited(named, among(ids, clean)) & among(named.labels, self.keep) & among(ids, self.only_ids)
+            if self.exclude:
+                wanted &= np.array([not is_excluded(one, self.exclude) for one in ids], dtype=bool)
             if self.only_fingerprints is not None:
                 wanted &= _in_sorted(table[FINGERPRINT].to_numpy(), self.only_fingerprints)
             yield named, wanted

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from gric_ray.data.decoding.decode import Box
 from gric_ray.data.embeddings.columns import FINGERPRINT
 from gric_ray.data.rows import UNLABELLED
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, StorageError
 from gric_ray.io import files
@@ -105,17 +106,38 @@ class UniqueNames:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """Counts what a source holds that is left out on purpose: whatever --exclude matches, and masks."""
+
+    excluded: int = 0
+    excluded_containers: int = 0  # whole files, whose images were not counted
+    masks: int = 0
+    first_mask: str | None = None
+    mask_rules: frozenset[SideFile] = frozenset()  # where the masks of loose files lie
+
+    def __add__(self, other: "Skipped") -> "Skipped":
+        return Skipped(
+            self.excluded + other.excluded,
+            self.excluded_containers + other.excluded_containers,
+            self.masks + other.masks,
+            self.first_mask or other.first_mask,
+            self.mask_rules | other.mask_rules,
+        )
+
+
+@dataclass(frozen=True)
 class LabelCounts:
     """Counts of the images per label in some shards, and of the files that were ignored.
 
     `incomplete` names the files that could not be read in full. `names` are the class names that the files give their
-    labels.
+    labels. `skipped` describes some of the ignored members of containers.
     """
 
     labels: Counter[str] = field(default_factory=Counter)
     ignored: int = 0
     incomplete: tuple[str, ...] = ()
     names: dict[str, str] = field(default_factory=dict)
+    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def images(self) -> int:
@@ -123,9 +145,8 @@ class LabelCounts:
 
     def __add__(self, other: "LabelCounts") -> "LabelCounts":
         incomplete = self.incomplete + tuple(name for name in other.incomplete if name not in self.incomplete[-1:])
-        return LabelCounts(
-            self.labels + other.labels, self.ignored + other.ignored, incomplete, self.names | other.names
-        )
+        names, skipped = self.names | other.names, self.skipped + other.skipped
+        return LabelCounts(self.labels + other.labels, self.ignored + other.ignored, incomplete, names, skipped)
 
 
 @dataclass(frozen=True)
@@ -137,12 +158,13 @@ class Index:
     incomplete: Sequence[str] = ()
     names: dict[str, str] = field(default_factory=dict)
     continues: bool = False
+    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def label_counts(self) -> LabelCounts:
         counts = pc.value_counts(self.items["label"].fill_null(UNLABELLED)).to_pylist()
         labels = Counter({row["values"]: row["counts"] for row in counts})
-        return LabelCounts(labels, self.ignored, tuple(self.incomplete), self.names)
+        return LabelCounts(labels, self.ignored, tuple(self.incomplete), self.names, self.skipped)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from gric_ray.data.embeddings.stored import EmbeddingFiles
+from gric_ray.data.exclusion import patterns_under
 from gric_ray.data.sources import file_lists
-from gric_ray.data.sources.base import Index, LabelCounts, Shard
+from gric_ray.data.sources.base import Index, LabelCounts, Shard, Skipped
 from gric_ray.data.sources.file_ranges import MAX_SHARD_FILES, FileRange, file_ranges
 from gric_ray.data.sources.inventory import Inventory, InventoryBuilder
 from gric_ray.data.sources.kinds import EMBEDDINGS
@@ -50,15 +51,9 @@ class SourceSpec:
             file_lists.SUFFIXES
         )
         root = files.normalise_path(list_root) if is_list and list_root else resolved.root
-        return cls(
-            url,
-            root,
-            resolved,
-            is_list,
-            None if url.startswith(f"{output}/") else output,
-            options or LabelOptions(),
-            coco,
-        )
+        options = options or LabelOptions()
+        options = replace(options, exclude=patterns_under(root, options.exclude))
+        return cls(url, root, resolved, is_list, None if url.startswith(f"{output}/") else output, options, coco)
 
     @cached_property
     def layout(self) -> Layout:
@@ -83,6 +78,8 @@ class DiscoveredSet:
     embeddings: FoundEmbeddings | None = None
     sample_file: str | None = None  # a sample, to check that workers can open the source
     unsaved: dict[str, Index] = field(default_factory=dict)  # indexes that are still to be saved, by shard key
+    exclude: tuple[str, ...] = ()
+    skipped: Skipped = field(default_factory=Skipped)  # apart from what lies inside containers
 
     @property
     def stored(self) -> EmbeddingFiles | None:
@@ -122,15 +119,14 @@ def _inventories(source: SourceSpec, listings: Listings | None, parallel_map: Pa
     resolved = source.resolved
     if source.is_list:
         yield from parallel_map(
-            partial(InventoryBuilder(listings).of_list_shard, source.url, source.root),
+            partial(InventoryBuilder(listings, resolved, source.options).of_list_shard, source.url, source.root),
             file_lists.list_shards(source.url, source.options.label_column),
         )
         return
     is_one_file = not (resolved.branches or resolved.is_pattern)
     names_results = any(step.startswith(("embeddings", "set=")) for step in source.url[len(resolved.root) :].split("/"))
-    builder = InventoryBuilder(
-        listings, None if is_one_file else source.output, is_one_file, names_results, source.layout
-    )
+    output = None if is_one_file else source.output
+    builder = InventoryBuilder(listings, resolved, source.options, output, is_one_file, names_results, source.layout)
     waiting: Iterable[FileRange] = file_ranges(resolved)
     while waiting:
         rest: list[FileRange] = []
@@ -147,10 +143,8 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
         raise InputError(
             f"no file in {url} exists ({inventory.first_image[1]}); --list-root says where its paths start"
         )
-    column = source.options.label_column
-    containers = {
-        n: sorted(f._replace(label_column=column) for f in group) for n, group in inventory.containers.items() if group
-    }
+    options = {name: getattr(source.options, name) for name in ("label_column", "exclude", "masks_as_images")}
+    containers = {n: sorted(f._replace(**options) for f in group) for n, group in inventory.containers.items() if group}
     contents = _parquet_contents(containers.get(ParquetImages.name, []))
     if contents is None and (images or containers.keys() - {ParquetImages.name}):
         containers.pop(ParquetImages.name, None)  # captions or other metadata beside the images
@@ -178,8 +172,11 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
         notes.append(
             f"{url} has the results of an earlier job in it, such as {inventory.result_file}; they are ignored."
         )
+    ignored, skipped = inventory.files - chosen - inventory.label_counts.ignored, inventory.skipped
+    if kind != LooseFiles.name:  # any masks are of the loose images, which are not read
+        skipped = Skipped(skipped.excluded, skipped.excluded_containers)
     found = DiscoveredSet(
-        url, source.root, kind, inventory.files - chosen - inventory.label_counts.ignored, tuple(notes)
+        url, source.root, kind, ignored, tuple(notes), exclude=source.options.exclude, skipped=skipped
     )
     if kind == LooseFiles.name:
         return replace(
@@ -215,8 +212,10 @@ def _layout_notes(source: SourceSpec, inventory: Inventory) -> Iterator[str]:
 def _without_images(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
     """Handle a source without images: a result folder stands for its embeddings, and anything else is an error."""
     url = source.url
+    if inventory.skipped.excluded or inventory.skipped.excluded_containers:
+        raise InputError(f"--exclude leaves no images in {url}")
     if inventory.result_file and file_info(f"{url}/{MARKER}") and file_info(f"{url}/embeddings"):
-        return replace(discover(SourceSpec.of(f"{url}/embeddings")), url=url)
+        return replace(discover(SourceSpec.of(f"{url}/embeddings")), url=url, exclude=source.options.exclude)
     if inventory.result_file:
         raise InputError(f"{url} holds only the results of earlier jobs; to read those, name DIR/embeddings/set=NAME")
     if source.resolved.is_pattern and not inventory.files:

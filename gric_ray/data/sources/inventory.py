@@ -8,13 +8,16 @@ from dataclasses import dataclass, field, replace
 import pyarrow.compute as pc
 
 from gric_ray.data.embeddings.columns import FINGERPRINT
+from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources import file_lists
-from gric_ray.data.sources.base import Index, LabelCounts, Shard
+from gric_ray.data.sources.base import Index, LabelCounts, Shard, Skipped, printable
 from gric_ray.data.sources.file_ranges import FileRange
 from gric_ray.data.sources.kinds import CONTAINERS
-from gric_ray.data.sources.layouts import MARKER, Layout
+from gric_ray.data.sources.layouts import MARKER, LabelOptions, Layout
 from gric_ray.data.sources.listings import Listings
 from gric_ray.data.sources.loose_files import select_images
+from gric_ray.data.sources.masks import ImageFinder, may_be_mask
+from gric_ray.data.sources.patterns import Resolved
 from gric_ray.data.sources.walk import File, file_info, is_system_file
 from gric_ray.io import tables
 
@@ -35,6 +38,7 @@ class Inventory:
     label_counts: LabelCounts = field(default_factory=LabelCounts)
     image_bytes: int = 0
     described: int = 0  # images that have annotations
+    skipped: Skipped = field(default_factory=Skipped)
     first_image: tuple[str, str | None] | None = None  # id, problem
     readable_image: str | None = None
     containers: dict[str, list[File]] = field(default_factory=lambda: {name: [] for name in CONTAINERS})
@@ -47,6 +51,7 @@ class Inventory:
         self.shards += other.shards
         self.label_counts += other.label_counts
         self.described += other.described
+        self.skipped += other.skipped
         self.image_bytes += other.image_bytes
         self.first_image = self.first_image or other.first_image
         self.readable_image = self.readable_image or other.readable_image
@@ -65,6 +70,8 @@ class InventoryBuilder:
     """
 
     listings: Listings | None
+    resolved: Resolved
+    options: LabelOptions
     output: str | None = None
     takes_all: bool = False
     takes_results: bool = False
@@ -76,18 +83,41 @@ class InventoryBuilder:
         visible = [file for file in found if self.takes_all or not is_system_file(file.name)]
         results = {} if self.takes_all else {file.name: file for file in visible if self._is_result_file(file)}
         visible = [file for file in visible if file.name not in results]
-        images = select_images(visible)
+        pictures = select_images(visible)
+        images, skipped = self._without_skipped(pictures)
         index, described = self.layout.index(images)
+        if self.layout.described is not None and len(images) < len(pictures):  # their annotations do have an image
+            described += self.layout.index(sorted(set(pictures) - set(images)))[1]
         inventory = self._of_images(replace(index, ignored=0))
         inventory.files = len(found) + len(index.items) - (len(images) - index.ignored)  # each crop counts as a file
         inventory.described, inventory.rest, inventory.result_file = described, rest, next(iter(results), None)
-        visible = sorted(set(visible) - set(images))
+        visible = sorted(set(visible) - set(pictures))
         for name, source in CONTAINERS.items():
-            inventory.containers[name] = [file for file in visible if file.name.lower().endswith(source.suffixes)]
+            containers = [file for file in visible if file.name.lower().endswith(source.suffixes)]
+            inventory.containers[name] = [file for file in containers if not self._is_excluded(file.name)]
+            skipped += Skipped(excluded_containers=len(containers) - len(inventory.containers[name]))
+        inventory.skipped = skipped
         return inventory
 
     def of_list_shard(self, url: str, root: str, entries: list[file_lists.Entry]) -> Inventory:
-        return self._of_images(file_lists.index_list_shard(url, root, entries))
+        wanted = [entry for entry in entries if not self._is_excluded(entry[0])]
+        inventory = self._of_images(file_lists.index_list_shard(url, root, wanted))
+        inventory.files += len(entries) - len(wanted)
+        inventory.skipped = Skipped(excluded=len(entries) - len(wanted))
+        return inventory
+
+    def _is_excluded(self, name: str) -> bool:
+        return is_excluded(name, self.options.exclude)
+
+    def _without_skipped(self, pictures: list[File]) -> tuple[list[File], Skipped]:
+        """Leave out the excluded pictures and the masks. The mask of an excluded image is still a mask."""
+        wanted = [file for file in pictures if not self._is_excluded(file.name)]
+        suspects = [] if self.options.masks_as_images else [file.name for file in wanted if may_be_mask(file.name)]
+        finder = ImageFinder(self.resolved.root, [file.name for file in pictures], self.resolved.matches)
+        masks = finder.matches(suspects)
+        first, rules = next(map(printable, masks), None), frozenset(match.rule for match in masks.values())
+        skipped = Skipped(len(pictures) - len(wanted), 0, len(masks), first, rules)
+        return [file for file in wanted if file.name not in masks], skipped
 
     def _is_result_file(self, file: File) -> bool:
         """Tell whether a file is the output of an earlier gric-ray job."""

@@ -13,10 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.data.decoding.formats import is_image_by_name
+from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources import annotations, yolo
 from gric_ray.data.sources.annotations import ANNOTATIONS, Row
 from gric_ray.data.sources.base import BOX, METADATA_COLUMN, Index, Item, printable, to_table
 from gric_ray.data.sources.folders import class_folder, folders_above_classes
+from gric_ray.data.sources.masks import ImageFinder, has_no_classes
+from gric_ray.data.sources.side_files import is_mask_folder
 from gric_ray.data.sources.walk import FIRST_ENTRIES, File, file_info, first_entries
 from gric_ray.io import files
 from gric_ray.settings import Settings
@@ -28,15 +31,18 @@ _NOT_IMAGE_ENDINGS = (".names", ".cache", ".safetensors", "LICENSE", "README")
 
 @dataclass(frozen=True)
 class LabelOptions:
-    """The user's settings for how a source's labels are read."""
+    """The user's settings for which of a source's pictures are images, and how their labels are read."""
 
     label_column: str | None = None
     class_level: int | None = None
     crop_boxes: bool = False
+    exclude: tuple[str, ...] = ()
+    masks_as_images: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.label_column, settings.class_level, settings.crop_boxes)
+        labels = settings.label_column, settings.class_level, settings.crop_boxes
+        return cls(*labels, settings.exclude, settings.masks_as_images)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Layout:
     crop_boxes: bool = False
     only_annotated: bool = False
     notes: list[str] = field(default_factory=list)
+    annotation_files: Sequence[tuple[str, str]] = ()  # those that were read: each URL with its images' path prefix
 
     @classmethod
     def of(cls, root: str, options: LabelOptions, *, output: str | None, coco: str | None) -> Self:
@@ -59,9 +66,15 @@ class Layout:
 
         `coco` is an annotation file that the user named.
         """
-        entries = functools.cache(functools.partial(_list_folder, root, output))
-        levels = folders_above_classes(functools.partial(_children, entries))
-        level, notes = options.class_level or len(levels), []
+        entries = functools.cache(functools.partial(_list_folder, root, output, options.exclude))
+        holds_masks = functools.cache(
+            lambda prefix: not options.masks_as_images and _holds_masks(root, entries, prefix)
+        )
+        children = functools.cache(functools.partial(_children, entries, holds_masks))
+        levels, notes, read = folders_above_classes(children), [], []
+        has_masks = any(holds_masks(f"{p}{name}/") for p in levels[-1] for name in entries(p)[0])
+        is_unlabelled = has_masks and has_no_classes([name for p in levels[-1] for name in children(p)[0]])
+        level = options.class_level or len(levels) + is_unlabelled
         prefixes = [prefix for group in levels for prefix in group]
         # A lone split, or a folder called images, may hold annotations too.
         prefixes += [f"{p}{name}/" for p in levels[-1] if len(entries(p)[0]) <= 3 for name in entries(p)[0]]
@@ -76,13 +89,15 @@ class Layout:
             )
             if group := list(_in_tables(rows)):
                 pieces += group
+                read.append((url, scope))
                 notes.append(f"{root} is read with the annotations in {posixpath.relpath(url, root)}.")
         names = None if pieces else _yolo_names(root, prefixes, entries)
         if names is not None:
             notes.append(f"{root} is read with its YOLO labels.")
-        elif not pieces and level > 1 and not options.class_level:
+        elif not pieces and level > 1 and not (options.class_level or is_unlabelled):
             notes.append(f"In {root}, the classes are the folders inside {', '.join(levels[-1][:3])} (--class-level).")
-        return cls(level, pa.concat_tables(pieces) if pieces else None, names, options.crop_boxes, bool(coco), notes)
+        described = pa.concat_tables(pieces) if pieces else None
+        return cls(level, described, names, options.crop_boxes, bool(coco), notes, read)
 
     @property
     def annotated_images(self) -> int:
@@ -169,19 +184,34 @@ def _main_label(rows: list[Row]) -> str | None:
 _ListFolder = Callable[[str], tuple[list[str], list[str]]]
 
 
-def _list_folder(root: str, output: str | None, prefix: str) -> tuple[list[str], list[str]]:
+def _list_folder(root: str, output: str | None, exclude: tuple[str, ...], prefix: str) -> tuple[list[str], list[str]]:
     """List the subfolders and files at `prefix`, treating result folders as empty.
 
     So is a folder that cannot be listed: the full walk reports that later, if the source includes the folder at all.
     """
     if (url := f"{root}/{prefix}".rstrip("/")) != output and not files.is_web(url):
         with contextlib.suppress(OSError):
-            folders, names = first_entries(url or "/")
+            folders, names = (
+                [name for name in some if not is_excluded(prefix + name, exclude)] for some in first_entries(url or "/")
+            )
             return ([], []) if MARKER in names and prefix else (folders, names)
     return [], []
 
 
-def _children(entries: _ListFolder, prefix: str) -> tuple[list[str], int]:
+def _holds_masks(root: str, entries: _ListFolder, prefix: str) -> bool:
+    """Tell from its first pictures whether the folder at `prefix` holds the masks of images in another folder."""
+    name = prefix.split("/")[-2]
+    if not is_mask_folder(name):
+        return False
+    while not (pictures := list(filter(is_image_by_name, entries(prefix)[1]))) and prefix.count("/") < 8:
+        if not entries(prefix)[0]:
+            return False
+        prefix += f"{entries(prefix)[0][0]}/"
+    matches = ImageFinder(root).matches([prefix + picture for picture in pictures[:_PROBED_FOLDERS]])
+    return any(match.rule.folder == name for match in matches.values())
+
+
+def _children(entries: _ListFolder, holds_masks: Callable[[str], bool], prefix: str) -> tuple[list[str], int]:
     """Return the subfolders at `prefix` that hold images, and the number of images directly in it."""
 
     def images(prefix: str) -> int:
@@ -196,7 +226,7 @@ def _children(entries: _ListFolder, prefix: str) -> tuple[list[str], int]:
             images(prefix) or any(holds_images(f"{prefix}{n}/") for n in entries(prefix)[0][:3])
         )
 
-    folders = entries(prefix)[0]
+    folders = [name for name in entries(prefix)[0] if not holds_masks(f"{prefix}{name}/")]
     if 1 < len(folders) <= _PROBED_FOLDERS or (prefix and len(folders) == 1):
         folders = [name for name in folders if holds_images(f"{prefix}{name}/")]
     return folders, images(prefix)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gric_ray.data.sources.base import LISTING, Container, Index, LabelCounts, Sequential, Shard
+from gric_ray.data.sources.base import LISTING, Container, Index, LabelCounts, Sequential, Shard, Skipped
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import StorageError
 from gric_ray.io import files, tables
@@ -20,7 +20,8 @@ from gric_ray.io import files, tables
 
 def container_key(file: File, number: int = 0) -> str:
     """Return the key of a container file's shard. It changes with the file, but not when the source is moved."""
-    return tables.digest_of([file.name, file.size, file.version, number, *filter(None, [file.label_column])])
+    options = filter(None, [file.label_column, file.exclude, file.masks_as_images])
+    return tables.digest_of([file.name, file.size, file.version, number, *options])
 
 
 class _ListingFile(NamedTuple):
@@ -67,6 +68,8 @@ class Listings:
 
     def save(self, key: str, index: Index) -> None:
         facts = {name: getattr(index, name) for name in ("ignored", "incomplete", "names", "continues")}
+        if index.skipped != Skipped():
+            facts["skipped"] = {name: getattr(index.skipped, name) for name in ("excluded", "masks", "first_mask")}
         tables.write_table(_url(self.folder, key), index.items.replace_schema_metadata({"index": json.dumps(facts)}))
 
     def load(self, key: str) -> Index:
@@ -148,7 +151,8 @@ def _read(key: str, folder: str) -> Index | None:
         table = tables.read_table(_url(folder, key))
     except tables.DAMAGE_ERRORS:
         return None
-    return Index(table.replace_schema_metadata(), **json.loads(table.schema.metadata[b"index"]))
+    facts = json.loads(table.schema.metadata[b"index"])
+    return Index(table.replace_schema_metadata(), **facts | {"skipped": Skipped(**facts.get("skipped", {}))})
 
 
 def _with_id_ranges(entry: tuple[str, tuple[str, int]]) -> _ListingFile:

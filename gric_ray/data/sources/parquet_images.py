@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gric_ray.data.embeddings.columns import hub_features, id_strings, label_column, label_strings
-from gric_ray.data.sources.base import UNREADABLE, Container, Index, Item, UniqueNames, printable, to_table
+from gric_ray.data.exclusion import is_excluded
+from gric_ray.data.sources.base import UNREADABLE, Container, Index, Item, Skipped, UniqueNames, printable, to_table
 from gric_ray.data.sources.file_ranges import TARGET_SHARD_FILES
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
@@ -66,18 +67,23 @@ class ParquetImages(Container):
             yield Index(to_table([Item.of(file, file.name, None, 0, 0, f"no image column: it has {schema.names}")]))
             return
         unique, numbers, items = UniqueNames(), itertools.count(), list[Item]()
+        excluded = 0
 
         def index(*, continues: bool) -> Index:
             incomplete = [printable(file.name)] if any(item.problem for item in items) else []
-            return Index(to_table(items), 0, incomplete, class_names(schema, file.label_column), continues)
+            names = class_names(schema, file.label_column)
+            return Index(to_table(items), excluded, incomplete, names, continues, Skipped(excluded))
 
         for group in range(parquet.num_row_groups):
             if len(items) >= TARGET_SHARD_FILES:
                 yield index(continues=True)
-                items.clear()
+                items, excluded = [], 0
             for row, number in zip(_describe_rows(parquet, group, image, file.label_column), numbers, strict=False):
                 fallback = unique(f"{file.name}/{row.path}") if row.path else f"{file.name}/{number}"
-                items.append(Item.of(file, row.id or fallback, row.label, number, 0, row.problem))
+                if any(is_excluded(name, file.exclude) for name in (row.id, fallback) if name):
+                    excluded += 1
+                else:
+                    items.append(Item.of(file, row.id or fallback, row.label, number, 0, row.problem))
         yield index(continues=False)
 
     def is_read_directly(self, item: Item) -> bool:

@@ -52,6 +52,14 @@ class Resolved:
     branches: tuple[Branch, ...] = ()
     is_pattern: bool = False
 
+    def matches(self, name: str) -> bool:
+        """Tell whether a file of this name would belong to the source."""
+        return any(branch.matches(name) for branch in self.branches) or name in self._names
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(file.name for file in self.files)
+
 
 def resolve(source: str) -> Resolved:
     """Resolve a path, URL or pattern. A path that exists is taken literally, even if it contains [ or *."""

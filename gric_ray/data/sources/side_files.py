@@ -24,6 +24,11 @@ class SideFile(NamedTuple):
     image_folder: str = ""
     folder: str = ""
 
+    @property
+    def order(self) -> tuple[int, str, str, str]:
+        """A sort key that puts x_mask.png before x_mask_2.png, and that before x_mask_10.png."""
+        return len(stem_of(f"x{self.ending}")), self.ending, self.image_folder, self.folder
+
     def name_for(self, image: str) -> str | None:
         """Return where the side file of `image` would be, or None if the rule does not apply to it."""
         stem = stem_of(image)
@@ -42,6 +47,11 @@ def stem_of(name: str) -> str:
     return posixpath.splitext(name)[0]
 
 
+def is_mask_folder(name: str) -> bool:
+    """Tell whether a folder has one of the names that folders of masks have."""
+    return _MASK_FOLDER.fullmatch(name) is not None
+
+
 def match_side_file(name: str, has_image: Callable[[str], bool]) -> Match | None:
     """Find the image that a file belongs to. `has_image` says whether there is an image with a given stem."""
     return next((match for match in possible_matches(name) if has_image(match.stem)), None)
@@ -56,10 +66,10 @@ def possible_matches(name: str) -> Iterator[Match]:
     if is_picture:
         stems = [found[1]] if (found := _MASK_ENDING.fullmatch(stem)) else []
     else:
-        stems = list(dict.fromkeys([stem, stem_of(stem)]))  # x.txt or x.jpg.txt
+        stems = [stem, *[stem_of(stem)] * posixpath.splitext(stem)[1][1:].isidentifier()]  # x.txt, or x.jpg.txt
     yield from (Match(some, SideFile(name[len(some) :])) for some in stems)
     for folder in reversed(name.split("/")[:-1]):
-        if _MASK_FOLDER.fullmatch(folder) or (not is_picture and _LABEL_FOLDER.fullmatch(folder)):
+        if is_mask_folder(folder) or (not is_picture and _LABEL_FOLDER.fullmatch(folder)):
             for some in dict.fromkeys([*stems, stem]):
                 # MVTec's ground_truth/ mirrors test/. Only a name that says "mask" is trusted that far.
                 for image_folder in (*IMAGE_FOLDERS, *["test"] * bool(is_picture and some != stem)):

@@ -1,16 +1,21 @@
 """Lists and reads a tar in a single forward pass. Seeking back would decompress a gzipped tar again."""
 
 import contextlib
+import itertools
 import json
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import IO, cast
 
+import pyarrow as pa
+
 from gric_ray.data.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
+from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources.annotations import label_in, metadata_json
-from gric_ray.data.sources.base import Item, UniqueNames
-from gric_ray.data.sources.folders import class_folder, class_level_of
+from gric_ray.data.sources.base import METADATA_COLUMN, Index, Item, UniqueNames, to_table
+from gric_ray.data.sources.folders import class_folder
+from gric_ray.data.sources.masks import ArchiveImages, may_be_mask
 from gric_ray.data.sources.walk import File, is_system_file
 
 _MAX_LABEL_BYTES, _MAX_JSON_BYTES = 1024, 1 << 16
@@ -50,21 +55,26 @@ class TarScan:
         if gaps.first_nonzero is not None or gaps.zeros < tarfile.BLOCKSIZE:
             self.damage = f"it ends without its end marker, after {len(self._images)} images"
 
-    def items(self) -> list[Item]:
-        """Return the images found so far, with their labels and with links resolved."""
-        items, level = [], class_level_of(name for _, name, _ in self._images)
-        for id_, name, target in self._images:
+    def index(self, problem: str | None) -> Index:
+        """List the images found so far, with their labels, metadata and masks. A `problem` gets a row of its own."""
+        found = ArchiveImages.of(self._file, [name for _, name, _ in self._images])
+
+        def item(at: int) -> Item:
+            id_, name, target = self._images[at]
             extent = self._extents_by_id.get(id_) or self._extents_by_name.get(target)
             where = (*extent, None) if extent else (0, 0, "the link leads out of its shard")
-            items.append(Item.of(self._file, id_, self._label(name, level), *where))
-        return items
+            return Item.of(self._file, id_, self._label(name, found.level), *where)
 
-    def cells(self) -> list[str | None] | None:
-        """Return the metadata from the .json file of each of `items`, or None if the tar has none."""
-        return [_look_up(self._metadata, name) for _, name, _ in self._images] if self._metadata else None
+        failures = [Item.of(self._file, self._file.name, None, 0, 0, problem)] if problem else []
+        table = to_table(itertools.chain(map(item, found.images), failures))
+        if self._metadata:
+            cells = [look_up(self._metadata, self._images[at][1]) for at in found.images] + [None] * len(failures)
+            table = table.append_column(METADATA_COLUMN, pa.array(cells, pa.string()))
+        ignored, incomplete = self.ignored + len(self._images) - len(found.images), [one.id for one in failures]
+        return Index(found.with_masks(table, found.images, item), ignored, incomplete, skipped=found.skipped)
 
     def _label(self, name: str, level: int) -> str | None:
-        label = _look_up(self._labels, name) if self._labels else class_folder(name, level)
+        label = look_up(self._labels, name) if self._labels else class_folder(name, level)
         return label if label not in ("", "-1") else None
 
     def _add(
@@ -92,14 +102,14 @@ class TarScan:
         if suffix.lower() == "cls":
             if extent and len(label := read(0, _MAX_LABEL_BYTES)) == extent[1]:
                 text = label.decode("utf-8-sig", errors="replace").strip()
-                self._labels |= {stem: text} | ({} if _sample_key(name) in self._labels else {_sample_key(name): text})
+                self._labels |= {stem: text} | ({} if sample_key(name) in self._labels else {sample_key(name): text})
             return
         if suffix.lower() == "json":
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(fields := json.loads(read(0, _MAX_JSON_BYTES)), dict):
-                    self._metadata |= dict.fromkeys([stem, _sample_key(name)], metadata_json(fields))
+                    self._metadata |= dict.fromkeys([stem, sample_key(name)], metadata_json(fields))
                     if (given := label_in(fields, self._file.label_column)) is not None:
-                        own = dict.fromkeys([stem, _sample_key(name)], given)
+                        own = dict.fromkeys([stem, sample_key(name)], given)
                         self._labels.update(
                             own if self._file.label_column else {k: v for k, v in own.items() if k not in self._labels}
                         )
@@ -112,17 +122,19 @@ class TarScan:
         self._images.append((id_, name, target))
         if extent and member.isreg():
             self._extents_by_id[id_] = extent
-            if wants(item := Item.of(self._file, id_, None, *extent)):
+            # Whether a picture is a mask is known only at the tar's end.
+            is_certain = not (may_be_mask(name) or is_excluded(f"{self._file.name}/{name}", self._file.exclude))
+            if is_certain and wants(item := Item.of(self._file, id_, None, *extent)):
                 yield item, head + read(len(head), member.size)
 
 
-def _sample_key(name: str) -> str:
+def sample_key(name: str) -> str:
     """Return WebDataset's sample key: the name up to its first dot, plus a slash that tells it from a stem."""
     folder, _, base = name.rpartition("/")
     return posixpath.join(folder, base.partition(".")[0]) + "/"
 
 
-def _look_up(by_stem: dict[str, str], name: str) -> str | None:
+def look_up(by_stem: dict[str, str], name: str) -> str | None:
     """Look up an image's label or metadata, under the longest stem of its name that has any.
 
     A name with a two-part suffix, such as 7.input.jpg, may also fall back on its sample key.
@@ -130,7 +142,7 @@ def _look_up(by_stem: dict[str, str], name: str) -> str | None:
     folder, _, base = name.rpartition("/")
     pieces = base.split(".")
     stems = [posixpath.join(folder, ".".join(pieces[:n])) for n in range(len(pieces), 0, -1)]
-    stems += [_sample_key(name)] * (len(pieces) < 3 or pieces[1].isidentifier())
+    stems += [sample_key(name)] * (len(pieces) < 3 or pieces[1].isidentifier())
     return next((by_stem[stem] for stem in stems if stem in by_stem), None)
 
 

@@ -9,17 +9,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, cast
 
-import pyarrow as pa
-
 from gric_ray.data.sources.base import (
-    METADATA_COLUMN,
     Contents,
     Index,
     Item,
     Sequential,
     is_transient,
     read_bytes,
-    to_table,
     unreadable,
 )
 from gric_ray.data.sources.tar_scan import TarScan
@@ -49,13 +45,7 @@ class Tars(Sequential):
             problem = scan.damage and f"incomplete tar: {scan.damage}"
         except _TAR_ERRORS as error:
             problem = _reason(error)
-        items = scan.items()
-        if problem:
-            items.append(Item.of(file, file.name, None, 0, 0, problem))
-        table, cells = to_table(items), scan.cells()
-        if cells:
-            table = table.append_column(METADATA_COLUMN, pa.array(cells + [None] * bool(problem), pa.string()))
-        return Index(table, scan.ignored, [items[-1].id] if problem else [])
+        return scan.index(problem)
 
     def is_reusable(self, index: Index) -> bool:
         """Reuse a saved index unless a transient error cut it short. A damaged tar would only fail again."""

@@ -35,6 +35,8 @@ class File(NamedTuple):
     version: str
     problem: str | None = None
     label_column: str | None = None  # where a container's labels are to be taken from
+    exclude: tuple[str, ...] = ()  # the patterns of a container's images to leave out
+    masks_as_images: bool = False
 
 
 def is_system_file(name: str) -> bool:

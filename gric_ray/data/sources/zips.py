@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from gric_ray.data.decoding.formats import is_image_by_name
-from gric_ray.data.sources.base import Container, Contents, Index, Item, UniqueNames, to_table, unreadable
+from gric_ray.data.sources.base import Container, Contents, Index, Item, Skipped, UniqueNames, to_table, unreadable
 from gric_ray.data.sources.file_ranges import TARGET_SHARD_FILES
-from gric_ray.data.sources.folders import class_folder, class_level_of
+from gric_ray.data.sources.folders import class_folder
+from gric_ray.data.sources.masks import ArchiveImages
 from gric_ray.data.sources.walk import File, is_system_file
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
@@ -44,23 +45,21 @@ class Zips(Container):
             yield Index(to_table([item]), incomplete=[item.id])
             return
         images = [(name, m) for m in members if is_image_by_name(name := _name(m)) and not is_system_file(name)]
-        level, unique = class_level_of(name for name, _ in images), UniqueNames()
-        for at in range(0, max(len(images), 1), TARGET_SHARD_FILES):
-            items = (
-                Item.of(
-                    file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}"),
-                    f"{file.name}/{unique(name)}",
-                    class_folder(name, level),
-                    m.header_offset,
-                    m.file_size,
-                    _problem(m),
-                )
-                for name, m in images[at : at + TARGET_SHARD_FILES]
-            )
+        found, unique = ArchiveImages.of(file, [name for name, _ in images]), UniqueNames()
+        ids = [f"{file.name}/{unique(name)}" for name, _ in images]
+
+        def item_at(at: int) -> Item:
+            name, m = images[at]
+            version = file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}")
+            return Item.of(version, ids[at], class_folder(name, found.level), m.header_offset, m.file_size, _problem(m))
+
+        for start in range(0, max(len(found.images), 1), TARGET_SHARD_FILES):
+            some = found.images[start : start + TARGET_SHARD_FILES]
             yield Index(
-                to_table(items),
-                0 if at else len(members) - len(images),
-                continues=at + TARGET_SHARD_FILES < len(images),
+                found.with_masks(to_table(map(item_at, some)), some, item_at),
+                0 if start else len(members) - len(found.images),
+                continues=start + TARGET_SHARD_FILES < len(found.images),
+                skipped=Skipped() if start else found.skipped,
             )
 
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:

@@ -50,7 +50,7 @@ def open_shards(found: DiscoveredSet, listings: Listings, reads_ahead: Callable[
         if source.ids_may_repeat:
             _require_unique_ids(found, listings)
     if found.shards and found.is_listed and not found.label_counts.images:
-        raise InputError(f"no images in {found.url}")
+        raise InputError("--exclude leaves " * bool(found.label_counts.skipped.excluded) + f"no images in {found.url}")
     return found
 
 

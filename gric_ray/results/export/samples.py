@@ -1,7 +1,6 @@
 """Turns an export's rows into samples: each image with its label, its place in the source, and its masks."""
 
 import io
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gric_ray.data.decoding.decode import Region, decode
-from gric_ray.data.sources.base import ITEM, Item
+from gric_ray.data.sources.base import ITEM, Contents, Item
 from gric_ray.data.sources.columns import PATH
 from gric_ray.errors import BadImageError
 from gric_ray.io import tables
@@ -20,6 +19,8 @@ from gric_ray.results.export.selection import SPLIT, LeftOut, Selection
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.images import ImageSet
 from gric_ray.settings import Settings
+
+_MASKS_AHEAD = 512  # the masks of this many images are read at once, since they lie in another order
 
 
 class Piece(NamedTuple):
@@ -118,9 +119,11 @@ def load(images: ImageSet, samples: Iterable[Sample], tally: Tally) -> Iterator[
     for sample in samples:
         by_id.setdefault(sample.item.id, []).append(sample)
     firsts = sorted((same[0] for same in by_id.values()), key=lambda one: (one.item.url, one.item.position))
-    every_mask = images.read_masks([mask for sample in firsts for mask in sample.masks])
-    for first, (item, data) in zip(firsts, images.read(sample.item for sample in firsts), strict=True):
-        masks = list(itertools.islice(every_mask, len(first.masks)))
+    ahead: dict[Item, Contents] = {}
+    for at, (item, data) in enumerate(images.read(sample.item for sample in firsts)):
+        if at % _MASKS_AHEAD == 0:
+            ahead = images.read_side_files(mask for one in firsts[at : at + _MASKS_AHEAD] for mask in one.masks)
+        masks = [ahead[mask] for mask in firsts[at].masks]
         problem = next((some for some in (data, *masks) if isinstance(some, BadImageError)), None)
         for sample in by_id[item.id]:
             if problem is None and isinstance(data, bytes):
