@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import charset_normalizer
 
@@ -70,6 +70,15 @@ class Text:
                 raise InputError(f"{self.url} mixes text encodings; save it as CSV in UTF-8") from error
 
 
+class Header(NamedTuple):
+    """The header of a table. `positions` says where the columns that were asked for are among its `cells`."""
+
+    line: str
+    separator: str
+    cells: list[str]
+    positions: dict[str, int]
+
+
 def lines(text: Text) -> Iterator[str]:
     """Yield the entries of a list with one per line, without the quotes and empty cells that a spreadsheet adds."""
     entries = (line.strip().strip(",;\t").strip() for line in text)
@@ -85,21 +94,29 @@ def table(
     `columns` maps each key of the output rows to the headings that stand for it, in order of preference. If `rest` is
     given, each row also has all its cells except the required one under that key, as JSON.
     """
+    if (header := find_header(text, columns, required)) is None:
+        return None
+    positions = header.positions
+    others = {name.strip(): at for at, name in enumerate(header.cells) if name and at != positions[required]}
+    return (
+        {key: cells[at] for key, at in positions.items()}
+        | ({rest: json.dumps({name: cells[at] for name, at in others.items()})} if rest else {})
+        for cells in rows_under(text, header)
+    )
+
+
+def find_header(text: Text, columns: Mapping[str, Sequence[str]], required: str) -> Header | None:
+    """Find the header that `table` reads."""
     for line in itertools.islice((line for line in text if line.strip(",;\t \n")), _HEADER_SEARCH_LINES):
         for separator in sorted(",;\t|", key=line.count, reverse=True):
-            header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-            headings = [heading(cell) for cell in header]
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+            headings = [heading(cell) for cell in cells]
             known = {key: [name for name in names if name in headings] for key, names in columns.items()}
             if known[required]:
                 if repeated := [names[0] for names in known.values() if names and headings.count(names[0]) > 1]:
                     raise InputError(f"{text.url} has two columns called {repeated[0]}")
                 positions = {key: headings.index(names[0]) for key, names in known.items() if names}
-                others = {name.strip(): at for at, name in enumerate(header) if name and at != positions[required]}
-                return (
-                    {key: cells[at] for key, at in positions.items()}
-                    | ({rest: json.dumps({name: cells[at] for name, at in others.items()})} if rest else {})
-                    for cells in _rows(text, line, separator, header)
-                )
+                return Header(line, separator, cells, positions)
     return None
 
 
@@ -108,9 +125,9 @@ def heading(cell: str) -> str:
     return "".join(filter(str.isalnum, cell.lower()))
 
 
-def _rows(text: Text, header_line: str, separator: str, header: list[str]) -> Iterator[list[str]]:
+def rows_under(text: Text, found: Header) -> Iterator[list[str]]:
     """Yield the stripped cells of each row below the header, skipping blank rows and repeats of the header."""
-    stream = iter(text)
+    stream, (header_line, separator, header, _) = iter(text), found
     skipped = next(number for number, line in enumerate(stream, 1) if line == header_line)
     # Strict parsing catches a quote left open, but also refuses spaces after a closing quote, so those are removed.
     tidy = (re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line) for line in stream)

@@ -95,6 +95,7 @@ def set_record(job: JobContext, name: str, done: EmbeddedSet) -> SetRecord:
         failures=dict(done.failures.most_common()),
         kept_labels=None if keep is None else tuple(sorted(keep)),
         label_column=done.embeddings.label_column,
+        labels_from=audit.labels_from if audit else job.settings.label_column,
         ignores_labels=done.embeddings.ignore_labels,
         images=one.version,
         masks=audit.masks if audit else skipped.masks,

@@ -69,6 +69,7 @@ class SetRecord:
     failures: Mapping[str, int]
     kept_labels: tuple[str, ...] | None
     label_column: str | None = None
+    labels_from: str | None = None  # the --label-column with which a source of images was listed
     ignores_labels: bool
     images: SetVersion
     masks: int = 0  # how many of the ignored files are masks of its images
@@ -104,7 +105,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
-_LEFT_OUT_IF_EMPTY = ("masks", "mask_rules", "excluded", "exclude")
+_LEFT_OUT_IF_EMPTY = ("labels_from", "masks", "mask_rules", "excluded", "exclude")
 _LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
 
 

@@ -32,7 +32,7 @@ def pets(local_ray, settings, tmp_path_factory):
     root = tmp_path_factory.mktemp("pets")
     sets = {name: data.write_folder(root / name, files) for name, files in {"a": FIRST, "b": SECOND}.items()}
     with folders.encoding_in_process(), folders.without_charts():
-        return exports.audited(root, settings, sets, DECISIONS)
+        return exports.audited(root, settings, sets, DECISIONS.get)
 
 
 @pytest.mark.parametrize(("format", "builder"), [("folders", "imagefolder"), ("parquet", "parquet")])
@@ -89,7 +89,7 @@ def test_a_table_keeps_its_class_numbers_and_columns(in_process, settings, tmp_p
     columns = {"image": [photo(n) for n in range(4)], "label": [0, 2, 2, -1], "split": [None, 1, 2, 3]}
     table = pa.table(columns).replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     pq.write_table(table, tmp_path / "t.parquet")
-    audit = exports.audited(tmp_path, settings, tmp_path / "t.parquet", {"t.parquet/1": "0"}, keep_columns="split")
+    audit = exports.audited(tmp_path, settings, tmp_path / "t.parquet", {"t.parquet/1": "0"}.get, keep_columns="split")
     assert list(contents(audit.copy("parquet"))) == ["shard-000000.parquet"]
     rows = load_dataset("parquet", tmp_path / "as-parquet", split="train").sort("id")
     assert rows.features["label"].names == ["zebra", "unused", "ant"]

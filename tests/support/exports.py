@@ -22,28 +22,28 @@ def mask(seed):
     return data.encoded(Image.new("L", (96, 72), seed))
 
 
-def audited(root, settings, sets, decisions=None, **changes):
-    """Audit some sets. Every image is then kept, unless `decisions` says remove or gives a new label, by id."""
+def audited(root, settings, sets, decide=lambda id_: "keep", **changes):
+    """Audit some sets. `decide` maps an id to keep, remove or a new label, which overrules the findings."""
     result = gric_ray.audit(sets, out=root / "out", settings=replace(settings, **changes))
     rows = []
     for name in result.run["audits"]:
         for id_ in folders.kept(result.folder, name) | folders.ids(gric_ray.export(result.folder, sets=[name])):
-            said = (decisions or {}).get(id_, "keep")
+            said = decide(id_) or "keep"
             choice = (said, "") if said in ("keep", "remove") else ("relabel", said)
             rows.append({"set": name, "id": id_, "decision": choice[0], "label": choice[1]})
     table = folders.write_csv(root / "decisions.csv", rows)
 
     def copy(format, to=None, **options):
         to = to or root / f"as-{format}"
-        gric_ray.export(result.folder, decisions=table, copy_to=to, format=format, **options)
+        gric_ray.export(result.folder, copy_to=to, format=format, **{"decisions": table} | options)
         return to
 
-    def split():
-        selection = Selection.of(result.folder, None, True, None, None, None, table)
+    def split(*names):
+        selection = Selection.of(result.folder, names, True, None, None, None, table)
         values = {field.name: getattr(selection, field.name) for field in fields(selection)}
         return _ByLastDigit(**values | {"schema": selection.schema.append(pa.field("split", pa.string()))})
 
-    return types.SimpleNamespace(result=result, copy=copy, split=split, decisions=table)
+    return types.SimpleNamespace(result=result, copy=copy, split=split)
 
 
 @dataclass(frozen=True)

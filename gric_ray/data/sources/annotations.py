@@ -32,11 +32,15 @@ def label_in(fields: Mapping[str, Any], column: str | None) -> str | None:
 
     Lists are skipped, since they give an image no single class.
     """
-    by_heading = {text.heading(name): value for name, value in fields.items() if isinstance(value, str | int | float)}
-    label = next(
-        (by_heading[name] for name in ([text.heading(column)] if column else _LABEL_FIELDS) if name in by_heading), ""
-    )
-    return None if str(label).strip() in ("", "-1") else str(label).strip()
+    label = "" if (name := label_field(fields, column)) is None else str(fields[name]).strip()
+    return None if label in ("", "-1") else label
+
+
+def label_field(fields: Mapping[str, Any], column: str | None) -> str | None:
+    """Return the name of the field that `label_in` reads."""
+    by_heading = {text.heading(name): name for name, value in fields.items() if isinstance(value, str | int | float)}
+    wanted = [text.heading(column)] if column else _LABEL_FIELDS
+    return next((by_heading[name] for name in wanted if name in by_heading), None)
 
 
 def metadata_json(fields: Mapping[str, Any]) -> str:
@@ -51,7 +55,7 @@ def read_metadata(url: str, scope: str, column: str | None) -> Iterator[Row]:
         try:
             objects = (json.loads(line) for line in contents if line.strip())
             for fields in (fields for fields in objects if isinstance(fields, dict) and "file_name" in fields):
-                yield _row(str(fields["file_name"]), scope) | {
+                yield row_of(str(fields["file_name"]), scope) | {
                     "label": label_in(fields, column),
                     METADATA_COLUMN: metadata_json(fields),
                 }
@@ -59,7 +63,7 @@ def read_metadata(url: str, scope: str, column: str | None) -> Iterator[Row]:
             raise InputError(f"{url} has a line that is not JSON: {error.doc[:60]!r}") from error
     elif text.table(contents, {"path": ("filename",)}, required="path") is not None:
         for path, label, cells in file_lists.entries_of(url, column):
-            yield _row(path, scope) | {"label": label, METADATA_COLUMN: cells}
+            yield row_of(path, scope) | {"label": label, METADATA_COLUMN: cells}
 
 
 def read_coco(url: str, scope: str) -> Iterator[Row]:
@@ -70,10 +74,10 @@ def read_coco(url: str, scope: str) -> Iterator[Row]:
         raise InputError(f"{url} is not JSON: {first_line(error)}") from error
     if not (isinstance(record, dict) and {"images", "annotations", "categories"} <= record.keys()):
         return
-    split = next(filter(None, map(split_of, re.split(r"[_.-]", posixpath.basename(url)))), None)
+    split = coco_split(url)
     try:
         images, names = {i["id"]: i for i in record["images"]}, {c["id"]: str(c["name"]) for c in record["categories"]}
-        yield from (_row(image["file_name"], scope) | {"split": split} for image in images.values())
+        yield from (row_of(image["file_name"], scope) | {"split": split} for image in images.values())
         for found in record["annotations"]:
             image = images[found["image_id"]]
             x, y, width, height = found.get("bbox") or (0, 0, image["width"], image["height"])
@@ -83,12 +87,18 @@ def read_coco(url: str, scope: str) -> Iterator[Row]:
                 (x + width) / image["width"],
                 (y + height) / image["height"],
             ]
-            yield _row(image["file_name"], scope) | {"split": split, "label": names[found["category_id"]], "box": box}
+            yield row_of(image["file_name"], scope) | {"split": split, "label": names[found["category_id"]], "box": box}
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{url} is not valid COCO JSON: {type(error).__name__} {first_line(error)}") from error
 
 
-def _row(name: str, scope: str) -> Row:
+def coco_split(url: str) -> str | None:
+    """Return the split that a COCO file's name mentions, as instances_val2017.json does."""
+    return next(filter(None, map(split_of, re.split(r"[_.-]", posixpath.basename(url)))), None)
+
+
+def row_of(name: str, scope: str) -> Row:
+    """Start the row of an image that a file of annotations calls `name`."""
     name = posixpath.normpath(name.replace("\\", "/")).lstrip("./")
     return {"base": posixpath.basename(name), "name": name, "scope": scope}
 

@@ -66,19 +66,32 @@ def index_list_shard(url: str, root: str, entries: list[Entry]) -> Index:
 def entries_of(url: str, label_column: str | None) -> Iterator[Entry]:
     """Yield the path, label and other cells of each entry, in the list's order."""
     contents = text.Text.at(url)
-    columns = _COLUMNS | ({"label": (text.heading(label_column),)} if label_column else {})
-    rows = text.table(contents, columns, required="path", rest=METADATA_COLUMN)
-    plain = ((*_split_line(line), None) for line in text.lines(contents))
+    rows = text.table(contents, _columns(label_column), required="path", rest=METADATA_COLUMN)
+    plain = ((*split_line(line), None) for line in text.lines(contents))
     for written, given, cells in (
         plain if rows is None else ((r["path"], r.get("label", ""), r[METADATA_COLUMN]) for r in rows)
     ):
-        path = written if "://" in written else printable(_BACKSLASH.sub("/", written).removeprefix("./"))
+        path = id_of(written)
         if not path:
             raise InputError(f"{url} has a row with the label {given!r} and no path")
         yield path, None if given in ("", "-1") else given, cells
 
 
-def _split_line(line: str) -> tuple[str, str]:
+def header_of(contents: text.Text, label_column: str | None) -> text.Header | None:
+    """Find a list's header, with the positions of its `path` and `label`. A list of plain lines has none."""
+    return text.find_header(contents, _columns(label_column), required="path")
+
+
+def id_of(written: str) -> str:
+    """Return the id of the image at a path as a list spells it."""
+    return written if "://" in written else printable(_BACKSLASH.sub("/", written).removeprefix("./"))
+
+
+def _columns(label_column: str | None) -> dict[str, tuple[str, ...]]:
+    return _COLUMNS | ({"label": (text.heading(label_column),)} if label_column else {})
+
+
+def split_line(line: str) -> tuple[str, str]:
     """Split a line of a list without a header into its path and label.
 
     The label is a number after the path, or any text after an image's name and a separator.

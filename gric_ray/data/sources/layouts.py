@@ -91,8 +91,9 @@ class Layout:
                 pieces += group
                 read.append((url, scope))
                 notes.append(f"{root} is read with the annotations in {posixpath.relpath(url, root)}.")
-        names = None if pieces else _yolo_names(root, prefixes, entries)
+        names_file, names = (None, None) if pieces else _yolo_names(root, prefixes, entries)
         if names is not None:
+            read += [(names_file, "")] if names_file else []
             notes.append(f"{root} is read with its YOLO labels.")
         elif not pieces and level > 1 and not (options.class_level or is_unlabelled):
             notes.append(f"In {root}, the classes are the folders inside {', '.join(levels[-1][:3])} (--class-level).")
@@ -110,6 +111,13 @@ class Layout:
             self.described is not None and self.described["box"].null_count < len(self.described)
         )
 
+    @functools.cached_property
+    def has_labels(self) -> bool:
+        """Whether annotations give the labels, rather than class folders."""
+        return self.yolo_names is not None or (
+            self.described is not None and self.described["label"].null_count < len(self.described)
+        )
+
     def index(self, images: Sequence[File]) -> tuple[Index, int]:
         """Build the labelled index of some images. Also returns how many of them have annotations.
 
@@ -118,7 +126,7 @@ class Layout:
         if self.described is None and self.yolo_names is None:
             return Index(to_table(_whole_image_item(file, class_folder(file.name, self.level)) for file in images)), 0
         items, cells, described, ignored = list[Item](), list[str | None](), 0, 0
-        has_labels = self.described is None or self.described["label"].null_count < len(self.described)
+        has_labels = self.has_labels
         for file, rows in zip(images, self._annotation_rows(images), strict=True):
             if isinstance(rows, ValueError):
                 image_items = [
@@ -143,7 +151,13 @@ class Layout:
         """Yield the annotation rows of each image, or the error from parsing its YOLO file."""
         if self.described is None:
             return files.map_requests(images[0].url if images else "", self._boxes, images)
-        names, by_base = [printable(file.name) for file in images], dict[str, list[Row]]()
+        return self.annotations_of([printable(file.name) for file in images])
+
+    def annotations_of(self, names: Sequence[str]) -> Iterator[list[Row]]:
+        """Yield the rows of metadata or COCO files that describe each of these images."""
+        if self.described is None:
+            return ([] for _ in names)
+        by_base = dict[str, list[Row]]()
         bases = pa.array(map(posixpath.basename, names), pa.string())
         for row in self.described.filter(pc.is_in(self.described["base"], bases)).to_pylist():
             by_base.setdefault(row["base"], []).append(row)
@@ -253,14 +267,14 @@ def _annotation_files(root: str, prefixes: Iterable[str], entries: _ListFolder) 
             )
 
 
-def _yolo_names(root: str, prefixes: Sequence[str], entries: _ListFolder) -> dict[int, str] | None:
-    """Read the YOLO class names. Returns None if the folder does not have YOLO's layout."""
+def _yolo_names(root: str, prefixes: Sequence[str], entries: _ListFolder) -> tuple[str | None, dict[int, str] | None]:
+    """Read the YOLO class names, and return their file too. They are None if the folder lacks YOLO's layout."""
     if not any({"images", "labels"} <= set(entries(prefix)[0]) for prefix in prefixes):
-        return None
+        return None, None
     lists = (
         f"{root}/{p}{n}"
         for p in prefixes
         for n in entries(p)[1]
         if n.endswith((".yaml", ".yml")) or n in yolo.NAME_LISTS
     )
-    return next(filter(None, map(yolo.read_names, lists)), {})
+    return next(((url, names) for url in lists if (names := yolo.read_names(url))), (None, {}))

@@ -68,13 +68,13 @@ class TarScan:
         failures = [Item.of(self._file, self._file.name, None, 0, 0, problem)] if problem else []
         table = to_table(itertools.chain(map(item, found.images), failures))
         if self._metadata:
-            cells = [look_up(self._metadata, self._images[at][1]) for at in found.images] + [None] * len(failures)
+            cells = [_look_up(self._metadata, self._images[at][1]) for at in found.images] + [None] * len(failures)
             table = table.append_column(METADATA_COLUMN, pa.array(cells, pa.string()))
         ignored, incomplete = self.ignored + len(self._images) - len(found.images), [one.id for one in failures]
         return Index(found.with_masks(table, found.images, item), ignored, incomplete, skipped=found.skipped)
 
     def _label(self, name: str, level: int) -> str | None:
-        label = look_up(self._labels, name) if self._labels else class_folder(name, level)
+        label = _look_up(self._labels, name) if self._labels else class_folder(name, level)
         return label if label not in ("", "-1") else None
 
     def _add(
@@ -134,7 +134,7 @@ def sample_key(name: str) -> str:
     return posixpath.join(folder, base.partition(".")[0]) + "/"
 
 
-def look_up(by_stem: dict[str, str], name: str) -> str | None:
+def _look_up(by_stem: dict[str, str], name: str) -> str | None:
     """Look up an image's label or metadata, under the longest stem of its name that has any.
 
     A name with a two-part suffix, such as 7.input.jpg, may also fall back on its sample key.

@@ -23,7 +23,7 @@ from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
 
-_TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
+TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 _RUN_BYTES = 8 << 20
 
 
@@ -39,11 +39,11 @@ class Tars(Sequential):
     def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
         scan = TarScan(file)
         try:
-            with _open(file.url, file.size) as stream:
+            with open_tar(file.url, file.size) as stream:
                 for item, data in scan.run(stream, wants):
                     yield item, _check_length(data, item)
             problem = scan.damage and f"incomplete tar: {scan.damage}"
-        except _TAR_ERRORS as error:
+        except TAR_ERRORS as error:
             problem = _reason(error)
         return scan.index(problem)
 
@@ -52,12 +52,12 @@ class Tars(Sequential):
         return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
 
     def is_read_directly(self, item: Item) -> bool:
-        return not _is_compressed(os.fsdecode(item.url))
+        return not is_compressed(os.fsdecode(item.url))
 
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
             members = list(group)
-            if _is_compressed(os.fsdecode(url)):
+            if is_compressed(os.fsdecode(url)):
                 yield from _read_compressed(os.fsdecode(url), size, members)
                 continue
             for pieces in files.threaded_map(_read_run, _coalesce(members), lambda run: sum(item.size for item in run)):
@@ -69,14 +69,15 @@ def _reason(error: Exception) -> str:
     return f"incomplete tar: {first_line(error)}" if is_damage else unreadable(cast(OSError, error))
 
 
-def _is_compressed(url: str) -> bool:
+def is_compressed(url: str) -> bool:
     return files.without_query(url).lower().endswith("gz")
 
 
 @contextmanager
-def _open(url: str, size: int) -> Iterator[IO[bytes]]:
+def open_tar(url: str, size: int) -> Iterator[IO[bytes]]:
+    """Open a tar as a stream of its uncompressed bytes."""
     with files.open_file(url, size, read_ahead=_RUN_BYTES) as stream:
-        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if _is_compressed(url) else stream
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if is_compressed(url) else stream
 
 
 def _coalesce(items: Sequence[Item]) -> list[list[Item]]:
@@ -101,12 +102,12 @@ def _read_run(run: list[Item]) -> list[Contents]:
 def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Contents]:
     done = 0
     try:
-        with _open(url, size) as stream:
+        with open_tar(url, size) as stream:
             for item in items:
                 stream.seek(item.position)
                 yield _check_length(stream.read(item.size), item)
                 done += 1
-    except _TAR_ERRORS as error:
+    except TAR_ERRORS as error:
         yield from [BadImageError(_reason(error))] * (len(items) - done)
 
 

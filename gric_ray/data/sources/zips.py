@@ -44,7 +44,7 @@ class Zips(Container):
             item = Item.of(file, file.name, None, 0, 0, _reason(error))
             yield Index(to_table([item]), incomplete=[item.id])
             return
-        images = [(name, m) for m in members if is_image_by_name(name := _name(m)) and not is_system_file(name)]
+        images = [(name, m) for m in members if is_image_by_name(name := name_of(m)) and not is_system_file(name)]
         found, unique = ArchiveImages.of(file, [name for name, _ in images]), UniqueNames()
         ids = [f"{file.name}/{unique(name)}" for name, _ in images]
 
@@ -74,7 +74,7 @@ class Zips(Container):
                 yield from [BadImageError(unreadable(error))] * (len(members) - done)
 
 
-def _name(member: zipfile.ZipInfo) -> str:
+def name_of(member: zipfile.ZipInfo) -> str:
     """Normalise a member's name. macOS writes UTF-8 without the flag for it, which zipfile decodes as code page 437."""
     name = member.filename
     if not member.flag_bits & 0x800:

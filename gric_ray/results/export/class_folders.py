@@ -45,27 +45,25 @@ def _copy(selection: Selection, destination: Destination, piece: Piece) -> tuple
         image = _place(selection, sample, data, is_own_file=images.has_own_files and not sample.item.box)
         return [image, *_mask_names(sample, image)]
 
-    def count(sample: Sample, places: list[str]) -> None:
+    def count(sample: Sample, data: bytes = b"") -> None:
         tally.copied += 1
         if has_masks:
-            cells = places[0], sample.label, places[1:]
-            rows.append(dict(zip(_METADATA.names, cells, strict=True), part=sample.part))
+            image, *masks = names(sample, data)
+            rows.append(dict(zip(_METADATA.names, (image, sample.label, masks), strict=True), part=sample.part))
 
-    def is_there(sample: Sample) -> bool:
-        return destination.resumes and all(destination.has(destination.url(sample.part, n)) for n in names(sample))
+    def urls(sample: Sample, data: bytes = b"") -> list[str]:
+        return [destination.url(sample.part, name) for name in names(sample, data)]
 
-    def contents(missing: list[Sample]) -> Iterator[tuple[str, bytes]]:
+    def contents() -> Iterator[tuple[str, bytes]]:
         for sample, image, masks in load(images, missing, tally):
-            count(sample, places := names(sample, image))
-            yield from zip((destination.url(sample.part, name) for name in places), (image, *masks), strict=True)
+            count(sample, image)
+            yield from zip(urls(sample, image), (image, *masks), strict=True)
 
-    missing = []
-    for sample, is_copied in zip(samples, files.map_requests(destination.root, is_there, samples), strict=True):
-        if is_copied:
-            count(sample, names(sample))
-        else:
-            missing.append(sample)
-    destination.write_all(contents(missing))
+    missing = destination.lacking(samples, urls)
+    missing_ids = {sample.item.id for sample in missing}
+    for sample in (sample for sample in samples if sample.item.id not in missing_ids):
+        count(sample)
+    destination.write_all(contents())
     return tally, pa.Table.from_pylist(rows, _METADATA.append(pa.field("part", pa.string()))).sort_by("file_name")
 
 

@@ -10,6 +10,7 @@ from gric_ray.io.parallel import ParallelMap
 from gric_ray.results.export.class_folders import write_class_folders
 from gric_ray.results.export.destination import INCOMPLETE, Destination
 from gric_ray.results.export.parquet import ParquetShards
+from gric_ray.results.export.same.writer import SameLayout
 from gric_ray.results.export.samples import Tally
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.export.shuffling import write_shards
@@ -23,6 +24,7 @@ Writer = Callable[[Destination, ParallelMap], Tally]
 # Each prepares a format's writer, and refuses a selection that the format cannot hold.
 FORMATS: dict[str, Callable[[Survey], Writer]] = {
     "folders": lambda survey: partial(write_class_folders, survey),
+    "same": SameLayout.checked,
     "webdataset": lambda survey: partial(write_shards, WebDatasetShards.of, survey),
     "parquet": lambda survey: partial(write_shards, ParquetShards.of, survey),
 }

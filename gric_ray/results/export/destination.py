@@ -2,9 +2,9 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 from gric_ray.data.sources.walk import file_info
 from gric_ray.errors import InputError
@@ -12,6 +12,8 @@ from gric_ray.io import files, tables
 from gric_ray.io.transfer import remove_empty_folders
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.overwrite_guard import is_inside, require_outside_results
+
+T = TypeVar("T")
 
 INCOMPLETE = "INCOMPLETE.txt"
 
@@ -55,6 +57,13 @@ class Destination:
     def has(self, url: str) -> bool:
         """Tell whether an earlier attempt has written this file."""
         return self.resumes and file_info(url) is not None
+
+    def lacking(self, things: Sequence[T], urls: Callable[[T], Iterable[str]]) -> list[T]:
+        """Return those of `things` for which an earlier attempt has not written every file."""
+        if not self.resumes:
+            return list(things)
+        are_there = files.map_requests(self.root, lambda thing: all(map(self.has, urls(thing))), things)
+        return [thing for thing, is_there in zip(things, are_there, strict=True) if not is_there]
 
     def write_all(self, contents: Iterable[tuple[str, bytes]]) -> None:
         """Write many small files, given by URL. On a remote store the requests overlap."""

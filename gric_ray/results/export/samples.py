@@ -95,13 +95,13 @@ def parts_of(selection: Selection, rows: pa.Table) -> list[str]:
     return rows["set"].to_pylist() if len(selection.sets) > 1 else [""] * len(rows)
 
 
-def samples_of(selection: Selection, piece: Piece) -> list[Sample]:
+def samples_of(selection: Selection, piece: Piece, *, with_masks: bool = True) -> list[Sample]:
     """Find the selected images of one piece in their source, without reading them."""
     result, table = selection.set_named(piece.set), rows_of(selection, piece)
     own, images = selection.own_columns, result.images
     rows = table.select(["id", "label", PATH, *{*own, "decision"} & {*table.column_names} - {PATH}]).to_pylist()
     items = images.locate({row["id"]: row[PATH] for row in rows})
-    masks = images.masks_of(items.values(), result.record.mask_rules) if result.record.masks else {}
+    masks = images.masks_of(items.values(), result.record.mask_rules) if with_masks and result.record.masks else {}
     samples = []
     for row, part in zip(rows, parts_of(selection, table), strict=True):
         item = items.get(row["id"]) or Item(row["id"], None, b"", 0, "", 0, 0, "its picture is not known")
@@ -130,7 +130,7 @@ def load(images: ImageSet, samples: Iterable[Sample], tally: Tally) -> Iterator[
                 image = _cut_out(data, images) if isinstance(data, Region) else data
                 yield Loaded(sample, image, [mask for mask in masks if isinstance(mask, bytes)])
             else:
-                tally.lose(sample, problem if problem is data else f"its mask: {problem}")
+                tally.lose(sample, problem if problem is data else f"a file that belongs to it: {problem}")
 
 
 def to_table(selection: Selection, samples: Iterable[Sample]) -> pa.Table:

@@ -1,0 +1,51 @@
+"""Checks that an export can be written in its sources' layouts, and then writes it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from gric_ray.io.parallel import ParallelMap
+from gric_ray.results.export.destination import Destination
+from gric_ray.results.export.same import containers
+from gric_ray.results.export.same.loose import LooseSource, copy_loose_files
+from gric_ray.results.export.same.other_files import copy_other_files
+from gric_ray.results.export.same.source import SetSource, refuse
+from gric_ray.results.export.samples import Tally
+from gric_ray.results.export.survey import Survey
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SameLayout:
+    survey: Survey
+    loose: Sequence[LooseSource]
+    packed: Sequence[SetSource]
+
+    @classmethod
+    def checked(cls, survey: Survey) -> Self:
+        """Look at each source, and refuse the export before anything is written if a layout cannot hold it."""
+        selection = survey.selection
+        sources = [SetSource.of(selection, result) for result in selection.sets]
+        loose = [LooseSource.checked(source) for source in sources if source.result.images.has_own_files]
+        packed = [source for source in sources if not source.result.images.has_own_files]
+        for source in packed:
+            containers.require_known_labels(source)
+        forms = {one.source.name: one.form for one in loose}
+        forms |= {one.name: (one.result.images.set_version.kind, one.result.images.class_names) for one in packed}
+        first, *rest = forms
+        if selection.is_pooled and (other := next((name for name in rest if forms[name] != forms[first]), None)):
+            refuse(f"a split pools the sets {first} and {other}, which differ in layout or in their classes' numbers")
+        return cls(survey, loose, packed)
+
+    def __call__(self, destination: Destination, parallel_map: ParallelMap) -> Tally:
+        sources = [(one.source, one.rewritten) for one in self.loose] + [(one, set()) for one in self.packed]
+        others = {one.name: copy_other_files(one, rewritten, destination, parallel_map) for one, rewritten in sources}
+        total = copy_loose_files(self.loose, others, self.survey, destination, parallel_map)
+        for source in self.packed:
+            total.add(containers.copy_containers(source, destination, parallel_map))
+        for name, found in others.items():
+            for note in found.notes(name):
+                log.warning(note)
+        return total
