@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from gric_ray.data.decoding.decode import Box
 from gric_ray.data.embeddings.columns import FINGERPRINT
 from gric_ray.data.rows import UNLABELLED
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, StorageError
 from gric_ray.io import files
@@ -22,6 +23,7 @@ from gric_ray.io import files
 UNREADABLE = "cannot read"
 BOX = "\0box "  # in an item's version, separates the file's version from the box to crop
 METADATA_COLUMN = "cells"  # an optional column of a listing: each image's other metadata, as JSON
+MASKS_COLUMN = "masks"  # an optional column of an archive's listing: each image's masks, as a list of `ITEM`
 
 _BATCH_ROWS = 16_384
 
@@ -66,7 +68,8 @@ class Item(NamedTuple):
 
 
 _TYPES = (pa.string(), pa.string(), pa.binary(), pa.int64(), pa.string(), pa.int64(), pa.int64(), pa.string())
-LISTING = pa.schema([*zip(Item._fields, _TYPES, strict=True), (FINGERPRINT, pa.int64())])
+ITEM = pa.struct(list(zip(Item._fields, _TYPES, strict=True)))
+LISTING = pa.schema([*ITEM, (FINGERPRINT, pa.int64())])
 
 
 def printable(name: str) -> str:
@@ -103,17 +106,38 @@ class UniqueNames:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """Counts what a source holds that is left out on purpose: whatever --exclude matches, and masks."""
+
+    excluded: int = 0
+    excluded_containers: int = 0  # whole files, whose images were not counted
+    masks: int = 0
+    first_mask: str | None = None
+    mask_rules: frozenset[SideFile] = frozenset()  # where the masks of loose files lie
+
+    def __add__(self, other: "Skipped") -> "Skipped":
+        return Skipped(
+            self.excluded + other.excluded,
+            self.excluded_containers + other.excluded_containers,
+            self.masks + other.masks,
+            self.first_mask or other.first_mask,
+            self.mask_rules | other.mask_rules,
+        )
+
+
+@dataclass(frozen=True)
 class LabelCounts:
     """Counts of the images per label in some shards, and of the files that were ignored.
 
     `incomplete` names the files that could not be read in full. `names` are the class names that the files give their
-    labels.
+    labels. `skipped` describes some of the ignored members of containers.
     """
 
     labels: Counter[str] = field(default_factory=Counter)
     ignored: int = 0
     incomplete: tuple[str, ...] = ()
     names: dict[str, str] = field(default_factory=dict)
+    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def images(self) -> int:
@@ -121,9 +145,8 @@ class LabelCounts:
 
     def __add__(self, other: "LabelCounts") -> "LabelCounts":
         incomplete = self.incomplete + tuple(name for name in other.incomplete if name not in self.incomplete[-1:])
-        return LabelCounts(
-            self.labels + other.labels, self.ignored + other.ignored, incomplete, self.names | other.names
-        )
+        names, skipped = self.names | other.names, self.skipped + other.skipped
+        return LabelCounts(self.labels + other.labels, self.ignored + other.ignored, incomplete, names, skipped)
 
 
 @dataclass(frozen=True)
@@ -135,12 +158,13 @@ class Index:
     incomplete: Sequence[str] = ()
     names: dict[str, str] = field(default_factory=dict)
     continues: bool = False
+    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def label_counts(self) -> LabelCounts:
         counts = pc.value_counts(self.items["label"].fill_null(UNLABELLED)).to_pylist()
         labels = Counter({row["values"]: row["counts"] for row in counts})
-        return LabelCounts(labels, self.ignored, tuple(self.incomplete), self.names)
+        return LabelCounts(labels, self.ignored, tuple(self.incomplete), self.names, self.skipped)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +189,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         """Yield the bytes of each item in order, or the error that says why it cannot be read."""
+
+    def is_read_directly(self, item: Item) -> bool:
+        """Tell whether an image can be read without reading through the images before it."""
+        return True
 
 
 class Container(Source):
