@@ -146,9 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
     select.add_argument("--seed", type=int, default=0, metavar="N", help="of a large collection's sample (default: 0)")
     select.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
     for command in (split, select):
-        command.add_argument(
-            "--set", action="append", dest="sets", metavar="NAME", help="default: all but the trusted sets"
-        )
+        command.add_argument("--set", action="append", dest="sets", metavar="NAME", help="default: the audited sets")
     search = reader("search", "list the images that are most like some words, or like one image")
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--text", metavar="WORDS", help="what the images show; needs a CLIP or SigLIP model")

@@ -30,6 +30,7 @@ from gric_ray.results.similarity import (
     unrelated_words,
 )
 from gric_ray.results.staleness import out_of_date
+from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,14 @@ def search(
     for note in out_of_date(opened, [result for result in chosen if result.part != EMBEDDINGS_DIR], decisions):
         log.warning(note)
     for result in chosen:
-        embeddings = embeddings_of(opened, result)
-        best.add(result, replace(embeddings, edits=decisions.about(result.images).edits), vector)
+        edits = decisions.about(result.images).edits
+        searched = best.add(result, replace(embeddings_of(opened, result), edits=edits), vector)
+        if (lacking := result.record.listed - searched - list(edits.values()).count(None)) > 0:
+            log.warning(
+                "The search leaves out %s of the set %s, for want of an embedding.",
+                counted(lacking, "image"),
+                result.name,
+            )
     if text is not None and len(best.table) and not any_matches(best.vectors, vector, texts[1:]):
         log.warning("Nothing here is close to “%s”. These are only the least unlike it.", text)
     found = without_changed_files(best.table, chosen)
@@ -94,12 +101,13 @@ class _Best:
     def vectors(self) -> list[Array]:
         return [vector for _, vector in self._first]
 
-    def add(self, result: ResultSet, embeddings: EmbeddingFiles, vector: Array) -> None:
-        images, waiting = result.images, [self.table]
+    def add(self, result: ResultSet, embeddings: EmbeddingFiles, vector: Array) -> int:
+        """Go through one set's embeddings, and return how many there are."""
+        images, waiting, searched = result.images, [self.table], 0
         columns = Columns(listed=images.listed_images, root=images.source.root)
         for batch, cosines in cosines_to(vector, replace(columns.added_to(embeddings), batch_rows=FEW_ROWS)):
             least = self.table["similarity"][-1].as_py() if len(self.table) == self._count else -np.inf
-            cosines = np.clip(cosines, -1, 1)
+            cosines, searched = np.clip(cosines, -1, 1), searched + len(batch)
             rows = np.flatnonzero(cosines >= least)
             if not len(rows):
                 continue
@@ -117,6 +125,7 @@ class _Best:
             if sum(map(len, waiting)) >= 2 * self._count:
                 waiting = [self._keep_best(waiting)]
         self._keep_best(waiting)
+        return searched
 
     def _keep_best(self, tables: Sequence[pa.Table]) -> pa.Table:
         self.table = pa.concat_tables(tables).sort_by(_BEST_FIRST)[: self._count]

@@ -14,16 +14,16 @@ from gric_ray.io import files
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
 from gric_ray.jobs.export import copy_dataset, require_format
-from gric_ray.results.export.selection import Selection
+from gric_ray.results.export.selection import SPLIT, Selection
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.lists import IMAGE_COLUMNS, unchanged_rows
 from gric_ray.results.overwrite_guard import require_harmless
 from gric_ray.results.records import AuditRecord
-from gric_ray.results.scenes import notes_on_scenes
+from gric_ray.results.scenes import kept_images, notes_on_scenes
 from gric_ray.results.splitting.notes import note_on_moves, notes_on_classes
 from gric_ray.results.splitting.plan import ClassCounts, Plan
 from gric_ray.results.splitting.recipe import Recipe
-from gric_ray.results.splitting.selection import MOVED_FROM, SPLIT, SplitSelection, piece_key
+from gric_ray.results.splitting.selection import MOVED_FROM, SplitSelection, piece_key
 from gric_ray.results.writer import FolderWriter
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def splitting(
             f"--to {os.fspath(to)} would list only paths, without their splits; choose a .csv or .parquet file"
         )
     with FolderWriter.open(ResultFolder.finished(folder).owner.root) as writer:
-        selection = Selection.of(folder, [sets] if isinstance(sets, str) else sets, True, None, None, None, None)
+        selection = kept_images(folder, sets)
         if to is not None:
             require_harmless(to, selection.folder)
         with Plan.made(selection, recipe) as plan:

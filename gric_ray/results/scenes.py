@@ -1,15 +1,27 @@
-"""Reads the images that a selection keeps together with their scenes, for commands that must not part or repeat one."""
+"""Reads the kept images and their scenes, for the commands that must not part a scene or repeat one."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
 from gric_ray.io import tables
-from gric_ray.results.folder import ResultSet
+from gric_ray.results.export.selection import Selection
+from gric_ray.results.folder import ResultFolder, ResultSet
 from gric_ray.results.layout import AUDIT
 from gric_ray.results.records import AuditRecord
 
 SCENE = "scene"
+
+
+def kept_images(folder: str | os.PathLike[str], sets: Sequence[str] | None) -> Selection:
+    """Select what `export --kept` does, but from the audit wherever there is one, since scores know no scenes."""
+    names = [sets] if isinstance(sets, str) else sets
+    audits = ResultFolder.finished(folder).manifest.audits
+    # Asking for a kind of finding is what makes a selection choose the audit.
+    kinds = ["stray"] if audits and audits.keys() >= set(names or ()) else None
+    return replace(Selection.of(folder, names, True, kinds, None, None, None), kinds=())
 
 
 def scene_column(result: ResultSet) -> str | None:

@@ -35,10 +35,10 @@ def test_the_first_picks_cover_every_cluster_from_the_largest_down(tmp_path):
 
 
 def test_picks_go_where_labelled_images_are_few(tmp_path):
-    rows = cluster("a", 60) + cluster("a", 10, 60, label="a") + cluster("b", 60) + cluster("c", 10)
-    out = write_audit(tmp_path, {"x": rows})
+    rows = cluster("a", 60) + cluster("b", 60) + cluster("c", 10)
+    out = write_audit(tmp_path, {"x": rows, "done": cluster("a", 10, 60, label="a")})
     decide(out, "x", {f"b{n}": "b" for n in range(10)})
-    assert picked(out, 1)[0][0] == "c"
+    assert picked(out, 1)[0][0] == picked(out, 1, sets=["x"])[0][0] == "c"
     assert gric_ray.select(out, count=500)["label"].to_pylist() == [None] * 120
 
 

@@ -9,11 +9,12 @@ import pytest
 
 import gric_ray
 from gric_ray import InputError
+from gric_ray.auditing.findings import KINDS
 from gric_ray.cli import main
 from gric_ray.results.splitting import plan
 from tests.support import data
 from tests.support.audits import decide, write_audit
-from tests.support.folders import contents, killed_after, read_csv
+from tests.support.folders import contents, ids, kept, killed_after, read_csv
 
 RATIOS = {"train": 0.7, "val": 0.15, "test": 0.15}
 
@@ -181,7 +182,7 @@ def test_rows_that_come_in_many_batches_give_the_same_split(tmp_path, monkeypatc
 
 def test_a_released_folder_can_be_split(tmp_path):
     out = shutil.copytree(data.ROOT / "tests/formats/2", tmp_path / "result")
-    assert set(gric_ray.split(out)["id"].to_pylist()) == set(gric_ray.export(out, kept=True)["id"].to_pylist())
+    assert ids(gric_ray.split(out)) == kept(out, kinds=list(KINDS))
 
 
 def test_image_files_are_copied_by_split_and_keep_it_when_renamed(in_process, settings, tmp_path, warned):

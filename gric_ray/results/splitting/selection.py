@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.io import tables
-from gric_ray.results.export.selection import LeftOut, Selection
+from gric_ray.results.export.selection import SPLIT, LeftOut, Selection
 from gric_ray.results.folder import ResultSet
 
-SPLIT, MOVED_FROM = "split", "moved_from"
+MOVED_FROM = "moved_from"
 
 
 def piece_key(set_name: str, ids: pa.ChunkedArray) -> list[object]:
