@@ -70,6 +70,9 @@ def select(
             known.add(rows.filter(rows["label"].is_valid()))
         labelled, stored = known.table(), stored | beside
     candidates = without_changed_files(candidates, selection.sets)
+    is_new_scene = ~np.isin(candidates["scene_draw"].to_numpy(), labelled["scene_draw"].to_numpy())
+    if is_new_scene.sum() >= count:  # another shot of a labelled scene is a last resort
+        candidates = candidates.filter(is_new_scene)
     vectors = _vectors(stored, pa.concat_tables([candidates, labelled[:_LABELLED_ROWS]]), dimensions)
     picks = covering_order(vectors[: len(candidates)], vectors[len(candidates) :], count)
     if len(picks) < count:

@@ -54,6 +54,12 @@ def test_no_scene_is_repeated_and_nothing_flagged_or_removed_is_picked(tmp_path,
     assert any("duplicate_group is used" in note for note in warned) == (column == "duplicate_group")
 
 
+def test_another_shot_of_a_labelled_scene_is_a_last_resort(tmp_path):
+    scene = cluster("a", 1, scene_group="s") + cluster("b", 1, scene_group="s", label="b")
+    out = write_audit(tmp_path, {"x": scene + cluster("b", 2, 1)})
+    assert (sorted(picked(out, 2)), len(picked(out, 3))) == (["b1", "b2"], 3)
+
+
 def test_a_collection_with_all_its_labels_is_covered_as_if_it_had_none(tmp_path, capsys):
     out = write_audit(tmp_path, {"x": cluster("a", 30, label="a") + cluster("b", 20, label="b")})
     assert main(["select", str(out), "--count", "2", "--to", str(tmp_path / "next.csv")]) == 0

@@ -25,8 +25,8 @@ def notes_on_classes(classes: Sequence[ClassCounts], shares: Mapping[str, float]
     """Yield a note for each class that is missing from a split, or is divided far from the shares."""
     uneven = [(one, fault) for one in classes if (fault := _fault(one, shares))]
     for one, fault in uneven[:_CLASSES_NAMED]:
-        what = "The unlabelled images" if one.label is None else f"The class {one.label!r}"
-        yield f"{what} cannot be spread as asked: {fault}, because {_cause(one)}."
+        what = "The class of unlabelled images" if one.label is None else f"The class {one.label!r}"
+        yield f"{what} cannot be spread as asked: {fault}, because {_cause(one, shares)}."
     if rest := uneven[_CLASSES_NAMED:]:
         yield f"Nor can {len(rest):,} more: {quote_labels({one.label or '(no label)' for one, _ in rest})}."
 
@@ -41,13 +41,13 @@ def _fault(one: ClassCounts, shares: Mapping[str, float]) -> str | None:
     return None
 
 
-def _cause(one: ClassCounts) -> str:
+def _cause(one: ClassCounts, shares: Mapping[str, float]) -> str:
     total = sum(one.counts.values())
     causes = [f"{one.fixed:,} of its {counted(total, 'image')} had a split already"] * bool(one.fixed)
     if one.units == 1 and total > 1:
         causes.append("its images form one group")
     elif one.largest_unit > 1:
         causes.append(f"its images form {counted(one.units, 'group')}, of which the largest has {one.largest_unit:,}")
-    elif total < len(one.counts) or not causes:
-        causes.append(f"it has only {counted(total, 'image')}" + ", or other classes share their groups" * (total > 10))
-    return " and ".join(causes)
+    elif total * min(shares.values()) < 1:
+        causes.append(f"it has only {counted(total, 'image')}")
+    return " and ".join(causes) or "its images are grouped with those of other classes"

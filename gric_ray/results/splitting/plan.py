@@ -121,6 +121,7 @@ class Plan:
         self._memory_mb, self._answers = _MEMORY_MB, itertools.count()
         self.classes: list[ClassCounts] = []
         database.execute(f"SET enable_progress_bar = false; SET memory_limit = '{_MEMORY_MB}MB'")
+        database.execute("PRAGMA disable_checkpoint_on_shutdown")  # nobody opens the file again
 
     @classmethod
     @contextlib.contextmanager
