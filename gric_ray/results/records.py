@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
+from gric_ray.auditing.label_report import LabelReport
 from gric_ray.data.sources.side_files import SideFile
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
@@ -85,6 +86,8 @@ class SetRecord:
         nested["mask_rules"] = [SideFile(*rule) for rule in data.get("mask_rules", ())]
         if data.get("verdict"):
             nested["verdict"] = Verdict(**data["verdict"])
+        if report := data.get("label_report"):
+            nested["label_report"] = LabelReport.from_json(report)
         if "groups" in data:
             nested["groups"] = [from_known_keys(StrayGroup, group) for group in data["groups"]]
         return from_known_keys(cls, data | nested)
@@ -106,7 +109,7 @@ class SetRecord:
 
 
 _LEFT_OUT_IF_EMPTY = ("labels_from", "masks", "mask_rules", "excluded", "exclude")
-_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation")
+_LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation", "label_report")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +151,7 @@ class AuditRecord(ResultRecord):
     clean: int
     findings: Mapping[str, int]
     has_pixels: bool
+    label_report: LabelReport | None = None
     names: Mapping[str, str]  # class names that the source gives its labels
     basis: Mapping[str, Any]  # the sources and settings, for people to read
     inputs: str = ""  # a digest of all that the findings depend on
