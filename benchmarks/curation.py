@@ -4,15 +4,21 @@
 three images a class. A nearest-centre classifier on those images' true labels is then tested on id_test.parquet, beside
 ones on as many random images. It compares cosines, of the embeddings as they are and less the collection's mean.
 
+`pairs` splits a copy of an audit with several seeds, and counts the known pairs of duplicates that a split parts. It
+does so for the kept images, and with every image kept by a decision, since an audit drops one image of most pairs.
+
 `scale` times each command on a copy of an audit of generated embeddings, and records its peak memory.
 """
 
 import argparse
+import csv
 import json
 import logging
 import os
 import shutil
 import tempfile
+from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +33,10 @@ from benchmarks.suites import read
 from gric_ray.data.embeddings.columns import embedding_array
 from gric_ray.data.rows import l2_normalise
 from gric_ray.engine.cluster.session import environment, session
+from gric_ray.results.decisions import KEEP, DecisionLog
+from gric_ray.results.folder import ResultFolder
+from gric_ray.results.splitting.recipe import DEFAULT_RATIOS
+from gric_ray.results.writer import FolderWriter
 
 HEADLINE = ("grocery", "digits", "waste", "steel", "cifar10")
 PICKS_PER_CLASS, RANDOM_DRAWS = 3, 50
@@ -78,6 +88,39 @@ def picks(arguments):
     print(tabulate(rows, "keys", "github", floatfmt=".1f"))
 
 
+def judge_splits(folder, known, seeds):
+    """Return the worst figures over the seeds."""
+    parted, points_off = [], []
+    for seed in seeds:
+        rows = gric_ray.split(folder, seed=seed).to_pylist()
+        split_of = {row["id"]: row["split"] for row in rows}
+        listed = [(a, b) for a, b in known if a in split_of and b in split_of]
+        parted.append(sum(split_of[a] != split_of[b] for a, b in listed))
+        totals, cells = Counter(row["label"] for row in rows), Counter((row["label"], row["split"]) for row in rows)
+        points_off += [
+            100 * abs(cells[label, name] / total - share)
+            for label, total in totals.items()
+            for name, share in DEFAULT_RATIOS.items()
+        ]
+    row = {"images": len(rows), "pairs": len(known), "pairs with both listed": len(listed)}
+    return row | {"parted, mean": np.mean(parted), "parted, most": max(parted), "points off, most": max(points_off)}
+
+
+def pairs(arguments):
+    with open(arguments.pairs, newline="") as file:
+        known = [(row["a"], row["b"]) for row in csv.DictReader(file)]
+    rows = []
+    for keeps_all in (False, True):
+        with tempfile.TemporaryDirectory() as top:
+            copy = shutil.copytree(arguments.audit, f"{top}/audit", ignore=shutil.ignore_patterns("assignments"))
+            folder, kept = ResultFolder.open(copy), {"decision": KEEP, "time": datetime.now(UTC)}
+            for result in folder.result_sets if keeps_all else ():
+                decisions = [kept | {"id": id_} for table in result.tables(["id"]) for id_ in table["id"].to_pylist()]
+                FolderWriter.add_decisions(folder, DecisionLog.of(result.images, decisions))
+            rows.append(judge_splits(copy, known, range(arguments.seeds)))
+    print(tabulate(rows, "keys", "github", floatfmt=".1f"))
+
+
 def scale(arguments):
     data, rows = arguments.data.resolve(), arguments.rows
     audit = data / f"audit-{rows}"
@@ -108,8 +151,13 @@ def main():
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("picks")
     command.add_argument("shared", type=Path, help="the folder that has data/embeddings")
-    command.add_argument("--seeds", type=int, default=10)
+    command.add_argument("--seeds", type=int, default=5)
     command.set_defaults(run=picks)
+    command = commands.add_parser("pairs")
+    command.add_argument("audit", type=Path, help="the folder of an audit of one set")
+    command.add_argument("pairs", type=Path, help="a CSV file with the ids of each pair in the columns a and b")
+    command.add_argument("--seeds", type=int, default=10)
+    command.set_defaults(run=pairs)
     command = commands.add_parser("scale")
     command.add_argument("--data", type=Path, required=True, help="a folder that has audit-ROWS, or is to get it")
     command.add_argument("--rows", type=int, default=1_000_000)

@@ -28,8 +28,7 @@ def write_audit(top, sets, *, has_scenes=True, encoder=None):
     """
     out, sources, records = top / "out", {}, {}
     shutil.rmtree(out / "audit", ignore_errors=True)
-    schema = pa.schema(field for field in FINDINGS if field.name != "scene_group")
-    schema = schema.append(pa.field("scene_group", pa.string())) if has_scenes else schema
+    schema = pa.schema(field for field in FINDINGS if has_scenes or "scene" not in field.name)
     for name, rows in sets.items():
         columns = {key: pa.array([row.get(key) for row in rows], pa.string()) for key in ("id", "label", "patient")}
         vectors = embedding_array(np.array([row.get("embedding", [1.0, 0.0]) for row in rows]))
