@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
 from gric_ray.auditing.label_report import LabelReport
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.detection.verdicts.whole_set import Verdict
 
@@ -40,6 +41,7 @@ class SetVersion:
     kind: str  # how the images are packed, or "embeddings" where the user gave only those
     set: str
     folder: str | None = None
+    exclude: tuple[str, ...] = ()  # the patterns with which the source was listed
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,20 @@ class SetRecord:
     failures: Mapping[str, int]
     kept_labels: tuple[str, ...] | None
     label_column: str | None = None
+    labels_from: str | None = None  # the --label-column with which a source of images was listed
     ignores_labels: bool
     images: SetVersion
+    masks: int = 0  # how many of the ignored files are masks of its images
+    mask_rules: tuple[SideFile, ...] = ()  # where the masks of loose files lie
+    excluded: int = 0  # how many of the ignored images --exclude left out
+    exclude: tuple[str, ...] = ()  # for a set of embeddings, which has no listing: the patterns of the ids left out
     from_audit: str | None = None  # for a set that is what an audit kept: that audit's `inputs`
     decided_until: str | None = None  # the time of the last decision that went into it; "" if there was none yet
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        nested: Json = {"images": SetVersion(**data["images"])}
+        nested: Json = {"images": from_known_keys(SetVersion, data["images"])}
+        nested["mask_rules"] = [SideFile(*rule) for rule in data.get("mask_rules", ())]
         if data.get("verdict"):
             nested["verdict"] = Verdict(**data["verdict"])
         if report := data.get("label_report"):
@@ -92,6 +100,7 @@ class SetRecord:
         for change in (data.get("verdict") or {}).get("changes", ()):
             if change["share"] is None:
                 del change["share"]
+        data = {key: value for key, value in data.items() if value or key not in _LEFT_OUT_IF_EMPTY}
         return {key: value for key, value in data.items() if value is not None or key not in _LEFT_OUT_IF_NONE}
 
     def extended(self, cls: type[T], **more: Any) -> T:
@@ -99,6 +108,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
+_LEFT_OUT_IF_EMPTY = ("labels_from", "masks", "mask_rules", "excluded", "exclude")
 _LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation", "label_report")
 
 
@@ -128,7 +138,7 @@ class ScoredRecord(ResultRecord):
     @property
     def inputs(self) -> tuple[object, ...]:
         """Everything but the detector that the scores depend on. Equal inputs give the same scores again."""
-        reading = self.kept_labels, self.label_column, self.ignores_labels, self.columns
+        reading = self.kept_labels, self.label_column, self.ignores_labels, self.columns, self.exclude
         images = self.images.source_key, self.images.version, self.from_audit, self.decided_until
         return *images, self.date, self.adapted, self.adaptation, *reading
 

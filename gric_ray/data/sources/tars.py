@@ -9,17 +9,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, cast
 
-import pyarrow as pa
-
 from gric_ray.data.sources.base import (
-    METADATA_COLUMN,
     Contents,
     Index,
     Item,
     Sequential,
     is_transient,
     read_bytes,
-    to_table,
     unreadable,
 )
 from gric_ray.data.sources.tar_scan import TarScan
@@ -27,7 +23,7 @@ from gric_ray.data.sources.walk import File
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
 
-_TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
+TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, OSError)
 _RUN_BYTES = 8 << 20
 
 
@@ -43,28 +39,25 @@ class Tars(Sequential):
     def scan(self, file: File, wants: Callable[[Item], bool]) -> Generator[tuple[Item, Contents], None, Index]:
         scan = TarScan(file)
         try:
-            with _open(file.url, file.size) as stream:
+            with open_tar(file.url, file.size) as stream:
                 for item, data in scan.run(stream, wants):
                     yield item, _check_length(data, item)
             problem = scan.damage and f"incomplete tar: {scan.damage}"
-        except _TAR_ERRORS as error:
+        except TAR_ERRORS as error:
             problem = _reason(error)
-        items = scan.items()
-        if problem:
-            items.append(Item.of(file, file.name, None, 0, 0, problem))
-        table, cells = to_table(items), scan.cells()
-        if cells:
-            table = table.append_column(METADATA_COLUMN, pa.array(cells + [None] * bool(problem), pa.string()))
-        return Index(table, scan.ignored, [items[-1].id] if problem else [])
+        return scan.index(problem)
 
     def is_reusable(self, index: Index) -> bool:
         """Reuse a saved index unless a transient error cut it short. A damaged tar would only fail again."""
         return not (index.incomplete and is_transient(index.items["problem"][-1].as_py()))
 
+    def is_read_directly(self, item: Item) -> bool:
+        return not is_compressed(os.fsdecode(item.url))
+
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
         for (url, size), group in itertools.groupby(items, lambda item: (item.url, item.file_size)):
             members = list(group)
-            if _is_compressed(os.fsdecode(url)):
+            if is_compressed(os.fsdecode(url)):
                 yield from _read_compressed(os.fsdecode(url), size, members)
                 continue
             for pieces in files.threaded_map(_read_run, _coalesce(members), lambda run: sum(item.size for item in run)):
@@ -76,14 +69,15 @@ def _reason(error: Exception) -> str:
     return f"incomplete tar: {first_line(error)}" if is_damage else unreadable(cast(OSError, error))
 
 
-def _is_compressed(url: str) -> bool:
+def is_compressed(url: str) -> bool:
     return files.without_query(url).lower().endswith("gz")
 
 
 @contextmanager
-def _open(url: str, size: int) -> Iterator[IO[bytes]]:
+def open_tar(url: str, size: int) -> Iterator[IO[bytes]]:
+    """Open a tar as a stream of its uncompressed bytes."""
     with files.open_file(url, size, read_ahead=_RUN_BYTES) as stream:
-        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if _is_compressed(url) else stream
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if is_compressed(url) else stream
 
 
 def _coalesce(items: Sequence[Item]) -> list[list[Item]]:
@@ -108,12 +102,12 @@ def _read_run(run: list[Item]) -> list[Contents]:
 def _read_compressed(url: str, size: int, items: list[Item]) -> Iterator[Contents]:
     done = 0
     try:
-        with _open(url, size) as stream:
+        with open_tar(url, size) as stream:
             for item in items:
                 stream.seek(item.position)
                 yield _check_length(stream.read(item.size), item)
                 done += 1
-    except _TAR_ERRORS as error:
+    except TAR_ERRORS as error:
         yield from [BadImageError(_reason(error))] * (len(items) - done)
 
 

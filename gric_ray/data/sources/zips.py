@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from gric_ray.data.decoding.formats import is_image_by_name
-from gric_ray.data.sources.base import Container, Contents, Index, Item, UniqueNames, to_table, unreadable
+from gric_ray.data.sources.base import Container, Contents, Index, Item, Skipped, UniqueNames, to_table, unreadable
 from gric_ray.data.sources.file_ranges import TARGET_SHARD_FILES
-from gric_ray.data.sources.folders import class_folder, class_level_of
+from gric_ray.data.sources.folders import class_folder
+from gric_ray.data.sources.masks import ArchiveImages
 from gric_ray.data.sources.walk import File, is_system_file
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.io import files
@@ -43,24 +44,22 @@ class Zips(Container):
             item = Item.of(file, file.name, None, 0, 0, _reason(error))
             yield Index(to_table([item]), incomplete=[item.id])
             return
-        images = [(name, m) for m in members if is_image_by_name(name := _name(m)) and not is_system_file(name)]
-        level, unique = class_level_of(name for name, _ in images), UniqueNames()
-        for at in range(0, max(len(images), 1), TARGET_SHARD_FILES):
-            items = (
-                Item.of(
-                    file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}"),
-                    f"{file.name}/{unique(name)}",
-                    class_folder(name, level),
-                    m.header_offset,
-                    m.file_size,
-                    _problem(m),
-                )
-                for name, m in images[at : at + TARGET_SHARD_FILES]
-            )
+        images = [(name, m) for m in members if is_image_by_name(name := name_of(m)) and not is_system_file(name)]
+        found, unique = ArchiveImages.of(file, [name for name, _ in images]), UniqueNames()
+        ids = [f"{file.name}/{unique(name)}" for name, _ in images]
+
+        def item_at(at: int) -> Item:
+            name, m = images[at]
+            version = file._replace(version=f"{m.CRC} {m.compress_type} {m.compress_size}")
+            return Item.of(version, ids[at], class_folder(name, found.level), m.header_offset, m.file_size, _problem(m))
+
+        for start in range(0, max(len(found.images), 1), TARGET_SHARD_FILES):
+            some = found.images[start : start + TARGET_SHARD_FILES]
             yield Index(
-                to_table(items),
-                0 if at else len(members) - len(images),
-                continues=at + TARGET_SHARD_FILES < len(images),
+                found.with_masks(to_table(map(item_at, some)), some, item_at),
+                0 if start else len(members) - len(found.images),
+                continues=start + TARGET_SHARD_FILES < len(found.images),
+                skipped=Skipped() if start else found.skipped,
             )
 
     def read(self, items: Sequence[Item]) -> Iterator[Contents]:
@@ -75,7 +74,7 @@ class Zips(Container):
                 yield from [BadImageError(unreadable(error))] * (len(members) - done)
 
 
-def _name(member: zipfile.ZipInfo) -> str:
+def name_of(member: zipfile.ZipInfo) -> str:
     """Normalise a member's name. macOS writes UTF-8 without the flag for it, which zipfile decodes as code page 437."""
     name = member.filename
     if not member.flag_bits & 0x800:
