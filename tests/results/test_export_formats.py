@@ -100,6 +100,14 @@ def test_a_table_keeps_its_class_numbers_and_columns(in_process, settings, tmp_p
     }
 
 
+def test_a_subfolder_of_a_class_does_not_pass_for_one(in_process, settings, tmp_path):
+    files = {"cat/0.png": photo(0), "cat/tom/0.png": photo(1), "dog/rex/0.png": photo(2)}
+    copy = exports.audited(tmp_path, settings, data.write_folder(tmp_path / "pets", files)).copy(None)
+    assert contents(copy).items() > files.items()
+    rows = load_dataset("imagefolder", copy, split="train")
+    assert labels_by_pixels(rows) == {pixels(image): id_[:3] for id_, image in files.items()}
+
+
 def test_a_format_needs_a_copy(pets, capsys):
     assert main(["export", str(pets.result.folder), "--format", "parquet"]) == 1
     assert "--format needs --copy-to" in capsys.readouterr().err

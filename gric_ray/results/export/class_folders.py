@@ -18,28 +18,40 @@ from gric_ray.results.export.samples import Piece, Sample, Tally, load, pieces_o
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.export.survey import Survey
 
-# Hugging Face's imagefolder reads this table in place of the folders, and so does not take masks for images.
 _METADATA = pa.schema({"file_name": pa.string(), "label": pa.string(), "masks_file_names": pa.list_(pa.string())})
 
 
 def write_class_folders(survey: Survey, destination: Destination, parallel_map: ParallelMap) -> Tally:
-    selection, total = survey.selection, Tally()
+    selection, total, schema = survey.selection, Tally(), _metadata_schema(survey)
+    copy = partial(_copy, selection, destination, schema is not None)
     with ExitStack() as stack:
         writers: dict[str, pq.ParquetWriter] = {}
-        for tally, rows in parallel_map(partial(_copy, selection, destination), pieces_of(selection)):
+        for tally, rows in parallel_map(copy, pieces_of(selection)):
             total.add(tally)
             for part in pc.unique(rows["part"]).to_pylist():
                 if part not in writers:
                     file = stack.enter_context(files.writing(destination.url(part, "metadata.parquet")))
-                    writers[part] = stack.enter_context(pq.ParquetWriter(file, _METADATA))
-                writers[part].write_table(rows.filter(pc.equal(rows["part"], part)).select(_METADATA.names))
+                    writers[part] = stack.enter_context(pq.ParquetWriter(file, schema))
+                writers[part].write_table(rows.filter(pc.equal(rows["part"], part)).select(writers[part].schema.names))
     return total
 
 
-def _copy(selection: Selection, destination: Destination, piece: Piece) -> tuple[Tally, pa.Table]:
-    """Copy one piece's images. If the copy has masks, this also returns the images' rows of metadata."""
+def _metadata_schema(survey: Survey) -> pa.Schema | None:
+    """Return the columns of metadata.parquet, if the copy needs one.
+
+    Without it, Hugging Face's imagefolder would take a mask for an image, and a subfolder for a class.
+    """
+    selection = survey.selection
+    if any(result.record.masks for result in selection.sets):
+        return _METADATA
+    has_subfolders = not selection.is_split and any(counts.has_subfolders for counts in survey.sets.values())
+    return _METADATA.remove(2) if has_subfolders else None
+
+
+def _copy(selection: Selection, destination: Destination, has_metadata: bool, piece: Piece) -> tuple[Tally, pa.Table]:
+    """Copy one piece's images. If the copy has metadata, this also returns their rows of it."""
     images, samples = selection.set_named(piece.set).images, samples_of(selection, piece)
-    tally, rows, has_masks = Tally(), [], any(result.record.masks for result in selection.sets)
+    tally, rows = Tally(), []
 
     def names(sample: Sample, data: bytes = b"") -> list[str]:
         image = _place(selection, sample, data, is_own_file=images.has_own_files and not sample.item.box)
@@ -47,7 +59,7 @@ def _copy(selection: Selection, destination: Destination, piece: Piece) -> tuple
 
     def count(sample: Sample, data: bytes = b"") -> None:
         tally.copied += 1
-        if has_masks:
+        if has_metadata:
             image, *masks = names(sample, data)
             rows.append(dict(zip(_METADATA.names, (image, sample.label, masks), strict=True), part=sample.part))
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gric_ray.data.decoding.decode import Region, decode
-from gric_ray.data.sources.base import ITEM, Contents, Item
+from gric_ray.data.sources.base import ITEM, Contents, Item, UniqueNames
 from gric_ray.data.sources.columns import PATH
-from gric_ray.errors import BadImageError
 from gric_ray.io import tables
 from gric_ray.results.decisions import RELABEL
 from gric_ray.results.export.names import safe_folder
@@ -58,6 +57,7 @@ class Tally:
     copied: int = 0
     lost: Counter[str] = field(default_factory=Counter)
     first_lost: str | None = None
+    old_table: str | None = None  # a table in an archive that was copied with all its rows
 
     def lose(self, sample: Sample, reason: object) -> None:
         self.lost[sample.set] += 1
@@ -67,6 +67,7 @@ class Tally:
         self.copied += other.copied
         self.lost += other.lost
         self.first_lost = self.first_lost or other.first_lost
+        self.old_table = self.old_table or other.old_table
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def samples_of(selection: Selection, piece: Piece, *, with_masks: bool = True) -
     result, table = selection.set_named(piece.set), rows_of(selection, piece)
     own, images = selection.own_columns, result.images
     rows = table.select(["id", "label", PATH, *{*own, "decision"} & {*table.column_names} - {PATH}]).to_pylist()
+    unique = UniqueNames()  # a set of embeddings may give one id to several pictures
+    rows = [row | {"id": unique(row["id"])} for row in rows]
     items = images.locate({row["id"]: row[PATH] for row in rows})
     masks = images.masks_of(items.values(), result.record.mask_rules) if with_masks and result.record.masks else {}
     samples = []
@@ -115,22 +118,19 @@ def samples_of(selection: Selection, piece: Piece, *, with_masks: bool = True) -
 
 def load(images: ImageSet, samples: Iterable[Sample], tally: Tally) -> Iterator[Loaded]:
     """Read samples of one set, in the order in which they lie. Those that cannot be read are counted in `tally`."""
-    by_id: dict[str, list[Sample]] = {}  # a set of embeddings may repeat an id
-    for sample in samples:
-        by_id.setdefault(sample.item.id, []).append(sample)
-    firsts = sorted((same[0] for same in by_id.values()), key=lambda one: (one.item.url, one.item.position))
+    ordered = sorted(samples, key=lambda sample: (sample.item.url, sample.item.position))
     ahead: dict[Item, Contents] = {}
-    for at, (item, data) in enumerate(images.read(sample.item for sample in firsts)):
+    for at, (sample, (_, data)) in enumerate(zip(ordered, images.read(one.item for one in ordered), strict=True)):
         if at % _MASKS_AHEAD == 0:
-            ahead = images.read_side_files(mask for one in firsts[at : at + _MASKS_AHEAD] for mask in one.masks)
-        masks = [ahead[mask] for mask in firsts[at].masks]
-        problem = next((some for some in (data, *masks) if isinstance(some, BadImageError)), None)
-        for sample in by_id[item.id]:
-            if problem is None and isinstance(data, bytes):
-                image = _cut_out(data, images) if isinstance(data, Region) else data
-                yield Loaded(sample, image, [mask for mask in masks if isinstance(mask, bytes)])
-            else:
-                tally.lose(sample, problem if problem is data else f"a file that belongs to it: {problem}")
+            ahead = images.read_side_files(mask for one in ordered[at : at + _MASKS_AHEAD] for mask in one.masks)
+        masks = [contents for mask in sample.masks if isinstance(contents := ahead[mask], bytes)]
+        failures = [f"{mask.id}: {error}" for mask in sample.masks if not isinstance(error := ahead[mask], bytes)]
+        if not isinstance(data, bytes):
+            tally.lose(sample, data)
+        elif failures:
+            tally.lose(sample, failures[0])
+        else:
+            yield Loaded(sample, _cut_out(data, images) if isinstance(data, Region) else data, masks)
 
 
 def to_table(selection: Selection, samples: Iterable[Sample]) -> pa.Table:

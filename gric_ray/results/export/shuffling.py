@@ -106,7 +106,7 @@ def write_shards(
 
 def key_of(sample: Sample) -> str:
     """Return a name for a sample that is unique in the copy, has no dot, and gives its place in the order."""
-    return tables.digest_of([sample.set, sample.item.id])
+    return tables.digest_of([sample.set, sample.item.id, posixpath.basename(sample.name)])
 
 
 def _plan(selection: Selection, destination: Destination, piece: Piece) -> tuple[pa.Table, Contents, Tally]:

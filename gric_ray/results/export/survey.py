@@ -24,6 +24,7 @@ class SetCounts:
     parts: Counter[str] = field(default_factory=Counter)
     left_out: LeftOut = field(default_factory=LeftOut)
     incomplete_columns: set[str] = field(default_factory=set)  # the user's columns that lack a value somewhere
+    has_subfolders: bool = False  # inside its class folders
     digest: str = ""
 
     def add(self, other: "SetCounts") -> None:
@@ -33,6 +34,7 @@ class SetCounts:
         self.left_out.removed += other.left_out.removed
         self.left_out.labels += other.left_out.labels
         self.incomplete_columns |= other.incomplete_columns
+        self.has_subfolders |= other.has_subfolders
         self.digest = tables.digest_of([self.digest, other.digest])
 
 
@@ -102,7 +104,8 @@ class Survey:
 def _count(selection: Selection, piece: Piece) -> SetCounts:
     left_out = LeftOut()
     rows = rows_of(selection, piece, left_out)
-    labels, parts = rows["label"].to_pylist(), parts_of(selection, rows)
+    ids, labels, parts = rows["id"].to_pylist(), rows["label"].to_pylist(), parts_of(selection, rows)
+    has_subfolders = any(id_.count("/") > 1 and id_.startswith(f"{one}/") for id_, one in zip(ids, labels, strict=True))
     incomplete = {name for name in selection.own_columns if rows[name].null_count}
-    digest = tables.digest_of([rows["id"].to_pylist(), labels, parts])
-    return SetCounts(Counter(labels), Counter(parts), left_out, incomplete, digest)
+    digest = tables.digest_of([ids, labels, parts])
+    return SetCounts(Counter(labels), Counter(parts), left_out, incomplete, has_subfolders, digest)

@@ -22,6 +22,7 @@ from gric_ray.data.sources.tar_scan import sample_key
 from gric_ray.data.sources.walk import File, is_system_file
 from gric_ray.io import files
 from gric_ray.results.export.names import hashed_name
+from gric_ray.results.export.same.other_files import is_table
 from gric_ray.results.export.same.source import SetSource, in_class_folder, new_label, refuse_label
 from gric_ray.results.export.samples import Sample, Tally
 
@@ -61,6 +62,8 @@ def copy_archive(source: SetSource, file: File, samples: Sequence[Sample], outpu
             if is_excluded(f"{file.name}/{member.name}", source.spec.options.exclude) or (images and not kept):
                 continue
             data = read(member)
+            if not images and is_table(member.name):
+                tally.old_table = tally.old_table or printable(f"{file.name}/{member.name}")
             for part in kept or adders:
                 for name, contents in labels.applied(member, data, kept.get(part), rule):
                     adders[part](member, name, contents)
@@ -163,12 +166,15 @@ def _reading_tar(
             return member
 
         members: list[_Member] = []
-        try:
+        with contextlib.suppress(*tars.TAR_ERRORS):  # it was cut short, and the job read it this far too
             for info in tar:
                 if not (info.isdir() or is_system_file(name := posixpath.normpath(info.name).lstrip("/"))):
                     members.append(described(_Member(name, info, False)))
-        except tars.TAR_ERRORS:  # it was cut short, and the job read it this far too
-            members = members[:-1] if members and members[-1].info is info else members
+        try:
+            for last in members[-1:]:
+                read(last)
+        except tars.TAR_ERRORS:
+            members.pop()
         yield members, read
 
 

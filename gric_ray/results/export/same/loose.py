@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gric_ray.data.sources import annotations, file_lists
+from gric_ray.data.sources import annotations
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.side_files import SideFile, stem_of
-from gric_ray.data.sources.walk import File
-from gric_ray.io import files, text
+from gric_ray.io import files
 from gric_ray.io.parallel import ParallelMap
 from gric_ray.results.export.destination import Destination
 from gric_ray.results.export.same import coco, listing_tables, yolo
@@ -19,6 +18,7 @@ from gric_ray.results.export.same.listing_tables import ImageTable
 from gric_ray.results.export.same.other_files import OtherFiles, place_of
 from gric_ray.results.export.same.placements import Placement, Placements, annotation_key, stem_key
 from gric_ray.results.export.same.source import SetSource, new_label, require_same_kind
+from gric_ray.results.export.same.split_lists import write_list_of_split
 from gric_ray.results.export.samples import Piece, Sample, Tally, load, pieces_of, samples_of
 from gric_ray.results.export.survey import Survey
 
@@ -141,9 +141,9 @@ class _PieceCopier:
         for sample, rows in zip(samples, described, strict=True):
             id_, (image, *sides) = sample.item.id, names[sample.item.id]
             for key in {id_, stem_key(id_), *map(annotation_key, rows)}:
-                yield Placement(sample.set, key, sample.part, image, sample.item.label, new_label(sample))
+                yield Placement(sample.set, key, sample.part, id_, image, sample.item.label, new_label(sample))
             for file, name in zip(sample.masks, sides, strict=True):
-                yield Placement(sample.set, file.id, sample.part, name)
+                yield Placement(sample.set, file.id, sample.part, file.id, name)
 
 
 def _metadata(source: SetSource, url: str) -> ImageTable:
@@ -172,7 +172,7 @@ def _write_annotations(
             coco.write_joined(destination.url(part, name), list(same), part, placements)
         for source, file in lists:
             if file.name.endswith(".txt"):
-                _write_list_of_split(source, file, part, destination, placements)
+                write_list_of_split(source, file, part, destination.url(part, file.name), placements)
     for one in sources:
         if survey.selection.is_split and one.source.spec.layout.yolo_names is not None:
             files.write(destination.url("data.yaml"), yolo.yaml_of_splits(one.source, one.yolo_yaml, parts))
@@ -183,20 +183,3 @@ def _write_annotations(
 
 def _name(file: ImageTable | CocoFile) -> str:
     return file.name
-
-
-def _write_list_of_split(
-    source: SetSource, file: File, part: str, destination: Destination, placements: Placements
-) -> None:
-    """Copy the lines of a list such as train.txt that start with a copied image's path or name."""
-    folder = posixpath.dirname(file.name)
-    with files.writing(destination.url(part, file.name)) as copy:
-        for line in text.lines(text.Text.at(file.url)):
-            written = file_lists.split_line(line)[0]
-            path = written.removeprefix(f"{source.spec.root}/").removeprefix("./")
-            if not (found := placements.find(source.name, part, posixpath.join(folder, path), path)):
-                found = placements.find(source.name, part, stem_key(written))
-                line = line if found else ""
-            elif path != written.removeprefix("./") or not found[0].name.endswith(path):
-                line = f"./{posixpath.relpath(found[0].name, folder or '.')}{line[len(written) :]}"
-            copy.write(f"{line}\n".encode(errors="surrogateescape") * bool(line))

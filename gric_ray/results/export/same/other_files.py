@@ -5,7 +5,7 @@ import itertools
 import posixpath
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import yaml
@@ -13,12 +13,11 @@ import yaml
 from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources.base import printable
 from gric_ray.data.sources.file_ranges import FileRange, file_ranges
-from gric_ray.data.sources.folders import split_of
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.data.sources.layouts import MARKER
 from gric_ray.data.sources.loose_files import select_images
 from gric_ray.data.sources.masks import ImageFinder
-from gric_ray.data.sources.side_files import SideFile, stem_of
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.data.sources.tars import Tars
 from gric_ray.data.sources.walk import File, file_info, is_system_file
 from gric_ray.data.sources.zips import Zips
@@ -26,7 +25,7 @@ from gric_ray.io import files
 from gric_ray.io.parallel import ParallelMap
 from gric_ray.results.export.destination import INCOMPLETE, Destination
 from gric_ray.results.export.same.source import SetSource
-from gric_ray.wording import counted
+from gric_ray.results.export.same.split_lists import may_list_a_split
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".npy", ".npz", ".mat")
 _CARD = re.compile(rb"(?s)---\r?\n(.*?\n)---")
@@ -38,8 +37,7 @@ class OtherFiles:
 
     rules: set[SideFile] = field(default_factory=set)
     lists: list[File] = field(default_factory=list)
-    tables: int = 0  # copied as they are
-    first_table: str | None = None
+    old_table: str | None = None  # one of the tables that were copied as they are
     skipped: int = 0
     first_skipped: str | None = None
     rest: Sequence[FileRange] = ()
@@ -47,20 +45,8 @@ class OtherFiles:
     def add(self, other: "OtherFiles") -> None:
         self.rules |= other.rules
         self.lists += other.lists
-        self.tables, self.first_table = self.tables + other.tables, self.first_table or other.first_table
+        self.old_table = self.old_table or other.old_table
         self.skipped, self.first_skipped = self.skipped + other.skipped, self.first_skipped or other.first_skipped
-
-    def notes(self, set_name: str) -> Iterator[str]:
-        if self.tables:
-            yield (
-                f"The copy has {counted(self.tables, 'table')} of the set {set_name} unchanged, such as "
-                f"{self.first_table}. Any rows there on images that were left out or relabelled are out of date."
-            )
-        if self.skipped:
-            yield (
-                f"The copy leaves out {counted(self.skipped, 'other file')} of the set {set_name}, such as "
-                f"{self.first_skipped}: archives, caches and lists of splits would bring back the old data."
-            )
 
 
 def copy_other_files(
@@ -78,6 +64,11 @@ def copy_other_files(
     return total
 
 
+def is_table(name: str) -> bool:
+    """Tell whether a file is of a kind that may have a row for each image."""
+    return name.lower().endswith(_TABLES)
+
+
 def place_of(source: SetSource, name: str) -> str:
     """Return where a file of the data set as a whole goes. Beside splits it goes to the top, with a flattened name."""
     selection = source.selection
@@ -88,6 +79,7 @@ def place_of(source: SetSource, name: str) -> str:
 def _of_range(source: SetSource, rewritten: Collection[str], destination: Destination, some: FileRange) -> OtherFiles:
     spec, (found, rest) = source.spec, some.open()
     is_result = functools.cache(lambda folder: file_info(f"{spec.root}/{folder}/{MARKER}") is not None)
+    found = [file for file in found if not file.url.startswith(f"{destination.root}/")]
     visible = [file for file in found if not (is_system_file(file.name) or file.problem)]
     pictures, own = select_images(visible), CONTAINERS.get(source.result.images.set_version.kind)
     others = [
@@ -101,21 +93,15 @@ def _of_range(source: SetSource, rewritten: Collection[str], destination: Destin
     matches = {} if own else finder.matches([file.name for file in others])
     result = OtherFiles({match.rule for match in matches.values()}, rest=rest)
     for file in (file for file in others if file.name not in matches):
-        name, is_list = file.name.lower(), not own and _is_list_of_split(file.name)
+        name, is_list = file.name.lower(), not own and may_list_a_split(file.name)
         if name.endswith((*Tars.suffixes, *Zips.suffixes, ".cache")) or (is_list and source.selection.is_split):
             result.add(OtherFiles(skipped=1, first_skipped=printable(file.name)))
         elif is_list or (not own and posixpath.basename(name) == "metadata.parquet"):
             result.lists.append(file)
         else:
             _copy(source, file, destination)
-            if name.endswith(_TABLES):
-                result.add(OtherFiles(tables=1, first_table=printable(file.name)))
+            result.old_table = result.old_table or (printable(file.name) if is_table(name) else None)
     return result
-
-
-def _is_list_of_split(name: str) -> bool:
-    """Tell whether a file is named like VOC's ImageSets/Main/val.txt or Darknet's train.txt."""
-    return name.endswith(".txt") and bool("/ImageSets/" in f"/{name}" or split_of(stem_of(posixpath.basename(name))))
 
 
 def _copy(source: SetSource, file: File, destination: Destination) -> None:

@@ -13,6 +13,7 @@ from gric_ray.results.export.same.other_files import copy_other_files
 from gric_ray.results.export.same.source import SetSource, refuse
 from gric_ray.results.export.samples import Tally
 from gric_ray.results.export.survey import Survey
+from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,15 @@ class SameLayout:
         for source in self.packed:
             total.add(containers.copy_containers(source, destination, parallel_map))
         for name, found in others.items():
-            for note in found.notes(name):
-                log.warning(note)
+            if found.skipped:
+                log.warning(
+                    "The copy leaves out %s of the set %s, such as %s, which would bring back old images or splits.",
+                    *(counted(found.skipped, "other file"), name, found.first_skipped),
+                )
+        if table := next(filter(None, (some.old_table for some in others.values())), total.old_table):
+            log.warning(
+                "Tables that are not the source's annotations, such as %s, were copied as they are. "
+                "They still describe the images that were left out or relabelled.",
+                table,
+            )
         return total

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from gric_ray.data.sources.side_files import SideFile
+from gric_ray.data.sources.walk import file_info
 from gric_ray.io import files
 from gric_ray.results.export.same.source import SetSource, refuse_label
 
@@ -40,11 +41,15 @@ def relocated_yaml(source: SetSource, url: str) -> bytes:
     """Return a data.yaml that leads to the copy's images, however the original led to the source's."""
     original, root = _load(url), source.spec.root
     folder = posixpath.dirname(url)
+    start = posixpath.normpath(posixpath.join(folder, str(original.get("path") or "")))
 
     def relative(path: Any) -> Any:
         if isinstance(path, list):
             return list(map(relative, path))
-        return posixpath.relpath(path, folder) if isinstance(path, str) and path.startswith(f"{root}/") else path
+        if not (isinstance(path, str) and files.is_local(root)):
+            return path
+        full = posixpath.normpath(posixpath.join(start, path))
+        return posixpath.relpath(full, folder) if full.startswith(f"{root}/") and file_info(full) else path
 
     # Without `path`, a trainer starts from the file's own folder.
     record = {key: relative(value) if key in _SPLIT_KEYS else value for key, value in original.items()}
