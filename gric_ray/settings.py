@@ -94,7 +94,10 @@ class Settings:
     date: str | None = _option(None, SCORE, "the day of the checked sets, such as 2026-03-31", metavar="DAY")
     fail_if_abnormal: bool = _option(False, SCORE, "exit with status 3, after writing everything, if a set is abnormal")
     model: str | None = _option(
-        None, MODEL, f"hub name, folder or URL; none for embeddings of an unknown model (default: {DEFAULT_MODEL})"
+        None,
+        MODEL,
+        "hub name, folder or URL; auto lets an audit try a few and take the one that predicts the labels best; "
+        f"none for embeddings of an unknown model (default: {DEFAULT_MODEL})",
     )
     precision: str = _option(
         "auto",

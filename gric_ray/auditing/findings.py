@@ -39,6 +39,12 @@ FINDINGS = pa.schema(
         "quality_score": _NUMBER,
     }
 )
+SCENE_COLUMNS = ("scene_group", "is_same_scene")
+
+
+def name_in_findings(users_column: str) -> str:
+    """Rename a kept column that clashes with a scene column. It cannot be refused, as earlier releases accept it."""
+    return f"source_{users_column}" if users_column.lower() in SCENE_COLUMNS else users_column
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class LabelReport:
             said.append(
                 "That makes the check for wrong labels weak: it misses many, and some that it flags are right. "
                 f"It can account for about {counted(self.wrong_estimate, 'wrong label')}, and there may be far more. "
-                "Another model may do better; try --model auto with a new --out."
+                "It needs a model that tells these classes apart; --model auto, with a new --out, looks for one."
             )
         else:
             said.append(

@@ -22,7 +22,7 @@ def allowances(sample: Batch, is_rare: Array, stray_scores: Array) -> dict[int, 
     An image gets this only if it is as like some classmate as classmates usually are, or if it has none. So a stray
     that was filed under a rare class is still found.
     """
-    rare, least = sample[is_rare], _low_cosine_of_classmates(sample[~is_rare])
+    rare, least = sample[is_rare], _low_cosine_of_classmates(sample[~is_rare & (sample.labels != UNLABELLED)])
     found = dict[int, float]()
     for label in set(rare.labels):
         members = np.flatnonzero(rare.labels == label)

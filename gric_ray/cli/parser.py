@@ -15,7 +15,9 @@ _SOURCES = (
 )
 _FORMAT_HELP = "of --copy-to: class folders (the default), the same layout as the source, WebDataset tars or Parquet"
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
-KINDS = "stray wrong_label duplicate leak label_conflict quality blank dark overexposed blurred tiny odd_shape".split()
+KINDS = (
+    "stray wrong_label duplicate same_scene leak label_conflict quality blank dark overexposed blurred tiny odd_shape"
+).split()
 FORMATS = ("folders", "same", "webdataset", "parquet")
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 

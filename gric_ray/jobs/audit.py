@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from gric_ray.auditing.ensemble import MIN_ROWS
-from gric_ray.auditing.findings import KINDS
+from gric_ray.auditing.findings import KINDS, name_in_findings
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import UNLABELLED, Grouping
 from gric_ray.data.sources.base import LabelCounts
@@ -166,7 +166,7 @@ def _record(
         has_pixels=result.has_pixels,
         label_report=result.label_report,
         names=done.label_counts.names,
-        columns=settings.keep_columns,
+        columns=tuple(map(name_in_findings, settings.keep_columns)),
         groups=groups,
         basis={"sources": sources} | {key: getattr(settings, key) for key in _RECORDED_SETTINGS.split()},
         inputs=inputs,

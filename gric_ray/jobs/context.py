@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from gric_ray.auditing.findings import FINDINGS
+from gric_ray.auditing.findings import FINDINGS, SCENE_COLUMNS
 from gric_ray.data.rows import UNLABELLED
 from gric_ray.data.sources.base import LabelCounts
 from gric_ray.data.sources.columns import Columns
@@ -34,7 +34,7 @@ from gric_ray.results.writer import FolderWriter
 from gric_ray.settings import Settings
 
 _OUR_COLUMNS = {
-    *FINDINGS.names,
+    *(name for name in FINDINGS.names if name not in SCENE_COLUMNS),
     SET_DATE,
     *"set decision predicted_label ood_score p_value q_value is_ood looks set_name file_index".split(),
 }

@@ -24,6 +24,7 @@ from gric_ray.results.decisions import REMOVE
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.images import ImageSet
 from gric_ray.results.layout import AUDIT
+from gric_ray.results.scenes import SCENE, scenes_of
 from gric_ray.wording import counted
 
 
@@ -80,12 +81,12 @@ def _standing(decisions: JobDecisions, images: ImageSet, keys: set[str]) -> list
 
 
 def _removed_as_copy_or_mislabelled(decisions: JobDecisions, results: Sequence[ResultSet]) -> set[str]:
-    """Return the keys of decisions on duplicate or mislabelled images, which look normal and are no strays."""
+    """Return the keys of decisions on mislabelled images, copies and shots of one scene, which are no strays."""
     keys = set[str]()
     for result in (result for result in results if result.part == AUDIT):
         given = decisions.given.about(result.images).standing
-        for table in result.tables(["id", "is_stray", "is_wrong_label", "duplicate_group"]) if len(given) else ():
-            has_other_fault = pc.or_(table["is_wrong_label"], pc.is_valid(table["duplicate_group"]))
+        for table in scenes_of(result, ["is_stray", "is_wrong_label"]) if len(given) else ():
+            has_other_fault = pc.or_(table["is_wrong_label"], pc.is_valid(table[SCENE]))
             ids = table["id"].filter(pc.and_not(has_other_fault, table["is_stray"]))
             keys.update(given["key"].filter(pc.is_in(given["id"], ids.combine_chunks())).to_pylist())
     return keys

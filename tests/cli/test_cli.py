@@ -126,3 +126,12 @@ def test_the_imagenet_protocol_prints_the_published_figures_beside_ours(cli, loc
     result = gric_ray.Result(tmp_path / "out")
     assert (result.run["sets"]["id"]["scored"], len(result.detector.prompts)) == (60, 10)
     assert "a photo of a bullfrog, a type of true frog" in Path(result.folder, "detector/detector.json").read_text()
+
+
+def test_the_flags_offer_every_kind_and_format():
+    """The parser repeats them, so that `--help` need not import NumPy."""
+    from gric_ray.auditing.findings import KINDS
+    from gric_ray.cli import parser
+    from gric_ray.results.export.copying import FORMATS
+
+    assert (list(KINDS), tuple(FORMATS)) == (parser.KINDS, parser.FORMATS)

@@ -1,4 +1,7 @@
+import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,11 +12,11 @@ from PIL import ImageEnhance
 from safetensors.numpy import load_file, save_file
 
 import gric_ray
-from gric_ray import InputError
+from gric_ray import InputError, Settings
 from gric_ray.cli import main
 from gric_ray.data.rows import Batch
 from gric_ray.jobs import model_trial
-from tests.support import data
+from tests.support import audits, data
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -147,15 +150,48 @@ def test_another_shot_leaks_but_stays_and_a_small_set_is_judged_by_itself(settin
     assert gric_ray.export(result.folder, kinds=["leak"])["id"].to_pylist() == ["red/shot.png"] * 2
     assert result.run["audits"]["night"]["findings"]["quality"] == 0
     assert "Labels of train." in (tmp_path / "out/report.html").read_text()
+    assert main(["export", result.folder, "--kind", "same_scene", "--to", str(tmp_path / "shots.parquet")]) == 0
+    assert pq.read_table(tmp_path / "shots.parquet")["scene_group"].to_pylist() == [shot["scene_group"]] * 2
+    audits.decide(result.folder, "test", {"red/shot.png": "remove"})
+    again = gric_ray.audit(sets, out=result.folder, settings=replace(settings, decisions=result.folder))
+    assert "1 decision gives 0 removed and 0 kept examples." in again.run["notes"]
 
 
-def test_model_auto_takes_the_model_that_predicts_the_labels_and_keeps_it(settings, tmp_path, monkeypatch, capsys):
+def test_a_users_column_called_scene_group_is_kept_beside_ours(tmp_path):
+    rows, scenes = data.blobs(40), [f"room {n % 10}" for n in range(40)]
+    columns = {"id": list(map(str, range(40))), "embedding": rows.features.tolist(), "scene_group": scenes}
+    source, settings = data.write_parquet(tmp_path / "in.parquet", columns), Settings(keep_columns="scene_group")
+    out = gric_ray.audit(source, out=tmp_path / "out", settings=settings).folder
+    kept = gric_ray.export(out, kept=True).to_pylist()
+    assert {(row["source_scene_group"] == scenes[int(row["id"])], row["scene_group"]) for row in kept} == {(True, None)}
+    split = gric_ray.split(out, group_by="scene_group").to_pylist()
+    assert len({(scenes[int(row["id"])], row["split"]) for row in split}) == 10
+
+
+@pytest.mark.parametrize("case", ["transparent-icons", "subjects-on-white", "masks-beside-splits"])
+def test_publicly_reported_false_findings_are_not_made(settings, tmp_path, case):
+    if not data.SHARED.exists():
+        pytest.skip("the generator of reported inputs in ../shared is absent")
+    tool, photos = data.SHARED / "tools/make_reported_inputs.py", data.SHARED / "data/grocery/fit"
+    subprocess.run([sys.executable, tool, photos, tmp_path / "in"], check=True)
+    expected = json.loads((tmp_path / "in/expected.json").read_text())[case]["expected"]["data"]
+    result = gric_ray.audit(tmp_path / "in" / case, out=tmp_path / "out", settings=settings)
+    rows = rows_of(result, "data")
+    assert not any(row["duplicate_group"] for row in rows.values())
+    for kind, ids in expected.get("without", {}).items():
+        assert not set(ids) & set(gric_ray.export(result.folder, kinds=[kind])["id"].to_pylist())
+    if "labels" in expected:
+        assert {id_: row["label"] for id_, row in rows.items()} == expected["labels"]
+
+
+@pytest.mark.parametrize("in_a_tar", [False, True])
+def test_model_auto_takes_the_best_predictor_of_labels_and_keeps_it(settings, tmp_path, monkeypatch, capsys, in_a_tar):
     blind = shutil.copytree(settings.model, tmp_path / "blind")
     weights = load_file(blind / "model.safetensors")
     weights |= {name: 0 * values for name, values in weights.items() if "patch_embedding" in name}
     save_file(weights, blind / "model.safetensors", {"format": "pt"})
     monkeypatch.setattr(model_trial, "CANDIDATES", (str(blind), str(tmp_path / "gone"), str(settings.model)))
-    source = data.write_folder(tmp_path / "in", data.scenes(6))
+    source = (data.write_tar if in_a_tar else data.write_folder)(tmp_path / ("in" + ".tar" * in_a_tar), data.scenes(6))
     command = ["audit", str(source), "--model", "auto", "--out", str(tmp_path / "out")]
     assert main(command) == 0
     printed = capsys.readouterr()

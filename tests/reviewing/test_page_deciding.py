@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+import gric_ray
 from tests.support import data, folders
 from tests.support.review_page import exported_decisions
 
@@ -125,7 +126,8 @@ def test_shots_of_one_scene_share_a_box_and_are_decided_one_by_one(open_tab, in_
     expect(tab[".group"]).to_contain_text("Copies and shots of one scene")
     assert sorted(tab.ids) == ["red/a.png", "red/b.png"]
     tab.card("red/a.png").get_by_role("button", name="Keep", exact=True).click()
-    assert tab.saved() and exported_decisions(folder) == {"red/a.png": "kept"}
+    tab.saved()
+    assert exported_decisions(folder) == {"red/a.png": "kept"}
 
 
 def test_outside_the_duplicates_a_decision_on_a_copy_asks_about_its_group(tab, folder):

@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 
 from gric_ray.auditing.duplicate_groups import MEMBER, choose_best_copies, members_of
 from gric_ray.auditing.ensemble import FoldEnsemble
-from gric_ray.auditing.findings import count_findings, own_findings, score_images, with_copies, with_decisions
+from gric_ray.auditing.findings import (
+    count_findings,
+    name_in_findings,
+    own_findings,
+    score_images,
+    with_copies,
+    with_decisions,
+)
 from gric_ray.auditing.label_report import LabelReport, PredictionCounts
 from gric_ray.auditing.quality import QualityBaseline
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, unpack_stats
@@ -162,7 +169,7 @@ class AuditStage:
         findings = with_decisions(with_copies(own, aligned, partition.set_name), kept, partition.removed)
         theirs = tables.read_table(self._work("theirs", partition.number))
         for name in theirs.column_names[1:]:
-            findings = findings.append_column(name, theirs[name])
+            findings = findings.append_column(name_in_findings(name), theirs[name])
         tables.write_table(self.layout.findings_file(partition.set_name, partition.embeddings), findings)
         return count_findings(findings), PredictionCounts.of(findings)
 

@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 SPLIT = "split"
 
 _NAMES = dict.fromkeys([PATH, "set", "id", "label"], pa.string())
-_OF_FINDINGS = "reason stray_score label_score suggested_label duplicate_group duplicate_score quality quality_score"
+_OF_FINDINGS = (
+    "reason stray_score label_score suggested_label duplicate_group duplicate_score quality quality_score scene_group"
+)
 _COLUMNS = {
     SCORES: _NAMES | {"predicted_label": pa.string(), "ood_score": pa.float64(), "p_value": pa.float64()},
     AUDIT: _NAMES | {name: FINDINGS.field(name).type for name in _OF_FINDINGS.split()},
