@@ -52,7 +52,7 @@ def labels(folder, out, model):
         "labels predicted": 100 * report["accuracy"],
         "AUROC": 100 * roc_auc_score(is_wrong, scores),
         "wrong": is_wrong.sum(),
-        "estimated": report["wrong_estimate"],
+        "estimated": "{wrong_estimate} to {wrong_estimate_high}".format(**report),
         "flagged": flags.sum(),
         "flagged and wrong": (flags & is_wrong).sum(),
     }

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from scipy.special import softmax
 
 from gric_ray.auditing.labels import LabelModel
 from gric_ray.auditing.rare_classes import allowances, are_of_rare_class
@@ -49,6 +50,7 @@ class AuditScores:
     label_scores: Array
     suggested: Array
     label_share: Array  # how much of the stray score comes from the misfit to the label
+    is_confident: Array  # whether the suggested label is more probable than the average given label is
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class FoldEnsemble:
     total_scale: tuple[Array, Array] = (np.array(0), np.array(1))  # and of their combination
     shifts: tuple[FeedbackShift, ...] = ()  # one for each fold model
     allowances: dict[int, float] = field(default_factory=dict)  # by id, what a rare class takes off the stray score
+    confident_from: float = 1  # the mean probability of the sample's given labels
 
     @classmethod
     def fit(
@@ -138,12 +141,15 @@ class FoldEnsemble:
                 fold_models=tuple(_FoldModel.fit(view, words, labels, by_class, number == 0) for view in views),
             )
             ensemble = replace(ensemble, label_model=ensemble._fit_label_model(pool[typical]))
-            parts, label_scores, _ = ensemble._raw_scores(pool)
+            parts, label_scores, *_ = ensemble._raw_scores(pool)
             ensemble = replace(ensemble, part_scales=_median_and_spread(parts))
             ensemble = replace(ensemble, total_scale=_median_and_spread(ensemble._combine(parts)[~(label_scores > 0)]))
             scores = ensemble._combine(parts)
             typical = scores <= np.quantile(scores, 1 - TRIMMED_SHARE)
             kept = (typical & ~(label_scores > 0)) | _better_half(scores, pool.labels)
+        if len(checked := label_scores[np.isfinite(label_scores)]):
+            given = ensemble.label_model.probability_of_given(checked, len(labels))
+            ensemble = replace(ensemble, confident_from=float(given.mean()))
         if (is_rare := are_of_rare_class(sample.labels)).any():
             rare_scores = ensemble.judge(sample[is_rare]).stray_scores
             ensemble = replace(ensemble, allowances=allowances(sample, is_rare, rare_scores))
@@ -156,7 +162,7 @@ class FoldEnsemble:
 
     def judge(self, rows: Batch) -> AuditScores:
         """Score rows. A duplicate must carry its group's id, so that it is scored by the model that left it out."""
-        parts, label_scores, best = self._raw_scores(rows)
+        parts, label_scores, best, confidence = self._raw_scores(rows)
         suggested = np.array([*self.labels, None], dtype=object)[best]
         scores = (self._combine(parts) - self.total_scale[0]) / self.total_scale[1]
         scores -= [self.allowances.get(id_, 0) for id_ in rows.ids.tolist()]
@@ -168,6 +174,7 @@ class FoldEnsemble:
             label_scores,
             suggested,
             (self._combine(parts) - self._combine(without_misfit)) / self.total_scale[1],
+            confidence >= self.confident_from,
         )
 
     def _combine(self, parts: Array) -> Array:
@@ -207,10 +214,13 @@ class FoldEnsemble:
         label_features, given = map(np.concatenate, zip(*batches, strict=True))
         return LabelModel.fit(label_features[given >= 0], given[given >= 0])
 
-    def _raw_scores(self, rows: Batch) -> tuple[Array, Array, Array]:
-        """Return the parts of the stray score (NaN where one does not apply), the label scores, and the best labels."""
+    def _raw_scores(self, rows: Batch) -> tuple[Array, Array, Array, Array]:
+        """Return the stray score's parts, the label scores, the best labels, and those labels' probabilities.
+
+        A part that does not apply is NaN.
+        """
         parts, scores = np.full((len(rows), len(_WEIGHTS)), np.nan), np.full(len(rows), np.nan)
-        best = np.full(len(rows), -1)
+        best, confidence = np.full(len(rows), -1), np.zeros(len(rows))
         for fold, some in self._batches_by_fold(rows):
             fold_model, h = self.fold_models[fold], l2_normalise(rows.features[some])
             for column, method in enumerate(fold_model.methods):
@@ -223,7 +233,8 @@ class FoldEnsemble:
                 parts[some, -2] = -label_features[:, :, 0].max(axis=1)
             parts[some, -1] = np.where(given < 0, np.nan, -logits[np.arange(len(h)), given])
             scores[some], best[some] = self.label_model.log_odds(logits, given), logits.argmax(axis=1)
-        return parts, np.where(rows.labels == UNLABELLED, np.nan, scores), best
+            confidence[some] = softmax(logits, axis=1).max(axis=1)
+        return parts, np.where(rows.labels == UNLABELLED, np.nan, scores), best, confidence
 
 
 def _median_and_spread(values: Array) -> tuple[Array, Array]:

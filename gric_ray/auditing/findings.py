@@ -111,6 +111,7 @@ def own_findings(
         "suggested_label": pa.array(audit_scores.suggested, _TEXT),
         "quality": pa.ListArray.from_arrays(np.append(0, quality_flags.sum(axis=1).cumsum()), pa.array(entries, _TEXT)),
         "quality_score": pa.array(badness.max(axis=1), mask=image_stats["width"] == 0),
+        "is_confident": audit_scores.is_confident,
         "faults": quality_flags.any(axis=1) * 2 + is_wrong,
     }
     return pa.table(columns | {name: image_stats[name].astype(np.int64) for name in ("width", "height", "bytes")})
@@ -118,9 +119,7 @@ def own_findings(
 
 def score_images(ensemble: FoldEnsemble | None, rows: Batch) -> AuditScores:
     """Score rows with the ensemble, or give neutral scores if the collection was too small to fit one."""
-    unscored = AuditScores(
-        np.zeros(len(rows)), np.full(len(rows), np.nan), np.full(len(rows), None), np.zeros(len(rows))
-    )
+    unscored = AuditScores(*(np.full(len(rows), value) for value in (0.0, np.nan, None, 0.0, False)))
     return ensemble.judge(rows) if ensemble else unscored
 
 

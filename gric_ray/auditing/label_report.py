@@ -33,8 +33,9 @@ class LabelReport:
     checked: int  # labelled images, less duplicates and bad pictures
     accuracy: float
     chance_accuracy: float  # of always predicting the largest class
-    wrong_estimate: int
+    wrong_estimate: int  # the number of wrong labels, if each is a slip to a random class
     confusions: tuple[Confusion, ...]  # the commonest
+    wrong_estimate_high: int = 0  # the number of wrong labels, if the model is right wherever it is confident
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -51,16 +52,17 @@ class LabelReport:
             f"The model predicts {self.accuracy:.0%} of {counted(self.checked, 'label')} out of fold "
             f"(the largest class has {self.chance_accuracy:.0%})."
         ]
-        if self.is_weak:
+        if self.wrong_estimate_high > self.wrong_estimate:
             said.append(
-                "That makes the check for wrong labels weak: it misses many, and some that it flags are right. "
-                f"It can account for about {counted(self.wrong_estimate, 'wrong label')}, and there may be far more. "
-                "It needs a model that tells these classes apart; --model auto, with a new --out, looks for one."
+                f"It estimates {self.wrong_estimate:,} to {counted(self.wrong_estimate_high, 'wrong label')}: "
+                "the low figure counts random slips, and the high one also mix-ups of classes that look alike."
             )
         else:
+            said.append(f"It estimates {counted(self.wrong_estimate, 'wrong label')}.")
+        if self.is_weak:
             said.append(
-                f"It estimates {counted(self.wrong_estimate, 'wrong label')}, "
-                "not counting mix-ups between classes that look alike."
+                "The check for wrong labels is weak: it misses many, and some labels that it flags are right. "
+                "It needs a model that tells these classes apart; --model auto, with a new --out, looks for one."
             )
         if self.confusions:
             pairs = (f"{c.label} taken for {c.predicted} ({c.images:,} of {c.of:,})" for c in self.confusions)
@@ -76,35 +78,40 @@ class PredictionCounts:
     right: int = 0
     confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
     scores: Counter[float] = field(default_factory=Counter)  # a histogram of label_score
+    confident: Counter[bool] = field(default_factory=Counter)  # confident predictions, by whether the label agrees
 
     @classmethod
-    def of(cls, findings: pa.Table) -> Self:
+    def of(cls, findings: pa.Table, is_confident: pa.ChunkedArray) -> Self:
         """Count the images whose label was checked. Copies count once, and bad pictures not at all."""
         is_sound = pc.and_not(pc.equal(pc.list_value_length(findings["quality"]), 0), findings["is_duplicate"])
-        rows = findings.select(["label", "suggested_label", "label_score"]).filter(is_sound).drop_null()
+        rows = findings.select(["label", "suggested_label", "label_score"]).append_column("is_confident", is_confident)
+        rows = rows.filter(is_sound).drop_null()
+        confident = Counter(pc.equal(rows["label"], rows["suggested_label"]).filter(rows["is_confident"]).to_pylist())
         pairs = Counter(zip(rows["label"].to_pylist(), rows["suggested_label"].to_pylist(), strict=True))
         confusions = Counter({(given, said): count for (given, said), count in pairs.items() if given != said})
         scores = np.round(rows["label_score"].to_numpy().clip(-30, 30) / _SCORE_STEP) * _SCORE_STEP
         labels = Counter(rows["label"].to_pylist())
-        return cls(labels, len(rows) - confusions.total(), confusions, Counter(scores.tolist()))
+        return cls(labels, len(rows) - confusions.total(), confusions, Counter(scores.tolist()), confident)
 
     def __add__(self, other: "PredictionCounts") -> "PredictionCounts":
         confusions = Counter(dict((self.confusions + other.confusions).most_common(_MAX_CONFUSIONS)))
-        return PredictionCounts(
-            self.labels + other.labels, self.right + other.right, confusions, self.scores + other.scores
-        )
+        scores, confident = self.scores + other.scores, self.confident + other.confident
+        return PredictionCounts(self.labels + other.labels, self.right + other.right, confusions, scores, confident)
 
     def report(self, assumed_error_rate: float) -> LabelReport | None:
         """Summarise the counts, or return None if no label was checked. The label scores assumed that error rate."""
         if not (checked := self.labels.total()):
             return None
         commonest = sorted(self.confusions.items(), key=lambda entry: (-entry[1], entry[0]))[:_SHOWN]
+        low = self._error_rate(assumed_error_rate)
+        high = max(low, self.confident[False] / max(self.confident.total(), 1))
         return LabelReport(
             checked,
             self.right / checked,
             max(self.labels.values()) / checked,
-            round(checked * self._error_rate(assumed_error_rate)),
+            round(checked * low),
             tuple(Confusion(*pair, count, self.labels[pair[0]]) for pair, count in commonest if count > 1),
+            round(checked * high),
         )
 
     def _error_rate(self, assumed: float) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import expit, logit, logsumexp
 
 from gric_ray.data.rows import Array
 
@@ -44,6 +44,10 @@ class LabelModel:
         bounds = [(0, 20)] * len(scales) + [_ERROR_RATES]
         best = minimize(loss, [1.0] * len(scales) + [0.05], bounds=bounds).x.round(3)
         return cls(best[:-1] / scales, float(best[-1]))
+
+    def probability_of_given(self, log_odds: Array, classes: int) -> Array:
+        """Turn the result of `log_odds` back into the classifier's probability of each given label."""
+        return np.asarray(expit(logit(self.error_rate) - np.log(classes - 1) - log_odds))
 
     def log_odds(self, logits: Array, given: Array) -> Array:
         """Return the log-odds that each given label is wrong. An unknown class (−1) gets the prior odds."""

@@ -54,8 +54,8 @@ def _worst(results: Mapping[str, ResultSet]) -> dict[str, list[dict[str, Any]]]:
                     shown = flags | np.asarray(pc.and_(table["is_clean"], pc.greater(table["stray_score"], 1)))
                 more = {"set": pa.repeat(name, len(table)), "is_flagged": flags}
                 more["rank"] = pc.multiply(table[kind.score], 1 if is_copy else -1)
-                if key == "same_scene" and flags.any():
-                    more["rank"] = table["scene_group"]
+                if key == "same_scene":  # so that the shots of a scene stand side by side
+                    more["rank"] = table["scene_group"] if flags.any() else pa.nulls(len(table), pa.string())
                 rows = pa.table({column: table[column] for column in _SHOWN} | more).filter(shown)
                 rows = pa.concat_tables([rows, *([best[key]] if key in best else [])])
                 order = [("is_flagged", "descending"), ("rank", "ascending"), ("id", "ascending")]

@@ -113,8 +113,9 @@ def label_report(rows):
     columns = {"label": rows.labels, "suggested_label": said.suggested, "label_score": said.label_scores}
     quality_flags = pa.array([[]] * len(rows), pa.list_(pa.string()))
     table = pa.table(columns | {"quality": quality_flags, "is_duplicate": [False] * len(rows)})
-    in_pieces = PredictionCounts.of(table[:100]) + PredictionCounts.of(table[100:])
-    assert in_pieces == PredictionCounts.of(table)
+    confident = pa.chunked_array([said.is_confident])
+    in_pieces = PredictionCounts.of(table[:100], confident[:100]) + PredictionCounts.of(table[100:], confident[100:])
+    assert in_pieces == PredictionCounts.of(table, confident)
     return in_pieces.report(ensemble.label_model.error_rate)
 
 
@@ -124,11 +125,22 @@ def test_the_label_report_counts_the_wrong_labels_and_names_the_confusion(wrong)
     rows.labels[np.flatnonzero(rows.labels == "c0")[:wrong]] = "c1"
     report = label_report(rows)
     assert (report.accuracy, report.wrong_estimate, report.is_weak) == (1 - wrong / 400, wrong, False)
+    assert wrong <= report.wrong_estimate_high <= 1.2 * wrong
     assert [(c.label, c.predicted, c.images) for c in report.confusions] == [("c1", "c0", 30)] * bool(wrong)
+
+
+def test_the_estimated_range_holds_mistakes_on_images_that_lie_between_two_classes():
+    rows, random = data.blobs(800, d=64, classes=4), np.random.default_rng(0)
+    first, second = (np.flatnonzero(rows.labels == label)[:120] for label in ("c0", "c1"))
+    share = random.uniform(size=(120, 1))
+    rows.features[first] = share * rows.features[first] + (1 - share) * rows.features[second]
+    wrong, report = (share < 0.5).sum(), label_report(rows)
+    assert report.wrong_estimate <= wrong
+    assert report.wrong_estimate_high > max(report.wrong_estimate, wrong / 2)
 
 
 @pytest.mark.parametrize("share_of_the_largest", [0.5, 0.93])
 def test_the_label_report_calls_the_check_weak_where_labels_cannot_be_predicted(share_of_the_largest):
     labels = np.where(np.arange(300) < 300 * share_of_the_largest, "a", "b").astype(object)
     report = label_report(replace(data.blobs(300, d=64, classes=1), ids=np.arange(300), labels=labels))
-    assert "weak" in report.sentences()[1]
+    assert "weak" in report.sentences()[2]

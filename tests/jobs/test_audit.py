@@ -163,7 +163,8 @@ def test_a_users_column_called_scene_group_is_kept_beside_ours(tmp_path):
     source, settings = data.write_parquet(tmp_path / "in.parquet", columns), Settings(keep_columns="scene_group")
     out = gric_ray.audit(source, out=tmp_path / "out", settings=settings).folder
     kept = gric_ray.export(out, kept=True).to_pylist()
-    assert {(row["source_scene_group"] == scenes[int(row["id"])], row["scene_group"]) for row in kept} == {(True, None)}
+    assert [row["source_scene_group"] for row in kept] == [scenes[int(row["id"])] for row in kept]
+    assert not {row["scene_group"] for row in kept} & set(scenes)
     split = gric_ray.split(out, group_by="scene_group").to_pylist()
     assert len({(scenes[int(row["id"])], row["split"]) for row in split}) == 10
 

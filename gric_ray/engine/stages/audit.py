@@ -171,7 +171,7 @@ class AuditStage:
         for name in theirs.column_names[1:]:
             findings = findings.append_column(name_in_findings(name), theirs[name])
         tables.write_table(self.layout.findings_file(partition.set_name, partition.embeddings), findings)
-        return count_findings(findings), PredictionCounts.of(findings)
+        return count_findings(findings), PredictionCounts.of(findings, own["is_confident"])
 
 
 def _own(table: pa.Table, span: slice) -> pa.Table:

@@ -63,7 +63,8 @@ def leave_one_out_accuracy(vectors: Array, labels: Array) -> float:
     is_member = np.eye(classes.max() + 1)[classes]
     sums = is_member.T @ points
     cosines = points @ l2_normalise(sums).T
-    cosines[np.arange(len(points)), classes] = (points * l2_normalise(sums[classes] - points)).sum(axis=1)
+    # Less a margin, or rounding would give every tie to the right class.
+    cosines[np.arange(len(points)), classes] = (points * l2_normalise(sums[classes] - points)).sum(axis=1) - 1e-4
     return float(np.mean(cosines.argmax(axis=1) == classes))
 
 
