@@ -17,7 +17,7 @@ SAME_SCENE = 0.0
 _MAX_INEXACT_SCORE = 0.9999
 _CANDIDATES, _PROBES = 3, 6
 # A pair's distance, as a share of that to the farthest neighbours. Without pixels, this alone decides.
-_LIKELY_COPY_RATIO, _LIKELY_SCENE_RATIO, _SIGNATURE_RATIO = 0.45, 0.6, 0.8
+_LIKELY_COPY_RATIO, _LIKELY_SCENE_RATIO, _SIGNATURE_RATIO = 0.45, 0.6, 0.9
 
 _CERTAIN_CORRELATION = 0.995
 # The mismatch (1 − correlation) that saving again may cause is this many grey levels over the contrast, within bounds.
@@ -109,7 +109,8 @@ def _stand_out(thumbnails: Array, pairs: Array, correlations: Array, far_neighbo
     images, background = np.unique(pairs), np.zeros(len(thumbnails))
     for far in far_neighbours[images].T:
         theirs = compare(thumbnails, np.column_stack([images, far]))["unmarked"]
-        background[images] = np.maximum(background[images], np.where(far == images, 0, theirs))
+        # A neighbour that is itself a copy says nothing of how alike different pictures are.
+        background[images] = np.maximum(background[images], np.where(theirs >= _CERTAIN_CORRELATION, 0, theirs))
     return np.asarray(1 - correlations < _MAX_MISMATCH_RATIO * (1 - background[pairs].max(axis=1)))
 
 

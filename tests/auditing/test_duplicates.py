@@ -78,6 +78,12 @@ def test_copies_and_other_shots_are_told_apart_either_way_round(seed):
     assert found == {name: {(0, 1): "copy" if name in COPIES else "shot"} for name in found}
 
 
+def test_a_third_copy_among_the_distant_neighbours_does_not_hide_a_pair():
+    world = world_of(0)
+    scores = scores_of([view(world), with_text(view(world)), *others(7), ImageOps.mirror(view(world))])
+    assert scores[0, 1] > SAME_SCENE
+
+
 def test_flat_pictures_match_nothing():
     assert compare(np.zeros((2, 48, 48), np.uint8), np.array([[0, 1]]))["correlation"] == 0
 
