@@ -83,7 +83,7 @@ def _links_by_pixels(rows: Batch, image_stats: Array, candidates: Array, far_nei
     is_certain = found["is_edit"] & (found["correlation"] >= _CERTAIN_CORRELATION)
     is_copy = is_certain | _differ_as_copies_do(found)
     doubtful = np.flatnonzero(is_copy & ~is_certain)
-    is_copy[doubtful] = _stand_out(thumbnails, pairs[doubtful], found["unmarked"][doubtful], far_neighbours)
+    is_copy[doubtful] = _stand_out(thumbnails, pairs[doubtful], found["trimmed_correlation"][doubtful], far_neighbours)
     is_scene = ~is_copy & (found["texture"] >= _MIN_SCENE_TEXTURE)
     in_set_up = _texture_of_set_up(thumbnails, rows.labels, pairs[is_scene])
     is_scene[is_scene] = found["texture"][is_scene] >= _MIN_SCENE_TEXTURE + in_set_up
@@ -96,7 +96,9 @@ def _differ_as_copies_do(found: Array) -> Array:
 
     Marks are overlooked only where the rest has texture, since a mark is all that tells an E from an F.
     """
-    correlation = np.where(found["texture"] >= _MIN_TEXTURE_BESIDE_MARKS, found["unmarked"], found["correlation"])
+    correlation = np.where(
+        found["texture"] >= _MIN_TEXTURE_BESIDE_MARKS, found["trimmed_correlation"], found["correlation"]
+    )
     allowed = np.clip(_NOISE / np.maximum(found["contrast"], 1e-3), *_MISMATCH_BOUNDS)
     return np.asarray(found["is_edit"] & (1 - correlation < allowed))
 
@@ -108,7 +110,7 @@ def _stand_out(thumbnails: Array, pairs: Array, correlations: Array, far_neighbo
     """
     images, background = np.unique(pairs), np.zeros(len(thumbnails))
     for far in far_neighbours[images].T:
-        theirs = compare(thumbnails, np.column_stack([images, far]))["unmarked"]
+        theirs = compare(thumbnails, np.column_stack([images, far]))["trimmed_correlation"]
         # A neighbour that is itself a copy says nothing of how alike different pictures are.
         background[images] = np.maximum(background[images], np.where(theirs >= _CERTAIN_CORRELATION, 0, theirs))
     return np.asarray(1 - correlations < _MAX_MISMATCH_RATIO * (1 - background[pairs].max(axis=1)))

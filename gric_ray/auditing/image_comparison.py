@@ -9,7 +9,7 @@ from gric_ray.data.rows import Array
 COMPARISON = np.dtype(
     [
         ("correlation", np.float32),  # of the fine detail, where the pictures overlap
-        ("unmarked", np.float32),  # the same without the places that differ most, which may be text or marks
+        ("trimmed_correlation", np.float32),  # the same without the places that differ most, such as text or marks
         ("contrast", np.float32),  # the usual strength of that detail, in grey levels
         ("texture", np.float32),  # how much of the picture has matching texture: 0 for none, and at most about 0.5
         ("is_edit", bool),  # whether they line up as a crop, resize or tilt would; a camera that moved does not
@@ -54,7 +54,7 @@ def _measure(alignment: Alignment) -> Array:
     found = np.zeros(len(a), COMPARISON)
     found["correlation"] = _correlation(a, b)
     is_unmarked = _is_unmarked(blurred((a - b) ** 2, 1.5), shared)
-    found["unmarked"] = _correlation(a * is_unmarked, b * is_unmarked)
+    found["trimmed_correlation"] = _correlation(a * is_unmarked, b * is_unmarked)
     found["contrast"] = np.minimum(*contrasts).mean(axis=(1, 2))
     found["texture"] = (_shared_texture(a, b) * shared).mean(axis=(1, 2))
     is_upright = np.abs(alignment.maps[:, [0, 1], [1, 0]]).max(axis=1) < _SKEW_TOLERANCE

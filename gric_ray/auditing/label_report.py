@@ -49,16 +49,16 @@ class LabelReport:
     def sentences(self) -> list[str]:
         """Put the report in words, for the terminal and the report page."""
         said = [
-            f"The model predicts {self.accuracy:.0%} of {counted(self.checked, 'label')} out of fold "
-            f"(the largest class has {self.chance_accuracy:.0%})."
+            f"Out-of-fold predictions match {self.accuracy:.0%} of {counted(self.checked, 'label')} "
+            f"(always guessing the largest class: {self.chance_accuracy:.0%})."
         ]
         if self.wrong_estimate_high > self.wrong_estimate:
             said.append(
-                f"It estimates {self.wrong_estimate:,} to {counted(self.wrong_estimate_high, 'wrong label')}: "
+                f"The audit estimates {self.wrong_estimate:,} to {counted(self.wrong_estimate_high, 'wrong label')}: "
                 "the low figure counts random slips, and the high one also mix-ups of classes that look alike."
             )
         else:
-            said.append(f"It estimates {counted(self.wrong_estimate, 'wrong label')}.")
+            said.append(f"The audit estimates {counted(self.wrong_estimate, 'wrong label')}.")
         if self.is_weak:
             said.append(
                 "The check for wrong labels is weak: it misses many, and some labels that it flags are right. "

@@ -1,12 +1,10 @@
 """`gric-ray export`: lists of the flagged or the kept images, and copies of the kept ones. Decisions overrule flags."""
 
 import itertools
-import logging
 import os
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gric_ray.errors import InputError
 from gric_ray.io import files
@@ -15,11 +13,8 @@ from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
 from gric_ray.results.export.copying import FORMATS, copy_images
 from gric_ray.results.export.selection import Selection
-from gric_ray.results.folder import ResultSet
+from gric_ray.results.lists import unchanged_rows
 from gric_ray.results.overwrite_guard import require_harmless
-from gric_ray.wording import counted
-
-log = logging.getLogger(__name__)
 
 Path = str | os.PathLike[str]
 
@@ -98,25 +93,6 @@ def require_format(format: str | None, copy_to: Path | None) -> None:
 
 def sorted_rows(selection: Selection) -> Iterator[pa.Table]:
     """Yield an empty table with the columns, and then the selected rows, worst first."""
-    chosen = (table for result in selection.sets for table in _unchanged_rows(selection, result))
+    chosen = (table for result in selection.sets for table in unchanged_rows(result, selection.rows(result)))
     order = [(selection.score, "descending"), ("id", "ascending"), ("set", "ascending")]
     return itertools.chain([selection.schema.empty_table()], external_sort(chosen, order))
-
-
-def _unchanged_rows(selection: Selection, result: ResultSet) -> Iterator[pa.Table]:
-    """Leave out the images whose files were replaced, since a script would delete or train on what is there now.
-
-    Only local files are checked: on a remote store that would take a request for each.
-    """
-    images, count, example = result.images, 0, None
-    for table in selection.rows(result):
-        if images.listings and files.is_local(images.source.root):
-            changed = images.changed_among(table["id"].to_pylist())
-            count, example = count + len(changed), example or min(changed, default=None)
-            table = table.filter(pc.invert(pc.is_in(table["id"], pa.array(changed, pa.string()))))
-        yield table
-    if count:
-        log.warning(
-            "The set %s is out of date: the list leaves out %s whose file has changed since, such as %s.",
-            *(result.name, counted(count, "image"), example),
-        )

@@ -1,4 +1,4 @@
-"""What the lists of `select`, `search` and `split` have in common."""
+"""What the lists of `export`, `select`, `search` and `split` have in common."""
 
 import logging
 from collections.abc import Iterable, Iterator

@@ -198,7 +198,7 @@ def test_model_auto_takes_the_best_predictor_of_labels_and_keeps_it(settings, tm
     printed = capsys.readouterr()
     assert f"--model auto takes {settings.model}, which predicts the labels of 18 images best" in printed.err
     assert f"--model auto leaves out {tmp_path / 'gone'}" in printed.err
-    assert "Labels of data: The model predicts 100% of 18 labels" in printed.out
+    assert "Labels of data: Out-of-fold predictions match 100% of 18 labels" in printed.out
     assert main(command) == 0
     assert "tries no models" in capsys.readouterr().err
     assert main(["embed", f"x={source}", *command[2:]]) == 1

@@ -87,7 +87,7 @@ def test_a_join_moves_the_fewest_images_and_is_reported_once(tmp_path, warned):
         row["scene_group"] = "joined"
     out = write_audit(tmp_path, {"x": [*rows, link]})
     assert splits(out) == before | {("x", train[0]["id"]): "test"}
-    assert [note for note in warned if "1 earlier image moved" in note and f"{train[0]['id']} of x from train" in note]
+    assert [note for note in warned if "1 earlier image moved" in note and f"x={train[0]['id']} (from train" in note]
     warned.clear()
     stored = contents(out)
     assert gric_ray.split(out).column_names == ["set", "id", "path", "label", "split"]

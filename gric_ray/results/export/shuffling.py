@@ -40,7 +40,7 @@ SHARD_BYTES, SHARD_IMAGES = 256 << 20, 10_000
 
 @dataclass
 class Contents:
-    """What the shards will hold: by part the images and their bytes, the files' suffixes, and the most masks of one."""
+    """Counts what the shards will hold. `images` and `sizes` are by subfolder, and no image has over `masks` masks."""
 
     images: Counter[str] = field(default_factory=Counter)
     sizes: Counter[str] = field(default_factory=Counter)

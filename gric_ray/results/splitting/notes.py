@@ -13,7 +13,7 @@ _EXAMPLES, _CLASSES_NAMED = 3, 10
 def note_on_moves(plan: Plan) -> Iterator[str]:
     count, examples = plan.moves(_EXAMPLES)
     if count:
-        listed = "; ".join(f"{id_} of {name} from {before} to {now}" for name, id_, before, now in examples)
+        listed = "; ".join(f"{name}={id_} (from {before} to {now})" for name, id_, before, now in examples)
         yield (
             f"{counted(count, 'earlier image')} moved to another split, because groups that lay in different splits "
             f"are now joined: {listed}{'; and more' * (count > len(examples))}. A model that was trained on the "
