@@ -39,7 +39,8 @@ class LabelReport:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**data | {"confusions": tuple(Confusion(**entry) for entry in data["confusions"])})
+        nested: dict[str, Any] = {"confusions": tuple(Confusion(**entry) for entry in data["confusions"])}
+        return cls(**data | nested)
 
     @property
     def is_weak(self) -> bool:

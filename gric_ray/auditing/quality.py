@@ -46,7 +46,7 @@ def _is_on_a_backdrop(is_subject: Array) -> bool:
 
     A subject is compact, and touches one side of the picture at most.
     """
-    rows, columns = is_subject.any(axis=1), is_subject.any(axis=0)
+    rows, columns = (np.asarray(is_subject.any(axis=axis)) for axis in (1, 0))
     touched_sides = rows[[0, -1]].sum() + columns[[0, -1]].sum()
     return bool(touched_sides <= 1 and is_subject.sum() > _MIN_FILL * rows.sum() * columns.sum())
 
