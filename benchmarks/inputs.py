@@ -1,6 +1,7 @@
 """Generates JPEGs and random-weight models, so that the speed benchmarks need no data set."""
 
 import io
+import json
 import platform
 import re
 import tarfile
@@ -10,6 +11,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 from PIL import Image
+
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
+_HUGE = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16, "num_hidden_layers": 32}
+# Each CLIP's `vision_config_dict`, which holds only what differs from B/32.
+CLIP_TOWERS = {
+    "B/32": None,
+    "B/16": {"patch_size": 16},
+    "L/14": _LARGE | {"patch_size": 14},
+    "L/14-336": _LARGE | {"patch_size": 14, "image_size": 336},
+    "LAION H/14": _HUGE | {"patch_size": 14, "hidden_act": "gelu"},
+}
 
 
 def jpegs(count: int) -> Iterator[bytes]:
@@ -55,6 +67,23 @@ def random_siglip(folder: Path, *, near_free: bool, side: int = 224) -> str:
     vision = {"image_size": side} | (tiny | {"patch_size": side // 4} if near_free else {})
     hf.SiglipModel(hf.SiglipConfig(text_config=tiny, vision_config=vision)).save_pretrained(folder)
     hf.SiglipImageProcessorPil(size={"height": side, "width": side}).save_pretrained(folder)
+    return str(folder)
+
+
+def random_clip(folder: Path, tower: dict | None = CLIP_TOWERS["B/16"]) -> str:
+    """Save a random-weight CLIP with a tiny text tower, and a config.json in the older form that OpenAI's have."""
+    import transformers as hf
+
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    hf.set_seed(0)
+    text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = hf.CLIPConfig(text_config=text, vision_config=tower)
+    hf.CLIPModel(config).save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(saved | {"text_config_dict": None, "vision_config_dict": tower}))
+    side = config.vision_config.image_size
+    hf.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side).save_pretrained(folder)
     return str(folder)
 
 

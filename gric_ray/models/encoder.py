@@ -16,7 +16,7 @@ from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.devices import CPU, usable_gpu
 from gric_ray.models.native.layers import Transformer
 from gric_ray.models.native.loading import read_vision
-from gric_ray.models.native.runtime import NativeRuntime, Patchifier
+from gric_ray.models.native.start import start_native
 
 if TYPE_CHECKING:
     import torch
@@ -78,7 +78,9 @@ class Encoder:
         spec, precision = self.spec, self.spec.precision
         if precision == "fp16" or (precision == "bf16" and not cpu.has_bf16()):
             log.warning("This processor has no %s, so it is imitated, which is slower than fp32.", precision)
-        if (precision != "int8" or spec.recipe == NATIVE_INT8) and (tower := read_vision(checkpoint_of(spec).folder)):
+        if (precision != "int8" or spec.recipe == NATIVE_INT8) and (
+            tower := read_vision(checkpoint_of(spec).folder, spec.preprocessing.crop)
+        ):
             return self._start_native(tower)
         if precision == "int8" and spec.preprocessing.patch:
             raise InputError("int8 needs a model with a fixed input size")
@@ -89,25 +91,9 @@ class Encoder:
         return self.start_torch()
 
     def _start_native(self, tower: Transformer) -> Runtime:
-        spec = self.spec
-        patchify = Patchifier(tower, spec.preprocessing)
-        if spec.precision in ("fp16", "bf16"):
-            from gric_ray.models.native import kernels
-
-            self.claim_device()
-            return NativeRuntime(kernels.half_precision_runner(tower, spec.precision), patchify)
-        from gric_ray.models.native import onnx_session
-
-        if spec.precision == "fp32":
-            return NativeRuntime(onnx_session.fp32_runner(tower, self.threads), patchify)
-
-        def probes() -> Array:
-            from gric_ray.models.probe_images import probe_images
-
-            return np.concatenate([patchify(image) for image in probe_images(spec.preprocessing, few=False)])
-
-        weights = onnx_session.cached_quantised_weights(tower, (spec.fingerprint, spec.preprocessing), probes)
-        return NativeRuntime(onnx_session.int8_runner(tower, weights, self.threads), patchify)
+        if self.spec.precision in ("fp16", "bf16"):
+            self.claim_device()  # sets torch's threads
+        return start_native(tower, self.spec, self.threads)
 
 
 class _Fp32Fallback:

@@ -1,5 +1,6 @@
-"""Resolves `--precision auto` on a CPU: bf16 if it is faster here and barely changes the embeddings, else fp32."""
+"""Checks the quicker precisions of a CPU against fp32, once for each model and machine."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,10 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import l2_normalise
 from gric_ray.models import cpu
 from gric_ray.models.cache import cached, is_cached
+from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.encoder import Encoder
+from gric_ray.models.native.loading import read_vision
+from gric_ray.wording import counted
 
 MIN_COSINE = 0.999
 
@@ -18,7 +22,10 @@ def is_known(spec: EncoderSpec) -> bool:
 
 
 def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
-    """Choose between fp32 and bf16. Also returns a note if bf16 is faster but too inaccurate for this model."""
+    """Resolve `--precision auto`: bf16 if it is faster here and barely changes the embeddings, else fp32.
+
+    Also returns a note if bf16 is faster but too inaccurate for this model.
+    """
 
     def measure(folder: Path) -> None:
         from gric_ray.models.native.kernels import fastest_float  # these import torch and scikit-learn
@@ -39,6 +46,29 @@ def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
         "fp32",
         f"bf16 would be faster here, but its cosine to fp32 falls to {cosine:.4f} for this model; using fp32.",
     )
+
+
+def is_int8_checked(spec: EncoderSpec) -> bool:
+    """Tell whether `check_int8` can answer at once, without loading the model."""
+    return is_cached("int8-checks", _key(spec))
+
+
+def check_int8(spec: EncoderSpec, threads: int = 1) -> tuple[tuple[str, ...], str | None]:
+    """Return the layers of a native model that are too inexact in int8, and a note if there are any."""
+
+    def measure(folder: Path) -> None:
+        from gric_ray.models.native.int8_check import find_float_layers
+
+        tower = read_vision(checkpoint_of(spec).folder, spec.preprocessing.crop)
+        assert tower
+        (folder / "found.json").write_text(json.dumps(find_float_layers(tower, spec, threads)))
+
+    layers, before, after = json.loads((cached("int8-checks", _key(spec), measure) / "found.json").read_text())
+    note = (
+        f"In int8 this model's cosine to fp32 falls to {before:.4f} on test images. Keeping "
+        f"{counted(len(layers), 'layer')} in fp32 raises it to {after:.4f}, at some cost in speed: {', '.join(layers)}."
+    )
+    return tuple(layers), note if layers else None
 
 
 def _key(spec: EncoderSpec) -> object:

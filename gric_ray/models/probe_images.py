@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -16,6 +17,13 @@ def probe_images(preprocessing: Preprocessing, *, few: bool = True) -> list[Arra
     The views are the whole photo, a detail and a grey blur. Unless `few`, a corner, a pale and a dark view are added.
     """
     return [resize(view, preprocessing) for photo in load_sample_images().images for view in _views(photo, few)]
+
+
+def held_out_images(preprocessing: Preprocessing) -> list[Array]:
+    """Return views that `probe_images` does not have, to check a quantisation that was calibrated on those."""
+    parts = (np.s_[200:, :330], np.s_[:280, 340:, ::-1], np.s_[::-6, ::6])
+    photos = load_sample_images().images
+    return [resize(Image.fromarray(photo[part]), preprocessing) for photo in photos for part in parts]
 
 
 def _views(photo: Array, few: bool) -> Iterator[Image.Image]:

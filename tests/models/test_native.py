@@ -1,27 +1,34 @@
-"""CLIP and SigLIP without transformers."""
+"""CLIP, SigLIP and DINOv2 without transformers."""
 
 import json
+import os
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.numpy import load_file, save_file
 
+import gric_ray
+from benchmarks.inputs import CLIP_TOWERS, random_clip
 from gric_ray import Settings
 from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8, EncoderSpec
 from gric_ray.data.vocabulary import wordnet
-from gric_ray.engine.encode.selection import _decoding
+from gric_ray.engine.encode.selection import _decoding, _with_int8_recipe
 from gric_ray.models import cpu, precision
 from gric_ray.models.backends.onnx_runtime import OnnxRuntime
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
 from gric_ray.models.native import kernels
+from gric_ray.models.native.loading import is_native
 from gric_ray.models.native.quantisation import round_weights
 from gric_ray.models.native.runtime import NativeRuntime
 from gric_ray.models.native.torch_blocks import ATTENTIONS
+from gric_ray.models.patch_runtime import PatchEncoder
 from gric_ray.models.probe_images import probe_images
 from gric_ray.models.text import encode_texts, text_embeddings
 from tests.models.test_encoders import least_cosine, pixels
@@ -34,13 +41,14 @@ def trained_like(folder, dtype=torch.float32, activation=None, **saving):
     torch.manual_seed(1)
     for weight in model.parameters():
         weight.data += (0.3 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)
-    model.config.vision_config.hidden_act = activation or model.config.vision_config.hidden_act
+    if activation:
+        model.config.vision_config.hidden_act = activation
     (folder / "model.safetensors").unlink()
     model.to(dtype).save_pretrained(folder, **saving)
     return describe(str(folder)).spec
 
 
-@pytest.fixture(scope="module", params=["clip", "siglip"])
+@pytest.fixture(scope="module", params=["clip", "siglip", "dinov2"])
 def spec(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     getattr(models, request.param)(folder)
@@ -57,13 +65,14 @@ def started(spec, name):
 )
 def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(spec, name, least):
     runtime, images = started(spec, name), [*pixels(spec), *probe_images(spec.preprocessing, few=False)]
+    assert isinstance(runtime, NativeRuntime) or name == "fp16"  # which has a wrapper
     found = runtime(images)
     assert least_cosine(found, Encoder(spec=spec).start_torch()(images)) > least
     assert np.array_equal(found, np.concatenate([runtime([image]) for image in images]))
 
 
 @pytest.mark.parametrize(
-    ("options", "is_native"),
+    ("options", "runs_natively"),
     [
         ({"dtype": torch.bfloat16}, True),
         ({"dtype": torch.float16, "max_shard_size": "40KB"}, True),
@@ -71,11 +80,76 @@ def test_each_precision_is_close_to_transformers_whatever_comes_with_an_image(sp
         ({"activation": "relu"}, False),
     ],
 )
-def test_checkpoints_as_they_are_saved(clip, tmp_path, options, is_native):
+def test_checkpoints_as_they_are_saved(clip, tmp_path, options, runs_natively):
     spec = trained_like(shutil.copytree(clip, tmp_path / "model"), **options)
     runtime = Encoder(spec=spec).start()
-    assert isinstance(runtime, NativeRuntime) == is_native
+    assert isinstance(runtime, NativeRuntime) == runs_natively
     np.testing.assert_allclose(runtime(pixels(spec)), Encoder(spec=spec).start_torch()(pixels(spec)), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CLIP_TOWERS)
+def test_published_clip_configs_take_the_native_path_and_equal_transformers(tmp_path, name):
+    """The large ones are narrowed to save time, unless GRIC_RAY_FULL_SIZE is set."""
+    tower = CLIP_TOWERS[name]
+    if tower and "hidden_size" in tower and not os.environ.get("GRIC_RAY_FULL_SIZE"):
+        tower = tower | {key: tower[key] // 16 for key in ("hidden_size", "intermediate_size")}
+    spec = describe(random_clip(tmp_path, tower)).spec
+    runtime, images = Encoder(spec=spec).start(), probe_images(spec.preprocessing)[:2]
+    assert isinstance(runtime, NativeRuntime)
+    np.testing.assert_allclose(runtime(images), Encoder(spec=spec).start_torch()(images), atol=1e-4)
+    shutil.rmtree(tmp_path)
+
+
+def test_the_older_config_key_overrules_the_newer_even_with_its_defaults(clip, tmp_path):
+    spec = trained_like(folder := shutil.copytree(clip, tmp_path / "model"))
+    config, expected = json.loads((folder / "config.json").read_text()), Encoder(spec=spec).start()(pixels(spec))
+    config["vision_config_dict"] = {key: value for key, value in config["vision_config"].items() if key != "hidden_act"}
+    config["vision_config"] |= {"hidden_act": "gelu", "num_attention_heads": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    for start in (Encoder.start, Encoder.start_torch):
+        np.testing.assert_allclose(start(Encoder(spec=spec))(pixels(spec)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("crop", [(16, 16), (32, 32), (44, 44), (24, 56)])
+def test_dinov2_gives_transformers_embedding_and_patches_at_any_size(tmp_path, crop):
+    spec = trained_like(Path(models.dinov2(tmp_path)))
+    encoder = Encoder(spec=replace(spec, preprocessing=replace(spec.preprocessing, crop=crop)))
+    images = list(np.random.default_rng(0).integers(256, size=(3, *crop, 3), dtype=np.uint8))
+    scaled = ((np.stack(images) - spec.preprocessing.mean) / spec.preprocessing.std).transpose(0, 3, 1, 2)
+    tokens = hf.AutoModel.from_pretrained(tmp_path)(torch.tensor(scaled).float()).last_hidden_state.detach()
+    np.testing.assert_allclose(encoder.start()(images), tokens[:, 0], atol=1e-4)
+    patches = torch.nn.functional.normalize(tokens[:, 1:], dim=-1).unflatten(1, (crop[0] // 8, crop[1] // 8))
+    np.testing.assert_allclose(PatchEncoder(encoder)(images), patches, atol=1e-4)
+
+
+def test_a_dinov2_with_a_gated_mlp_is_left_to_transformers(tmp_path):
+    config = hf.AutoConfig.from_pretrained(models.dinov2(tmp_path), use_swiglu_ffn=True)
+    assert is_native(tmp_path)
+    hf.Dinov2Model(config).save_pretrained(tmp_path)
+    assert not is_native(tmp_path)
+
+
+def with_outliers(folder):
+    """Make one unit of an MLP thousands of times larger than the rest."""
+    weights, layer = load_file(folder / "model.safetensors"), "vision_model.encoder.layers.1.mlp"
+    weights[f"{layer}.fc1.bias"][5], weights[f"{layer}.fc2.weight"][:, 5] = 5000, 0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return describe(str(folder)).spec
+
+
+def test_a_layer_with_outliers_stays_in_floats_and_a_detector_remembers_that(in_process, clip, images, tmp_path):
+    sound = replace(trained_like(folder := shutil.copytree(clip, tmp_path / "model")), precision="int8")
+    assert precision.check_int8(sound) == ((), None)
+    spec, settings = with_outliers(folder), Settings(model=folder, precision="int8", detectors="knn")
+    fitted = gric_ray.run(images / "id", out=tmp_path / "fit", settings=settings)
+    assert any("Keeping 1 layer in fp32" in note and "1.mlp" in note for note in fitted.run["notes"])
+    recorded = gric_ray.Detector.load(tmp_path / "fit/detector").encoder
+    assert recorded.float_layers == ("1.mlp",)
+    assert EncoderSpec.from_json(json.loads(json.dumps(recorded.to_json()))) == recorded
+    exact, unchecked = Encoder(spec=spec).start()(pixels(spec)), replace(recorded, float_layers=())
+    assert least_cosine(Encoder(spec=recorded).start()(pixels(spec)), exact) > 0.998
+    assert least_cosine(Encoder(spec=unchecked).start()(pixels(spec)), exact) < 0.99
+    assert _with_int8_recipe(replace(spec, precision="int8"), unchecked).float_layers == ()
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)

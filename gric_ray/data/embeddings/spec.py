@@ -27,22 +27,24 @@ class EncoderSpec:
     precision: str = "fp32"
     levels: Levels | None = added_field(None)
     recipe: int = added_field(FIRST_RECIPE)
+    float_layers: tuple[str, ...] = added_field(())  # those that are too inexact in int8, such as "3.mlp"
     decoding: str | None = added_field(None)  # "exact" or "fast"; None where it was not recorded
 
     def to_json(self) -> dict[str, Any]:
-        left_out = (("recipe", FIRST_RECIPE), ("decoding", None))
+        left_out = (("recipe", FIRST_RECIPE), ("float_layers", ()), ("decoding", None))
         return {key: value for key, value in asdict(self).items() if (key, value) not in left_out}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         fields: dict[str, Any] = record | {"preprocessing": Preprocessing.from_json(record["preprocessing"])}
         fields["levels"] = record.get("levels") and Levels.from_json(record["levels"])
+        fields["float_layers"] = tuple(record.get("float_layers", ()))
         return cls(**fields)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """What must be equal for embeddings to share a set."""
-        return self.fingerprint, self.preprocessing, self.precision, self.recipe
+        return self.fingerprint, self.preprocessing, self.precision, self.recipe, *self.float_layers
 
     def is_model_of(self, other: "EncoderSpec") -> bool:
         return (self.fingerprint, self.preprocessing) == (other.fingerprint, other.preprocessing)

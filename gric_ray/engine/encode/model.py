@@ -44,7 +44,7 @@ def check_compatible(ours: EncoderSpec, theirs: EncoderSpec, what: str) -> str |
     merge_levels(ours.levels, theirs.levels, f"{what} does not suit the detector")
     if ours.precision != theirs.precision:
         return f"{what} is {theirs.precision} and the detector {ours.precision}: the false-alarm rate is approximate."
-    if ours.recipe != theirs.recipe:
+    if (ours.recipe, ours.float_layers) != (theirs.recipe, theirs.float_layers):
         return f"{what} and the detector use different int8 quantisation: the false-alarm rate is approximate."
     if ours.decoding and theirs.decoding and ours.decoding != theirs.decoding:
         modes = f"--decoding {theirs.decoding} and the detector {ours.decoding}"

@@ -39,8 +39,7 @@ def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | Non
         precision = "fp32"  # fp16 would only be imitated; `check_compatible` notes the change
     spec = replace(spec, precision=precision)
     if precision == "int8":
-        newest = NATIVE_INT8 if is_native(checkpoint_of(spec).folder) else FIRST_RECIPE
-        spec = replace(spec, recipe=earlier.recipe if earlier and earlier.precision == "int8" else newest)
+        spec = _with_int8_recipe(spec, earlier)
 
     if settings.gpu_decode and (device != CUDA or spec.preprocessing.patch):
         worker_warnings.report("--gpu-decode needs an NVIDIA GPU and a model with a fixed input size, so CPUs decode.")
@@ -99,6 +98,21 @@ def _hardware(settings: Settings) -> tuple[float, str]:
         worker_warnings.report(f"Ray sees a GPU that torch cannot use ({why_not}), so the model runs on CPUs.")
         return settings.gpus_per_actor or 0, CPU
     return gpus, device
+
+
+def _with_int8_recipe(spec: EncoderSpec, earlier: EncoderSpec | None) -> EncoderSpec:
+    """Quantise as the `earlier` embeddings were, or else in the best way that this model allows."""
+    if earlier and earlier.precision == "int8":
+        return replace(spec, recipe=earlier.recipe, float_layers=earlier.float_layers)
+    if not is_native(checkpoint_of(spec).folder):
+        return spec
+    spec = replace(spec, recipe=NATIVE_INT8)
+    if resources.is_local() and on_cpu.is_int8_checked(spec):
+        layers, note = on_cpu.check_int8(spec)
+    else:
+        layers, note = run_on_worker(partial(on_cpu.check_int8, spec, threads_for_one_task()), alone=True)
+    worker_warnings.report(note)
+    return replace(spec, float_layers=layers)
 
 
 def _best_cpu_precision(spec: EncoderSpec) -> str:

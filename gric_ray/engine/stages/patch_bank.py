@@ -53,7 +53,7 @@ def _fit(method: type[PatchMethod], trusted: HeldOut, target: EncodeTarget, enco
 
 
 def _patches(encoder: Encoder, decoder: Decoder, kind: str, items: Sequence[Item]) -> dict[str, Array]:
-    from gric_ray.models.patch_runtime import PatchEncoder  # imports torch
+    from gric_ray.models.patch_runtime import PatchEncoder
 
     patches, readable = PatchEncoder(encoder), [item for item in items if not item.problem]
     contents = zip(readable, SOURCES[kind].read(readable), strict=True)

@@ -96,6 +96,13 @@ class TokenPool:
         return replace(self, projection=replace(self.projection, weight=self.projection.weight @ rotation))
 
 
+class PatchOutput(TokenPool):
+    """Takes the place of a `TokenPool`, and gives every token after the class token instead."""
+
+    def __call__(self, tokens: Array, shape: Shape) -> Array:
+        return self.projection(standardised(tokens[1:], shape.epsilon))
+
+
 @dataclass(frozen=True)
 class AttentionPool:
     """SigLIP's attention pooling head.
@@ -133,6 +140,11 @@ class Transformer:
     stem: Stem
     blocks: tuple[Block, ...]
     pool: TokenPool | AttentionPool
+
+    def for_patches(self) -> Self:
+        """Return a tower that gives each patch's token, in the space of the class token."""
+        assert isinstance(self.pool, TokenPool)
+        return replace(self, shape=replace(self.shape, pooled=None), pool=PatchOutput(self.pool.projection))
 
 
 def standardised(x: Array, epsilon: float) -> Array:

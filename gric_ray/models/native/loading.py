@@ -1,7 +1,5 @@
-"""Reads CLIP's and SigLIP's towers from a transformers checkpoint. Any other architecture is left to transformers."""
+"""Reads the towers of CLIP, SigLIP and DINOv2 from a transformers checkpoint. Any other is left to transformers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from gric_ray.data.rows import Array
 from gric_ray.models.checkpoints import read_config
+from gric_ray.models.native import dinov2
 from gric_ray.models.native.layers import (
     GELU,
     QUICK_GELU,
@@ -21,7 +20,7 @@ from gric_ray.models.native.layers import (
     TokenPool,
     Transformer,
 )
-from gric_ray.models.native.weights import map_weights
+from gric_ray.models.native.weights import Weights, map_weights
 
 VISION, TEXT = "vision", "text"
 
@@ -36,14 +35,16 @@ _BLOCK = "layer_norm1 self_attn.q_proj self_attn.k_proj self_attn.v_proj self_at
 
 def is_native(folder: Path) -> bool:
     """Tell whether this package can run a checkpoint's vision tower."""
-    return _open(folder, VISION) is not None
+    return dinov2.is_supported(folder) or _open(folder, VISION) is not None
 
 
-def read_vision(folder: Path) -> Transformer | None:
-    """Load the vision tower, or return None if it is not a native one.
+def read_vision(folder: Path, size: tuple[int, int]) -> Transformer | None:
+    """Load the vision tower for images of this height and width, or return None if it is not a native one.
 
-    Its stem takes one row per patch, flattened as (height, width, colour), after a row of zeros for CLIP's class token.
+    Its stem takes one row per patch, flattened as (height, width, colour), after a row of zeros for any class token.
     """
+    if dinov2.is_supported(folder):
+        return dinov2.read_tower(folder, size)
     if (opened := _open(folder, VISION)) is None:
         return None
     config, weights = opened
@@ -72,7 +73,7 @@ def read_text(folder: Path) -> tuple[Transformer, Array] | None:
     return tower, weights("embeddings.token_embedding.weight")
 
 
-def _open(folder: Path, tower: str) -> "tuple[dict[str, Any], _Weights] | None":
+def _open(folder: Path, tower: str) -> tuple[dict[str, Any], Weights] | None:
     """Read a tower's configuration and map its weights, or return None if it is not a native one."""
     config = _config(folder, tower)
     if not config or config["hidden_act"] not in _ACTIVATIONS[config["kind"]]:
@@ -82,39 +83,29 @@ def _open(folder: Path, tower: str) -> "tuple[dict[str, Any], _Weights] | None":
     last = "text_model.head" if tower == TEXT else "visual_projection"
     last = "vision_model.head.mlp.fc2" if (tower, config["kind"]) == (VISION, "siglip") else last
     tensors = map_weights(folder)
-    return (config, _Weights(tensors, f"{tower}_model.")) if f"{last}.weight" in tensors else None
+    return (config, Weights(tensors, f"{tower}_model.")) if f"{last}.weight" in tensors else None
 
 
 def _config(folder: Path, tower: str) -> dict[str, Any]:
     """Return a tower's configuration with its defaults filled in, or an empty dict for an unsupported model."""
     config = read_config(folder / "config.json")
-    if (kind := config.get("model_type")) not in _DEFAULTS or config.get(f"{tower}_config_dict"):
+    if (kind := config.get("model_type")) not in _DEFAULTS:
         return {}
-    return _DEFAULTS[kind] | (config.get(f"{tower}_config") or {}) | {"kind": kind}
+    # OpenAI's checkpoints have this older key too. transformers then takes it, with defaults, in place of the other.
+    older = config.get(f"{tower}_config_dict") if kind == "clip" else None
+    return _DEFAULTS[kind] | (config.get(f"{tower}_config") or {} if older is None else older) | {"kind": kind}
 
 
 def _shape(config: dict[str, Any], pooled: int | None) -> Shape:
     return Shape(config["num_attention_heads"], config["layer_norm_eps"], config["hidden_act"], pooled)
 
 
-@dataclass(frozen=True)
-class _Weights:
-    tensors: dict[str, Callable[[], Array]]
-    prefix: str = ""
-
-    def __call__(self, name: str) -> Array:
-        return self.tensors[self.prefix + name]()
-
-    def affine(self, name: str) -> Affine:
-        return Affine(self(f"{name}.weight"), self(f"{name}.bias"))
-
-
-def _blocks(weights: _Weights, config: dict[str, Any]) -> tuple[Block, ...]:
+def _blocks(weights: Weights, config: dict[str, Any]) -> tuple[Block, ...]:
     layers = (f"encoder.layers.{number}" for number in range(config["num_hidden_layers"]))
     return tuple(Block(*(weights.affine(f"{layer}.{part}") for part in _BLOCK.split())) for layer in layers)
 
 
-def _attention_pool(weights: _Weights, last_norm: Affine, heads: int) -> AttentionPool:
+def _attention_pool(weights: Weights, last_norm: Affine, heads: int) -> AttentionPool:
     parts = (np.split(weights(f"head.attention.in_proj_{name}"), 3) for name in ("weight", "bias"))
     query, key, value = map(Affine, *parts)
     probe = query(weights("head.probe").ravel()).reshape(heads, 1, -1)

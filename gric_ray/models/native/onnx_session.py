@@ -24,14 +24,14 @@ def fp32_runner(tower: Transformer, threads: int) -> TowerRunner:
         for layer, affine in vars(block).items()
         for name, array in vars(affine).items()
     }
-    return TowerRunner(tower, _start_session(tower, weights, threads))
+    return TowerRunner(tower, start_session(tower, weights, threads))
 
 
 def int8_runner(tower: Transformer, quantised: Mapping[str, Array], threads: int) -> TowerRunner:
     """Prepare a tower to run in int8, with the weights from `quantisation.quantise`."""
     rotated = replace(tower, stem=tower.stem.rotated(quantised[ROTATION]), pool=tower.pool.rotated(quantised[ROTATION]))
     return TowerRunner(
-        rotated, _start_session(tower, {name: array for name, array in quantised.items() if name != ROTATION}, threads)
+        rotated, start_session(tower, {name: array for name, array in quantised.items() if name != ROTATION}, threads)
     )
 
 
@@ -46,7 +46,8 @@ def cached_quantised_weights(tower: Transformer, key: object, probes: Callable[[
     return safetensors.numpy.load_file(cached("int8", (_RECIPE, key), build) / _WEIGHTS)
 
 
-def _start_session(tower: Transformer, weights: Mapping[str, Array], threads: int) -> Blocks:
+def start_session(tower: Transformer, weights: Mapping[str, Array], threads: int) -> Blocks:
+    """Load the blocks that `weights` has, which are numbered from 0, into ONNX Runtime."""
     kinds = {name: (array.dtype.name, array.shape) for name, array in sorted(weights.items())}
     plan = (tower.shape, tower.stem.positions.shape, kinds)
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
 from gric_ray.data.rows import Array
+from gric_ray.models.native.float_layers import FIRST_MLP, with_float_layers
 from gric_ray.models.native.float_steps import fused_qkv
 from gric_ray.models.native.layers import (
     GELU,
@@ -50,14 +51,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
     """Return a tower's int8 weights, named as `onnx_graph.py` expects. `probes` are inputs to the stem."""
     rotation = _random_rotation(tower.stem.positions.shape[1])
-    quantisers = [
-        _BlockQuantiser(block, tower.shape, rotation, quantises_mlp=at > 0) for at, block in enumerate(tower.blocks)
-    ]
+    quantisers = [_BlockQuantiser(block, tower.shape, rotation) for block in tower.blocks]
     BlockStack(replace(tower.shape, pooled=None), quantisers, scaled_dot_product_attention)(
         tower.stem(probes, tower.shape)
     )
     tensors = {f"{at}.{key}": value for at, block in enumerate(quantisers) for key, value in block.tensors.items()}
-    return {key: value.contiguous().numpy() for key, value in (tensors | {ROTATION: rotation}).items()}
+    arrays = {key: value.contiguous().numpy() for key, value in (tensors | {ROTATION: rotation}).items()}
+    return with_float_layers(arrays, tower, [FIRST_MLP])
 
 
 def _random_rotation(width: int) -> Tensor:
@@ -71,8 +71,8 @@ def _random_rotation(width: int) -> Tensor:
 class _BlockQuantiser:
     """Runs a block in fp32, and quantises each layer when it sees that layer's inputs."""
 
-    def __init__(self, block: Block, shape: Shape, rotation: Tensor, *, quantises_mlp: bool) -> None:
-        self._block, self._shape, self._rotation_matrix, self._quantises_mlp = block, shape, rotation, quantises_mlp
+    def __init__(self, block: Block, shape: Shape, rotation: Tensor) -> None:
+        self._block, self._shape, self._rotation_matrix = block, shape, rotation
         self.tensors: dict[str, Tensor] = {}
 
     def project(self, x: Tensor) -> Tensor:
@@ -97,13 +97,8 @@ class _BlockQuantiser:
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
         hidden = _ACTIVATIONS[self._shape.activation](torch.addmm(up_bias, normed, up.T))
         x += torch.addmm(down_bias, hidden, down.T)
-        if self._quantises_mlp:
-            self._quantise_after_norm("mlp_norm", ["up"], up, up_bias, normed)
-            self._quantise_into_residual("down", down, down_bias, hidden)
-        else:
-            self._store("mlp_norm", weight=torch.ones_like(down_bias), bias=torch.zeros_like(down_bias))
-            self._store("up", weight=up @ self._rotation_matrix, bias=up_bias.clone())
-            self._store("down", weight=self._rotation_matrix.T @ down, bias=down_bias @ self._rotation_matrix)
+        self._quantise_after_norm("mlp_norm", ["up"], up, up_bias, normed)
+        self._quantise_into_residual("down", down, down_bias, hidden)
 
     def _quantise_after_norm(self, norm: str, layers: list[str], weight: Tensor, bias: Tensor, normed: Tensor) -> None:
         centre = normed.mean(dim=0)

@@ -38,12 +38,12 @@ class Patchifier:
     def __init__(self, tower: Transformer, preprocessing: Preprocessing) -> None:
         assert tower.stem.projection is not None
         self._side = math.isqrt(tower.stem.projection.shape[1] // 3)
-        self._grid = [length // self._side for length in preprocessing.crop]
-        self._leading = len(tower.stem.positions) - math.prod(self._grid)
+        self.grid = [length // self._side for length in preprocessing.crop]
+        self._leading = len(tower.stem.positions) - math.prod(self.grid)
         self._mean, self._std = np.tile(np.array([preprocessing.mean, preprocessing.std], np.float32), self._side**2)
 
     def __call__(self, image: Array) -> Array:
-        (rows, columns), side = self._grid, self._side
+        (rows, columns), side = self.grid, self._side
         grid = image[: rows * side, : columns * side].reshape(rows, side, columns, 3 * side)
         patches = np.zeros((1, self._leading + rows * columns, 3 * side**2), np.float32)
         pixels = np.subtract(
@@ -63,6 +63,7 @@ class NativeRuntime:
 
     def __init__(self, runner: TowerRunner, patchify: Patchifier) -> None:
         self._runner, self._patchify = runner, patchify
+        self.grid = patchify.grid  # the rows and columns of patches
 
     def __call__(self, images: Sequence[Array]) -> Array:
         return self._runner(map(self._patchify, images))

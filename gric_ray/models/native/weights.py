@@ -6,14 +6,30 @@ encoder's start-up time, and cannot read bf16. Its torch loader would need the s
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from gric_ray.data.rows import Array
+from gric_ray.models.native.layers import Affine
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "F64": "<f8", "BF16": "<u2"}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Looks up mapped weights whose names start with `prefix`."""
+
+    tensors: dict[str, Callable[[], Array]]
+    prefix: str = ""
+
+    def __call__(self, name: str) -> Array:
+        return self.tensors[self.prefix + name]()
+
+    def affine(self, name: str) -> Affine:
+        return Affine(self(f"{name}.weight"), self(f"{name}.bias"))
 
 
 def map_weights(folder: Path) -> dict[str, Callable[[], Array]]:
