@@ -45,10 +45,10 @@ def watch(command, *, children=True):
     return started, time.time() - started, peak
 
 
-def peer(name, model, images):
+def peer(name, model, images, prepared):
     """Measure a baseline from `peers.py`. Only its later half of batches is timed, to skip warm-up and prefetching."""
     with tempfile.TemporaryDirectory() as out:
-        started, wall, memory = watch([sys.executable, "-m", "benchmarks.peers", name, model, images, out])
+        started, wall, memory = watch([sys.executable, "-m", "benchmarks.peers", name, model, images, out, prepared])
         batches = sorted((dict(np.load(path)) for path in Path(out).glob("*.npz")), key=lambda b: b["times"][1])
     half = len(batches) // 2
     since = batches[half - 1]["times"][1] if half else batches[0]["times"][0]

@@ -1,8 +1,9 @@
-"""Baselines: common ways to embed images. `python -m benchmarks.peers NAME MODEL IMAGES OUT` runs one of them.
+"""Baselines: common ways to embed images. `python -m benchmarks.peers NAME MODEL IMAGES OUT PREPARED` runs one of them.
 
 Each writes one .npz per batch to OUT, with the file names, the embeddings, and the model's start and end times.
 """
 
+import importlib.util
 import os
 import sys
 import time
@@ -11,27 +12,22 @@ from functools import partial
 from pathlib import Path
 
 os.environ |= {"DO_NOT_TRACK": "true", "SCARF_NO_ANALYTICS": "true", "DAFT_ANALYTICS_ENABLED": "0"}
+os.environ |= {"CI": "true", "NNCF_CI": "1"}  # these switch off the telemetry of OpenVINO and NNCF
 
 import numpy as np
 
-BATCH = 32
+from benchmarks.peer_engines import onnx_runtime, openvino, pytorch
+
+BATCH, CALIBRATION_IMAGES = 32, 16
 
 
 class Model:
-    def __init__(self, name, out, dtype="float32"):
-        import torch
-        from transformers import AutoModel
-
-        torch.set_num_threads(os.cpu_count())  # Ray's default would leave its actor one core
-        self.model, self.out = AutoModel.from_pretrained(name, dtype=dtype).eval(), out
+    def __init__(self, name, out, run=None):
+        self.run, self.out = run or pytorch(name), out
 
     def embed(self, paths, pixels):
-        import torch
-
         began = time.time()
-        with torch.inference_mode():
-            pixels = torch.as_tensor(pixels).to(self.model.dtype)
-            vectors = self.model.get_image_features(pixel_values=pixels).pooler_output.float().numpy()
+        vectors = self.run(np.asarray(pixels, np.float32))
         names = [Path(path).name for path in paths]
         np.savez(f"{self.out}/{uuid.uuid4().hex}.npz", names=names, vectors=vectors, times=[began, time.time()])
         return vectors
@@ -43,23 +39,23 @@ def processor_of(model):
     return AutoImageProcessor.from_pretrained(model)
 
 
-def plain(model, images, out, dtype="float32"):
+def loop(engine, model, images, out, prepared, **options):
     """Embed with a DataLoader that has one worker per core, and the model's own image processor."""
     from PIL import Image
     from torch.utils.data import DataLoader
 
-    processor, encoder = processor_of(model), Model(model, out, dtype)
+    processor, files = processor_of(model), sorted(Path(images).iterdir())
 
     def load(paths):
         return paths, processor([Image.open(p).convert("RGB") for p in paths], return_tensors="pt")["pixel_values"]
 
-    files = sorted(Path(images).iterdir())
-    options = {"num_workers": os.cpu_count(), "multiprocessing_context": "fork"}
-    for paths, pixels in DataLoader(files, BATCH, collate_fn=load, **options):
+    run = engine(model, Path(prepared), lambda: load(files[:CALIBRATION_IMAGES])[1].numpy(), **options)
+    encoder, workers = Model(model, out, run), {"num_workers": os.cpu_count(), "multiprocessing_context": "fork"}
+    for paths, pixels in DataLoader(files, BATCH, collate_fn=load, **workers):
         encoder.embed(paths, pixels)
 
 
-def ray_recipe(model, images, out):
+def ray_recipe(model, images, out, _):
     """Embed with read_images, map and map_batches, as in Ray's guide to batch inference."""
     import ray
 
@@ -80,7 +76,7 @@ def ray_recipe(model, images, out):
     dataset.map_batches(Predictor, fn_constructor_args=[model, out], batch_size=BATCH, compute=pool).materialize()
 
 
-def daft_native(model, images, out):
+def daft_native(model, images, out, _):
     """Embed with Daft's own download, decode and resize. That is its fastest way, but not the model's resize filter."""
     import daft
     import torch
@@ -105,11 +101,25 @@ def daft_native(model, images, out):
 
 
 PEERS = {
-    "plain loop": plain,
-    "plain bf16 loop": partial(plain, dtype="bfloat16"),
+    "plain loop": partial(loop, pytorch),
+    "plain bf16 loop": partial(loop, pytorch, dtype="bfloat16"),
+    "torch.compile": partial(loop, pytorch, compiled=True),
+    "torch.compile bf16": partial(loop, pytorch, dtype="bfloat16", compiled=True),
+    "ONNX Runtime": partial(loop, onnx_runtime),
+    "ONNX Runtime int8": partial(loop, onnx_runtime, int8=True),
+    "OpenVINO": partial(loop, openvino),
+    "OpenVINO bf16": partial(loop, openvino, floats="bf16"),
+    "OpenVINO int8": partial(loop, openvino, int8=True),
     "Ray recipe": ray_recipe,
     "Daft": daft_native,
 }
+_PACKAGES = {"OpenVINO": "openvino", "OpenVINO bf16": "openvino", "OpenVINO int8": "nncf", "Daft": "daft"}
+
+
+def missing_package(name):
+    """Return the package that a baseline needs, if it is not installed."""
+    return _PACKAGES[name] if name in _PACKAGES and not importlib.util.find_spec(_PACKAGES[name]) else None
+
 
 if __name__ == "__main__":
     PEERS[sys.argv[1]](*sys.argv[2:])

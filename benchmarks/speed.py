@@ -1,6 +1,7 @@
-"""Compares gric-ray's speed with DataLoader loops, Ray Data and Daft, interleaved, on the same JPEGs and model."""
+"""Compares gric-ray's speed with other engines and pipelines, interleaved, on the same JPEGs and model."""
 
 import argparse
+import sys
 import tempfile
 import time
 from functools import partial
@@ -11,7 +12,8 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import inputs, measure
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, missing_package
+from gric_ray.models.checkpoints import fetch
 from gric_ray.models.cpu import has_bf16
 from gric_ray.settings import DEFAULT_MODEL
 
@@ -41,53 +43,79 @@ def ratios(runs, others):
     return f"{np.median(found):.2f} ({min(found):.2f}–{max(found):.2f})"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--near-free", action="store_true", help="measure reading and decoding, with a tiny model")
-    parser.add_argument("--images", type=int, help="default: 128, or 4,000 with --near-free")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--without", action="append", default=[], choices=list(PEERS)[1:], help="leave a peer out")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        count = arguments.images or (4000 if arguments.near_free else 128)
-        images = inputs.write_jpegs(Path(scratch, "images"), count)
-        model = inputs.random_siglip(Path(scratch, "model"), near_free=True) if arguments.near_free else DEFAULT_MODEL
-        with_bf16 = has_bf16() and not arguments.near_free
-        variants = ["", "--decoding exact" if arguments.near_free else "--precision int8"]
-        variants += ["--precision bf16"] * with_bf16
-        ours = [
-            (f"gric-ray {flags}".strip(), partial(measure.ours, model, images, *flags.split())) for flags in variants
-        ]
-        left_out = [*arguments.without, *["plain bf16 loop"] * (not with_bf16)]
-        plain, *others = ((name, partial(measure.peer, name, model, images)) for name in PEERS if name not in left_out)
-        # gric-ray runs just before and after the baseline loop, because a shared machine's speed drifts.
-        contenders = dict([ours[0], plain, *ours[1:], *others])
-        for flags in variants:  # an untimed run, to fill the model cache
-            measure.ours(model, images / "0000000.jpg", *flags.split())
+def peers_to_run(arguments):
+    """Choose the baselines: pipelines for a tiny model, and otherwise engines too. Say which cannot run here."""
+    for name in PEERS:
+        is_engine = name.startswith(("torch", "ONNX", "OpenVINO")) or "bf16" in name
+        if name in arguments.without or (is_engine and arguments.near_free) or ("bf16" in name and not has_bf16()):
+            continue
+        if package := missing_package(name):
+            print(f"{name} is left out, because {package} is not installed.", file=sys.stderr)
+        else:
+            yield name
 
-        results, limits = {name: [] for name in contenders}, []
-        for _ in range(arguments.rounds):
-            limits.append(ceilings())
-            for name, run in contenders.items():
-                results[name].append(run())
-                print(f"{name}: {results[name][-1].rate:.2f} images/s", flush=True)
 
-    rows = []
+def contenders_for(arguments, scratch, images):
+    """Return a function that measures each contender, in the order in which they are to run."""
+    if arguments.near_free:
+        model, variants = inputs.random_siglip(scratch / "model", near_free=True), ["", "--decoding exact"]
+    else:
+        model = inputs.random_clip(scratch / "model") if arguments.clip else fetch(DEFAULT_MODEL).folder
+        variants = ["", "--precision int8", *["--precision fp32"] * has_bf16()]
+    for flags in variants:  # an untimed run, to fill the model cache
+        measure.ours(model, images / "0000000.jpg", *flags.split())
+    ours = [(f"gric-ray {flags}".strip(), partial(measure.ours, model, images, *flags.split())) for flags in variants]
+    prepared = arguments.prepared or scratch
+    plain, *others = ((name, partial(measure.peer, name, model, images, prepared)) for name in peers_to_run(arguments))
+    # gric-ray runs amid the others, because a shared machine's speed drifts.
+    return dict([plain, *others[: len(others) // 2], *ours, *others[len(others) // 2 :]])
+
+
+def table_of(results):
+    rows, plain = [], results["plain loop"]
     for name, runs in results.items():
-        cosines = (runs[0].embeddings * results["plain loop"][0].embeddings).sum(axis=1)
+        cosines = (runs[0].embeddings * plain[0].embeddings).sum(axis=1)
         rows.append(
-            {"": name, "images/s": f"{np.median([run.rate for run in runs]):.4g}"}
-            | {f"× {loop}": ratios(runs, results[loop]) for loop in results if loop.startswith("plain")}
-            | {
-                "start-up s": f"{np.median([run.start_up for run in runs]):.0f}",
-                "whole job s": f"{np.median([run.wall for run in runs]):.0f}",
-                "peak GB": f"{max(run.memory for run in runs) / 1e9:.1f}",
+            {
+                "": name,
+                "images/s": f"{np.median([run.rate for run in runs]):.4g}",
+                "× plain loop": ratios(runs, plain),
+                "start-up s": f"{min(run.start_up for run in runs):.0f}",
+                "whole job s": f"{min(run.wall for run in runs):.0f}",
+                "peak GB": f"{runs[-1].memory / 1e9:.1f}",
                 "cosine mean / least": f"{cosines.mean():.5f} / {cosines.min():.5f}",
             }
         )
+    return tabulate(rows, "keys", "github", disable_numparse=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--near-free", action="store_true", help="measure reading and decoding, with a tiny model")
+    model.add_argument("--clip", action="store_true", help="a CLIP-B/16 with random weights, instead of SigLIP")
+    parser.add_argument("--images", type=int, help="default: 128, or 4,000 with --near-free")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", action="append", default=[], choices=list(PEERS)[1:], help="leave a peer out")
+    parser.add_argument("--prepared", type=Path, help="a folder that keeps the peers' conversions of this one model")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        count = arguments.images or (4000 if arguments.near_free else 128)
+        contenders = contenders_for(arguments, Path(scratch), inputs.write_jpegs(Path(scratch, "images"), count))
+        results, limits = {name: [] for name in contenders}, []
+        for _ in range(arguments.rounds):
+            limits.append(ceilings())
+            for name, run in list(contenders.items()):
+                try:
+                    results[name].append(run())
+                    print(f"{name}: {results[name][-1].rate:.2f} images/s", flush=True)
+                except SystemExit as failure:
+                    if name not in list(PEERS)[1:]:
+                        raise
+                    print(f"{name} is left out, because {failure}", file=sys.stderr)
+                    del contenders[name], results[name]
     limit = ", ".join(f"{name} {np.median([some[name] for some in limits]):.1f}" for name in limits[0])
-    print(f"\n{inputs.hardware()}; {count} images; ceilings for B/16 in images/s: {limit}")
-    print(tabulate(rows, "keys", "github", disable_numparse=True))
+    print(f"\n{inputs.hardware()}; {count} images; ceilings for B/16 in images/s: {limit}\n{table_of(results)}")
 
 
 if __name__ == "__main__":
