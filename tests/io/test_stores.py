@@ -30,7 +30,7 @@ def serving(answer):
             with contextlib.suppress(OSError):
                 self.wfile.write(body * (self.command != "HEAD"))
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass

@@ -4,15 +4,18 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from gric_ray.data.sources.patterns import Branch, Resolved, resolve
-from gric_ray.data.sources.walk import File, file_info, file_of, local_names, remote_files, stat_file
+from gric_ray.data.sources.walk import File, file_info, local_names, remote_files, s3_files, sorted_files, stat_file
+from gric_ray.errors import StorageError
 from gric_ray.io import files
+from gric_ray.io.remote import is_s3
 
 T = TypeVar("T")
 
 MIN_SHARD_FILES, TARGET_SHARD_FILES, MAX_SHARD_FILES = 1024, 4096, 8192
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")  # S3 Express buckets, and their access points
 
 
 class FileRange(Protocol):
@@ -99,25 +102,31 @@ class KeyRange:
         return [KeyRange(self.branch, *ends) for ends in zip([reached, *bounds], [*bounds, self.last], strict=True)]
 
     def _objects(self) -> Iterator[File]:
-        root, prefix = self.branch.root, self.branch.prefix
-        url = f"{root}/{prefix}"
-        bucket, _, start = url.partition("://")[2].partition("/")
-        query = {"Bucket": bucket, "Prefix": start}
-        cursor = {} if self.after is None else {"StartAfter": start + self.after[len(prefix) :]}
-
-        def list_page(fs: Any, _: str) -> dict[str, Any]:
-            return dict(fs.call_s3("list_objects_v2", **query, **cursor, **fs.req_kw))
-
-        while True:
-            page = files.request(url, list_page)
-            for entry in page.get("Contents", []):
-                name = prefix + entry["Key"][len(start) :]
-                if self.last is not None and name > self.last:
-                    return
-                yield file_of(f"{root}/{name}", name, entry | {"size": entry["Size"]})
-            if not page["IsTruncated"]:
+        previous = self.after
+        for file in s3_files(self.branch.root, self.branch.prefix, after=self.after):
+            if previous is not None and not file.name.endswith("/"):
+                if file.name <= previous:  # ranges would then miss or repeat files
+                    raise StorageError(
+                        f"cannot list {self.branch.root}: the store does not list its keys in order; "
+                        "name the images in a file list instead"
+                    )
+                previous = file.name
+            if self.last is not None and file.name > self.last:
                 return
-            cursor = {"ContinuationToken": page["NextContinuationToken"]}
+            yield file
+
+
+def _directory_bucket_files(branch: Branch, folder: str) -> Iterator[File]:
+    """List a branch of an S3 Express bucket, in no particular order.
+
+    Such a bucket cannot start a listing after a given key, and takes only whole folders as prefixes.
+    """
+    if folder == branch.prefix:
+        yield from s3_files(branch.root, folder)
+        return
+    for entry in s3_files(branch.root, folder, Delimiter="/"):
+        if entry.name.startswith(branch.prefix):
+            yield from s3_files(branch.root, entry.name) if entry.name.endswith("/") else [entry]
 
 
 def file_ranges(source: Resolved) -> Iterator[FileRange]:
@@ -126,7 +135,11 @@ def file_ranges(source: Resolved) -> Iterator[FileRange]:
     for branch in source.branches:
         root, folder = branch.root, branch.prefix[: branch.prefix.rfind("/") + 1]
         url = f"{root}/{folder}"
-        if url.startswith(("s3://", "s3a://")):
+        if is_s3(url) and url.split("/")[2].endswith(_DIRECTORY_BUCKET_SUFFIXES):
+            listed = _directory_bucket_files(branch, folder)
+            wanted = (file for file in listed if not file.name.endswith("/") and branch.matches(file.name))
+            yield from map(ListedFiles, split_into_ranges(sorted_files(root, wanted), lambda file: file.name))
+        elif is_s3(url):
             yield KeyRange(branch)
         elif (file_info(url) or {}).get("type") != "directory":
             continue

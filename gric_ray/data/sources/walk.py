@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gric_ray.errors import InputError, StorageError
 from gric_ray.io import files
+from gric_ray.io.remote import is_s3
 from gric_ray.io.sorting import external_sort
 
 FIRST_ENTRIES = 1000
@@ -125,17 +126,46 @@ def first_entries(folder: str) -> tuple[list[str], list[str]]:
     if files.is_local(folder):
         with os.scandir(folder) as scan:
             entries = [(entry.name, entry.is_dir()) for entry in itertools.islice(scan, FIRST_ENTRIES)]
-    elif folder.startswith(("s3://", "s3a://")):
-        bucket, _, prefix = f"{folder}/".partition("://")[2].partition("/")
-        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": FIRST_ENTRIES}
-        page = files.request(folder, lambda fs, _: fs.call_s3("list_objects_v2", **query, **fs.req_kw))
-        entries = [(entry["Prefix"][len(prefix) : -1], True) for entry in page.get("CommonPrefixes", [])]
-        entries += [(entry["Key"][len(prefix) :], False) for entry in page.get("Contents", [])]
+    elif is_s3(folder):
+        found = itertools.islice(s3_files(folder, "", Delimiter="/"), FIRST_ENTRIES)
+        entries = [(file.name.removesuffix("/"), file.name.endswith("/")) for file in found]
     else:
         listed = files.request(folder, lambda fs, path: fs.ls(path, detail=True))
         entries = [(e["name"].rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in listed]
     visible = sorted(entry for entry in entries if entry[0] and not is_system_file(entry[0]))
     return [name for name, is_folder in visible if is_folder], [name for name, is_folder in visible if not is_folder]
+
+
+def s3_files(root: str, prefix: str, *, after: str | None = None, **options: str) -> Iterator[File]:
+    """Yield the S3 objects under `root` whose names start with `prefix`, page by page and in the store's own order.
+
+    With the option `Delimiter="/"`, each subfolder is one entry whose name ends in a slash.
+    """
+    url = f"{root}/{prefix}"
+    bucket, _, start = url.partition("://")[2].partition("/")
+    query = {"Bucket": bucket, "Prefix": start} | options
+    cursor = {} if after is None else {"StartAfter": start + after[len(prefix) :]}
+
+    def list_page(fs: Any, _: str) -> dict[str, Any]:
+        return dict(fs.call_s3("list_objects_v2", **query, **cursor, **fs.req_kw))
+
+    while True:
+        page = files.request(url, list_page)
+        folders = [{"Key": entry["Prefix"], "Size": 0} for entry in page.get("CommonPrefixes", [])]
+        for entry in folders + page.get("Contents", []):
+            name = prefix + entry["Key"][len(start) :]
+            yield file_of(f"{root}/{name}", name, entry | {"size": entry["Size"]})
+        if not page["IsTruncated"]:
+            return
+        cursor = {"ContinuationToken": page["NextContinuationToken"]}
+
+
+def sorted_files(root: str, found: Iterator[File]) -> Iterator[File]:
+    """Sort remote files under `root` by name, on disk if there are many."""
+    rows = ({"name": file.name, "size": file.size, "version": file.version} for file in found)
+    batches = iter(lambda: list(itertools.islice(rows, _BATCH_NAMES)), [])
+    for table in external_sort(map(pa.Table.from_pylist, batches), [("name", "ascending")]):
+        yield from (File(f"{root}/{row['name']}", **row) for row in table.to_pylist())
 
 
 def remote_files(root: str, prefix: str, enters: Callable[[str], bool]) -> Iterator[File]:
