@@ -10,9 +10,12 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from gric_ray.data.decoding import jpeg_ends
-from gric_ray.data.decoding.formats import decodable_formats, has_heif_support, is_heif
+from gric_ray.data.decoding.deep_jpeg import is_deep_jpeg
+from gric_ray.data.decoding.formats import TIFF_MAGIC, decodable_formats, has_heif_support, is_dicom, is_heif
 from gric_ray.data.decoding.levels import Levels, NoWindowError, Raster, Span
-from gric_ray.data.decoding.rasters import Limits, raster_of
+from gric_ray.data.decoding.limits import Limits
+from gric_ray.data.decoding.rasters import raster_of
+from gric_ray.data.decoding.tiff_pages import without_thumbnail
 from gric_ray.errors import BadImageError, first_line
 from gric_ray.settings import Settings
 
@@ -71,7 +74,18 @@ def load(
 
     Without `levels`, Pillow decodes whatever it can, to match stored embeddings that record no levels.
     """
-    if data.startswith(b"\xff\xd8"):
+    inherited = 1
+    if data.startswith(TIFF_MAGIC) and not is_dicom(data):
+        with _decoding_guard(data, limits.pixels):
+            data, inherited = without_thumbnail(data)
+    picture, size, orientation = _load_first_image(data, side, limits, levels)
+    return picture, size, _EXIF_TRANSPOSES.get(inherited) if orientation is None else orientation
+
+
+def _load_first_image(
+    data: bytes, side: int | None, limits: Limits, levels: Levels | None
+) -> tuple[Image.Image | Raster, tuple[int, int], Image.Transpose | None]:
+    if data.startswith(b"\xff\xd8") and not is_deep_jpeg(data):
         return _load_with_pillow(data, side, limits.pixels)
     if levels is None:
         with contextlib.suppress(BadImageError):
@@ -118,7 +132,7 @@ def _is_high_bit_depth(image: Image.Image) -> bool:
 
 def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
     """Tell whether a GPU would decode this file as Pillow does: a complete, upright RGB JPEG of modest size."""
-    if isinstance(data, Region) or not data.startswith(b"\xff\xd8"):
+    if isinstance(data, Region) or not data.startswith(b"\xff\xd8") or is_deep_jpeg(data):
         return False
     with _opened(data, max_pixels) as image:
         modest = min(image.size) >= 16 and max(image.size) <= 2048

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gric_ray.data.decoding.alteration import altered
 from gric_ray.data.decoding.decode import decode, is_plain_jpeg
-from gric_ray.data.decoding.formats import decodable_formats, has_codecs, has_heif_support
+from gric_ray.data.decoding.formats import decodable_formats, installed_codecs
 from gric_ray.data.decoding.image_stats import content_digest, measure
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.decoding.preprocessing import Preprocessing
@@ -16,6 +16,9 @@ from gric_ray.data.decoding.resize import resize
 from gric_ray.data.rows import Array
 from gric_ray.errors import BadImageError
 from gric_ray.settings import DEFAULT_DECODE_TIMEOUT
+
+# Raise this when a release decodes files that the last one refused, so that their error rows are retried.
+_REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,8 @@ class Decoder:
     @property
     def signature(self) -> int:
         """A number that changes with anything that could turn a failed image into a good one."""
-        timeout = () if self.timeout == DEFAULT_DECODE_TIMEOUT else (self.timeout,)  # format 1 had none
-        codecs = (has_codecs(), self.levels.bands) if self.levels else ()
-        settings = repr((self.max_pixels, self.max_bytes, has_heif_support(), *timeout, *codecs)).encode()
+        limits, bands = (self.max_pixels, self.max_bytes, float(self.timeout)), self.levels and self.levels.bands
+        settings = repr((_REVISION, limits, bands, installed_codecs())).encode()
         return int.from_bytes(hashlib.blake2b(settings, digest_size=8).digest(), signed=True)
 
     def refusal(self, size: int) -> BadImageError | None:

@@ -7,6 +7,8 @@ from PIL import Image
 
 SIGNATURE_BYTES = 132
 NUMPY_MAGIC = b"\x93NUMPY"
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+CODECS_HINT = "the codecs extra: pip install '.[codecs]'"
 
 # Not every format that Pillow opens: EPS, for one, runs Ghostscript on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "PSD", "QOI", "HEIF")
@@ -20,6 +22,8 @@ _OTHER_SUFFIXES = frozenset(
     "sh db zip tar gz tgz parquet crc mp4 mov avi mkv webm mp3 wav aae".split()
 )
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+# The modules of the heic and codecs extras, and those that pydicom decodes with if they are installed.
+_OPTIONAL_CODECS = ("pillow_heif", "imagecodecs", "gdcm", "pylibjpeg", "libjpeg", "openjpeg", "jpeg_ls", "rle")
 
 
 def is_image_by_name(name: str) -> bool | None:
@@ -48,6 +52,11 @@ def decodable_formats() -> tuple[str, ...]:
 def has_codecs() -> bool:
     """Tell whether the optional imagecodecs package is installed."""
     return importlib.util.find_spec("imagecodecs") is not None
+
+
+def installed_codecs() -> tuple[str, ...]:
+    """List the optional packages that are installed and let more images decode."""
+    return tuple(filter(importlib.util.find_spec, _OPTIONAL_CODECS))
 
 
 def is_dicom(head: bytes) -> bool:
