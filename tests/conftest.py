@@ -64,13 +64,13 @@ def settings(clip, tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     """The default model, downloaded if need be."""
-    from gric_ray import InputError
+    from gric_ray import InputError, StorageError
     from gric_ray.models.model import describe
     from gric_ray.settings import DEFAULT_MODEL
 
     try:
         return describe(DEFAULT_MODEL)
-    except InputError as error:
+    except (InputError, StorageError) as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the real weights are out of reach: {error}")
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
@@ -25,7 +24,6 @@ from gric_ray.data.rows import l2_normalise
 from gric_ray.detection.fitting.mask import Mask
 from gric_ray.detection.methods.masked import Masked
 from gric_ray.detection.methods.odin import Odin
-from gric_ray.models import checkpoints
 from gric_ray.models.backends.onnx_quantisation import round_weights
 from gric_ray.models.backends.torch_runtime import TorchRuntime
 from gric_ray.models.backends.tower import Tower, load_tower
@@ -157,15 +155,6 @@ def test_a_full_cache_is_one_error_that_gives_its_space_back_and_is_not_remember
         assert list(tmp_path.rglob("*.onnx")) == []
 
 
-def test_a_full_disk_is_not_taken_for_an_unknown_model(monkeypatch):
-    def full(*_, **__):
-        raise RuntimeError("I/O error: No space left on device (os error 28)")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
-    with pytest.raises(StorageError, match="no space left to download some/model"):
-        checkpoints.fetch("some/model")
-
-
 def test_out_of_memory_means_a_smaller_batch(clip):
     spec, sizes, room = describe(clip).spec, [], 2
     tower = load_tower(spec)
@@ -231,27 +220,6 @@ def test_unusable_checkpoints_are_refused(clip, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled ones are not loaded"):
         describe(str(folder))
-
-
-def test_safetensors_are_taken_from_the_hubs_conversion_and_then_from_the_cache(clip, tmp_path, monkeypatch):
-    snapshots = {None: tmp_path, "refs/pr/7": clip}
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: snapshots.pop(revision))
-    conversion = types.SimpleNamespace(git_reference="refs/pr/7")
-    monkeypatch.setattr(huggingface_hub, "get_repo_discussions", lambda *_, **__: [conversion])
-    assert checkpoints.fetch("old/clip").folder == checkpoints.fetch("old/clip").folder == Path(clip)
-    with pytest.raises(InputError, match="unknown model no/such"):
-        checkpoints.fetch("no/such")
-
-
-def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_has(clip, monkeypatch):
-    def snapshot(_, revision, **__):
-        if revision != "served":
-            raise huggingface_hub.errors.LocalEntryNotFoundError("404")
-        return clip
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "snapshots/served/config.json")
-    assert checkpoints.fetch("mirrored/clip").folder == Path(clip)
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "naflex"])

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.errors import InputError, first_line
-from gric_ray.models.checkpoints import read_config
+from gric_ray.models.checkpoint_files import OPEN_CLIP_WEIGHTS, read_config, weights_in, weights_to_load
 from gric_ray.models.devices import to_device
 from gric_ray.models.families.base import Family, ModelProperties, TextTower
 
@@ -18,8 +18,7 @@ class OpenClip(Family):
 
     @staticmethod
     def can_load(folder: Path) -> bool:
-        has_weights = (folder / "open_clip_model.safetensors").exists()
-        return has_weights and read_config(folder / "config.json").get("model_type") is None
+        return weights_to_load(folder, weights_in(folder)) in [{name} for name in OPEN_CLIP_WEIGHTS]
 
     def properties(self) -> ModelProperties:
         model = self._load()
