@@ -54,7 +54,8 @@ setup_commands:
   # From a copy, because the mount belongs to another user.
   - rm -rf /tmp/gric-ray && cp -r /home/ray/gric-ray /tmp/gric-ray
   # The autoscaler needs boto3. One call, so that it and s3fs agree on botocore; the `aws` extra gives its version.
-  - pip install torch==2.13.0 boto3 "/tmp/gric-ray[aws,codecs,heic]"
+  # torchvision is for --gpu-decode. The head needs it too, because a job checks there before it asks for GPU nodes.
+  - pip install torch==2.13.0 torchvision==0.28.0 boto3 "/tmp/gric-ray[aws,codecs,heic]"
 head_setup_commands: []
 worker_setup_commands: []
 

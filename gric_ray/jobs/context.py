@@ -15,6 +15,7 @@ from gric_ray.detection.detector import Detector
 from gric_ray.engine.cluster import resources, stalls, worker_warnings
 from gric_ray.engine.cluster.session import session
 from gric_ray.engine.encode.config import EncodingConfig
+from gric_ray.engine.encode.gpu_decode import check_before_gpu_nodes_start
 from gric_ray.engine.stages.listing import discover_large
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import InputError
@@ -120,6 +121,8 @@ def open_job(
             stack.enter_context(session(settings.address, encodes=encodes))
             stack.enter_context(stalls.stall_timeout(settings.stall_timeout))
             stack.enter_context(worker_warnings.reporting_to(log.note))
+            if encodes:
+                check_before_gpu_nodes_start(settings)
             large = [spec.root for name, spec in specs.items() if name not in small and not spec.is_list]
             resources.require_shared([writer.lease.url, *large])
         with log.timer("listing"):

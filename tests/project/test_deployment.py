@@ -25,6 +25,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 ACCOUNT, JOB = yaml.safe_load_all((ROOT / "rayjob.yaml").read_text())
 PODS = JOB["spec"]["rayClusterSpec"]
 HEAD, GPU = (CLUSTER["available_node_types"][name]["node_config"]["InstanceType"] for name in ("head", "gpu"))
+TORCHVISION_FOR = {"torch==2.13.0": "torchvision==0.28.0"}  # from the requirements in torchvision's wheel
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def test_every_file_names_the_same_ray_torch_and_extras():
     (torch,) = re.findall(r"torch==[\d.]+", (ROOT / "scripts/with-venv").read_text())
     for text in (DOCKERFILE, CLUSTER["setup_commands"][-1]):
         (extras,) = re.findall(r'\[([\w,-]+)\]"', text)
-        assert torch in text.split()
+        assert {torch, TORCHVISION_FOR[torch]} <= set(text.split())
         assert {"aws"} <= set(extras.split(",")) <= PROJECT["optional-dependencies"].keys()
 
 

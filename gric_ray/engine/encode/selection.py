@@ -9,6 +9,7 @@ from gric_ray.engine.cluster import resources, worker_warnings
 from gric_ray.engine.cluster.autoscaling import requesting_resources
 from gric_ray.engine.cluster.tasks import run_on_worker, wait_for_a_worker
 from gric_ray.engine.encode.config import SMALL_MODEL_BYTES, EncodingConfig
+from gric_ray.engine.encode.gpu_decode import check_gpu_decode
 from gric_ray.errors import InputError
 from gric_ray.models import precision as on_cpu
 from gric_ray.models.checkpoints import checkpoint_of
@@ -24,6 +25,8 @@ _MAX_THREADS = 16
 
 def choose_encoding(model: Model, settings: Settings, earlier: EncoderSpec | None, *, binding: bool) -> EncodingConfig:
     """Choose how to encode so as to match the `earlier` embeddings: exactly if `binding`, as they share a folder."""
+    if not model.spec.preprocessing.patch:
+        check_gpu_decode(settings, SLIVER_OF_A_GPU)
     spec, precision = model.spec, settings.precision
     if precision == "auto" and earlier:
         precision = earlier.precision
