@@ -15,9 +15,10 @@ from benchmarks.feeding import write_tars
 from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.engine.cluster import tasks, worker_warnings
-from gric_ray.engine.encode import batcher
+from gric_ray.engine.encode import batcher, plan
 from gric_ray.engine.encode.actor import EncodingActor, as_pixel_columns, from_pixel_columns
 from gric_ray.engine.encode.chunks import Chunk
+from gric_ray.engine.encode.source import Chunking
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError
 from tests.engine.test_faults import copy_with_faults
@@ -52,6 +53,13 @@ print(json.dumps([job.images, job.full, sorted(rows[0]), [first[n] for n in rang
     assert first[7] == [0, 0, 0]
     assert all(first[n] == first[n + len(files)] != first[n + 5] for n in range(8, 150))
     assert len(gric_ray.Result(tmp_path / "out").errors("x")) == 20
+
+
+@pytest.mark.parametrize(
+    ("shards", "each", "readers", "bundle"), [(999, 10, 1, 4), (999, 100, 1, 2), (999, 300, 1, 1), (20, 10, 4, 1)]
+)
+def test_only_small_and_plentiful_shards_share_a_task(shards, each, readers, bundle):
+    assert plan._bundle(shards, shards * each, Chunking(256, 278, 1), readers) == bundle
 
 
 @pytest.mark.parametrize("seed", range(3))

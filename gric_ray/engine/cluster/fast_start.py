@@ -1,4 +1,4 @@
-"""Shortens a local job by leaving out the parts of Ray that only a cluster needs. See docs/performance.md.
+"""Shortens a job by cutting Ray's waits, and on one machine the parts that only a cluster needs.
 
 Ray has no settings for these, so its private names are patched. If it renames one, `replaced` raises.
 """
@@ -13,6 +13,7 @@ from uuid import uuid4
 import ray
 
 _POLLS, _POLL_SECONDS = 200, 0.02
+_SCHEDULER_ROUND_SECONDS = 0.025
 
 
 @contextmanager
@@ -69,4 +70,17 @@ def without_data_services() -> Iterator[None]:
         replaced(_StatsManager, "register_dataset_to_stats_actor", nothing),
         replaced(_StatsManager, "update_execution_metrics", nothing),
     ):
+        yield
+
+
+@contextmanager
+def quick_scheduling() -> Iterator[None]:
+    """Shorten the rounds of Ray Data's scheduler within the block, at the cost of some of the driver's CPU.
+
+    A round lasts 0.1 s, and a task keeps its place until the round after the one in which it ends. A reader, decoder or
+    writer would therefore run at most five tasks a second, however short they are, which starves a GPU.
+    """
+    from ray.data._internal.execution import streaming_executor_state
+
+    with replaced(streaming_executor_state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", _SCHEDULER_ROUND_SECONDS):
         yield

@@ -16,7 +16,7 @@ import ray.data
 
 from gric_ray.data.sources.kinds import CONTAINERS
 from gric_ray.engine.cluster import resources
-from gric_ray.engine.cluster.fast_start import without_data_services
+from gric_ray.engine.cluster.fast_start import quick_scheduling, without_data_services
 from gric_ray.engine.cluster.session import is_own_session
 from gric_ray.engine.cluster.stalls import Stall
 from gric_ray.engine.cluster.tasks import MAX_DRIVER_ROWS
@@ -34,6 +34,7 @@ from gric_ray.results.lease import Lease
 _CHUNK_PIXEL_BYTES = 40 << 20
 _MAX_CHUNK_IMAGES = 4096
 _MAX_WRITES = 50_000  # the driver keeps a record of each write task
+_MAX_BUNDLE = 4  # small shards that share a read or write task
 # Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
 _LIGHT_TASK_CPUS = 0.05
 
@@ -84,6 +85,8 @@ def run_pass(
         pool = pool.capped_at(chunks)
     has_containers = any(task.target.kind in CONTAINERS for task in work)
     decoders = max(pool.max_actors, resources.cpu_count() // 2) if pool.gpus else pool.max_actors
+    readers = math.ceil(decoders / (2 if has_containers else 32))
+    bundle = _bundle(len(work), estimated_images, chunking, readers) if pool.gpus else 1
     chunk_bytes = _CHUNK_PIXEL_BYTES if pool.gpus else CHUNK_DATA_BYTES if has_containers else 1 << 20
     requested_at = time.time()
 
@@ -93,10 +96,10 @@ def run_pass(
         ):  # a short listing is not worth starting a read task for
             dataset = ray.data.from_blocks(list(chunks_of(work, chunking, encoding.settings.max_bytes)))
         else:
-            source = ShardSource(work, chunking, encoding.settings.max_bytes, tracker)
-            readers = ray.data.TaskPoolStrategy(size=math.ceil(decoders / (2 if has_containers else 32)))
+            source = ShardSource(work, chunking, encoding.settings.max_bytes, tracker, bundle)
+            compute = ray.data.TaskPoolStrategy(size=readers)
             dataset = ray.data.read_datasource(
-                source, override_num_blocks=len(source.tasks), compute=readers, num_cpus=_LIGHT_TASK_CPUS
+                source, override_num_blocks=len(source.tasks), compute=compute, num_cpus=_LIGHT_TASK_CPUS
             )
         if pool.gpus:
             dataset = dataset.map_batches(
@@ -119,9 +122,8 @@ def run_pass(
             **actor_options(pool, _minus_light_tasks(pool.cpus), queues=chunks > 2 * pool.max_actors),
         )
         stores = {task.target.name: task.target.store for task in work}
-        sink = ShardSink(
-            stores, max_failures, lease, tracker, math.ceil(estimated_images / chunking.largest / _MAX_WRITES)
-        )
+        chunks_per_write = max(bundle, math.ceil(estimated_images / chunking.largest / _MAX_WRITES))
+        sink = ShardSink(stores, max_failures, lease, tracker, chunks_per_write)
         with monitored(tracker, pool, listed_images, unlisted):
             dataset.write_datasink(
                 sink, ray_remote_args={"num_cpus": _LIGHT_TASK_CPUS}, concurrency=math.ceil(decoders / 2)
@@ -132,6 +134,14 @@ def run_pass(
 def _minus_light_tasks(cpus: int) -> float:
     """Reduce a CPU request slightly, so that read and write tasks fit beside it."""
     return max(cpus - 2 * _LIGHT_TASK_CPUS, 0)
+
+
+def _bundle(shards: int, images: int, chunking: Chunking, readers: int) -> int:
+    """Choose how many shards share a read or write task, which costs as much as decoding dozens of small images.
+
+    They add up to at most one full chunk, and each reader keeps several tasks.
+    """
+    return max(min(_MAX_BUNDLE, chunking.largest * shards // max(images, 1), shards // (8 * readers)), 1)
 
 
 def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Chunking:
@@ -176,6 +186,7 @@ def _data_context(waiting_bytes: int, pool: resources.Pool) -> Iterator[None]:
         with (
             ray.data.DataContext.current(context),
             without_data_services() if is_own_session() else contextlib.nullcontext(),
+            quick_scheduling() if pool.gpus else contextlib.nullcontext(),
             warnings.catch_warnings(),
         ):
             # Its advice, when there are fewer shards than workers, is for whoever wrote the plan.

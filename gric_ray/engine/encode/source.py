@@ -42,11 +42,16 @@ class Chunking:
 
 
 class ShardSource(Datasource):
-    """The Ray Data source of an encoding pass. Each row that it produces is one chunk of images."""
+    """The Ray Data source of an encoding pass. Each row that it produces is one chunk of images.
 
-    def __init__(self, work: Sequence[ShardTask], chunking: Chunking, max_bytes: int, tracker: Any) -> None:
+    `bundle` is the least number of shards that one read task takes.
+    """
+
+    def __init__(
+        self, work: Sequence[ShardTask], chunking: Chunking, max_bytes: int, tracker: Any, bundle: int
+    ) -> None:
         super().__init__()
-        step = -(-len(work) // _MAX_READ_TASKS)
+        step = max(bundle, -(-len(work) // _MAX_READ_TASKS))
         read = partial(_read, chunking, max_bytes, tracker)
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
         self.tasks = [ReadTask(partial(read, work[at : at + step]), unknown) for at in range(0, len(work), step)]
