@@ -18,7 +18,9 @@ STORED = {
     ),
     "Dice": "head",
     "DiceReact": "head ceiling",
-    "EncoderSpec": "model revision fingerprint has_text dimensions preprocessing precision levels recipe decoding",
+    "EncoderSpec": (
+        "model revision fingerprint has_text dimensions preprocessing precision levels recipe float_layers decoding"
+    ),
     "Energy": "head",
     "FileSample": "formats numbers",
     "Fused": "parts weights centres spreads on_sphere",

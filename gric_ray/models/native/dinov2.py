@@ -51,7 +51,8 @@ def _block(weights: Weights) -> Block:
 
     query, key, value = (weights.affine(f"attention.attention.{name}") for name in ("query", "key", "value"))
     out, down = scaled("attention.output.dense", "layer_scale1"), scaled("mlp.fc2", "layer_scale2")
-    return Block(weights.affine("norm1"), query, key, value, out, *map(weights.affine, ("norm2", "mlp.fc1")), down)
+    attention_norm, mlp_norm, up = map(weights.affine, ("norm1", "norm2", "mlp.fc1"))
+    return Block(attention_norm, query, key, value, out, mlp_norm, up, down)
 
 
 def _resized(positions: Array, rows: int, columns: int) -> Array:
