@@ -14,7 +14,6 @@ from gric_ray.errors import InputError
 from gric_ray.models import cpu
 from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.devices import CPU, usable_gpu
-from gric_ray.models.native.layers import Transformer
 from gric_ray.models.native.loading import read_vision
 from gric_ray.models.native.start import start_native
 
@@ -81,7 +80,7 @@ class Encoder:
         if (precision != "int8" or spec.recipe == NATIVE_INT8) and (
             tower := read_vision(checkpoint_of(spec).folder, spec.preprocessing.crop)
         ):
-            return self._start_native(tower)
+            return start_native(tower, spec, self.threads)
         if precision == "int8" and spec.preprocessing.patch:
             raise InputError("int8 needs a model with a fixed input size")
         if precision in ("fp32", "int8") and not spec.preprocessing.patch:
@@ -89,11 +88,6 @@ class Encoder:
 
             return onnx_runtime.start(spec, self.threads) or self.start_torch()
         return self.start_torch()
-
-    def _start_native(self, tower: Transformer) -> Runtime:
-        if self.spec.precision in ("fp16", "bf16"):
-            self.claim_device()  # sets torch's threads
-        return start_native(tower, self.spec, self.threads)
 
 
 class _Fp32Fallback:

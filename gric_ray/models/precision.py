@@ -11,6 +11,7 @@ from gric_ray.models.cache import cached, is_cached
 from gric_ray.models.checkpoints import checkpoint_of
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.native.loading import read_vision
+from gric_ray.models.native.start import fastest_float
 from gric_ray.wording import counted
 
 MIN_COSINE = 0.999
@@ -28,10 +29,8 @@ def best_on_cpu(spec: EncoderSpec, threads: int = 1) -> tuple[str, str | None]:
     """
 
     def measure(folder: Path) -> None:
-        from gric_ray.models.native.kernels import fastest_float  # these import torch and scikit-learn
-
         if fastest_float() == "bf16":
-            from gric_ray.models.probe_images import probe_images
+            from gric_ray.models.probe_images import probe_images  # imports scikit-learn
 
             images = probe_images(spec.preprocessing)
             encoders = (Encoder(spec=replace(spec, precision=name), threads=threads) for name in ("fp32", "bf16"))

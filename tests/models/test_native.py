@@ -23,16 +23,18 @@ from gric_ray.models import cpu, precision
 from gric_ray.models.backends.onnx_runtime import OnnxRuntime
 from gric_ray.models.encoder import Encoder
 from gric_ray.models.model import describe
-from gric_ray.models.native import kernels
+from gric_ray.models.native import int8_products, kernels, start
 from gric_ray.models.native.loading import is_native
 from gric_ray.models.native.quantisation import round_weights
 from gric_ray.models.native.runtime import NativeRuntime
-from gric_ray.models.native.torch_blocks import ATTENTIONS
+from gric_ray.models.native.torch_blocks import ATTENTIONS, BlockStack
 from gric_ray.models.patch_runtime import PatchEncoder
 from gric_ray.models.probe_images import probe_images
 from gric_ray.models.text import encode_texts, text_embeddings
 from tests.models.test_encoders import least_cosine, pixels
 from tests.support import models
+
+needs_bf16 = pytest.mark.skipif(not cpu.has_bf16(), reason="needs a processor with bf16")
 
 
 def trained_like(folder, dtype=torch.float32, activation=None, **saving):
@@ -106,8 +108,8 @@ def test_the_older_config_key_overrules_the_newer_even_with_its_defaults(clip, t
     config["vision_config_dict"] = {key: value for key, value in config["vision_config"].items() if key != "hidden_act"}
     config["vision_config"] |= {"hidden_act": "gelu", "num_attention_heads": 4}
     (folder / "config.json").write_text(json.dumps(config))
-    for start in (Encoder.start, Encoder.start_torch):
-        np.testing.assert_allclose(start(Encoder(spec=spec))(pixels(spec)), expected, atol=1e-4)
+    for load in (Encoder.start, Encoder.start_torch):
+        np.testing.assert_allclose(load(Encoder(spec=spec))(pixels(spec)), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("crop", [(16, 16), (32, 32), (44, 44), (24, 56)])
@@ -150,6 +152,25 @@ def test_a_layer_with_outliers_stays_in_floats_and_a_detector_remembers_that(in_
     assert least_cosine(Encoder(spec=recorded).start()(pixels(spec)), exact) > 0.998
     assert least_cosine(Encoder(spec=unchecked).start()(pixels(spec)), exact) < 0.99
     assert _with_int8_recipe(replace(spec, precision="int8"), unchecked).float_layers == ()
+
+
+@pytest.mark.parametrize("float_layers", [(), ("0.attention", "1.mlp"), ("0.attention", "1.attention", "1.mlp")])
+@pytest.mark.parametrize("fastest", ["fp32", pytest.param("bf16", marks=needs_bf16)])
+def test_int8_holds_in_whichever_engine_a_processor_would_choose(spec, monkeypatch, fastest, float_layers):
+    monkeypatch.setattr(start, "fastest_float", lambda: fastest)
+    runtime, images = started(replace(spec, float_layers=float_layers), "int8"), pixels(spec)
+    assert isinstance(runtime._runner._blocks, BlockStack) == (fastest == "bf16")
+    assert least_cosine(runtime(images), started(spec, "fp32")(images)) > (0.9995 if len(float_layers) == 3 else 0.998)
+    assert np.array_equal(runtime(images * 3)[-1], runtime(images[-1:])[0])
+
+
+@needs_bf16
+def test_int8_falls_back_to_onnx_runtime_if_torchs_private_operators_change(spec, monkeypatch, warned):
+    monkeypatch.setattr(start, "fastest_float", lambda: "bf16")
+    monkeypatch.setattr(int8_products, "private_ops_work", int8_products.private_ops_work.__wrapped__)
+    monkeypatch.setattr(torch.ops, "onednn", None)
+    assert least_cosine(*(started(spec, name)(pixels(spec)) for name in ("fp32", "int8"))) > 0.998
+    assert "int8 operators cannot be used" in warned[-1]
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)
@@ -211,7 +232,7 @@ def test_many_words_take_int8_and_never_stand_in_for_a_prompt(tmp_path):
 def test_auto_takes_bf16_where_it_is_quicker_and_close(clip, tmp_path, monkeypatch, has_bf16, fastest, least, expected):
     monkeypatch.setenv("GRIC_RAY_CACHE", str(tmp_path))
     monkeypatch.setattr(precision, "cpu", type("Fake", (), {"has_bf16": lambda: has_bf16, "key": lambda: 0}))
-    monkeypatch.setattr(kernels, "fastest_float", lambda: fastest)
+    monkeypatch.setattr(precision, "fastest_float", lambda: fastest)
     monkeypatch.setattr(precision, "MIN_COSINE", least)
     name, note = precision.best_on_cpu(spec := describe(clip).spec)
     assert (name, bool(note), precision.is_known(spec)) == (expected, least == 1, True)

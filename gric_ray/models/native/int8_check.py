@@ -4,7 +4,7 @@ Some models have a few activations that are hundreds of times the others, which 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +13,9 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array, l2_normalise
 from gric_ray.models.native.float_layers import FIRST_MLP, layers_of, with_float_layers
 from gric_ray.models.native.layers import ROTATION, Transformer
-from gric_ray.models.native.onnx_session import fp32_runner, int8_runner, start_session
+from gric_ray.models.native.onnx_session import fp32_runner, start_session
 from gric_ray.models.native.runtime import Blocks, Patchifier
-from gric_ray.models.native.start import int8_weights
+from gric_ray.models.native.start import int8_runner, int8_weights
 from gric_ray.models.probe_images import held_out_images
 
 MIN_COSINE = 0.995
@@ -55,10 +55,10 @@ def _each_alone(
         own = {f"0.{name}": value for (number, _, name), value in weights.items() if number == str(at)}
         return start_session(all_tokens, own, threads)
 
-    exact: list[Callable[[Array], Array]] = [block(at) for at in range(len(tower.blocks))]
-    tokens = tower.stem.rotated(rotation)(np.concatenate(inputs), tower.shape)
+    exact = [block(at) for at in range(len(tower.blocks))]
+    tokens = [tower.stem.rotated(rotation)(np.concatenate(inputs), tower.shape)]
     for at in range(len(exact)):
         for layer in (layer for layer in layers if layer.startswith(f"{at}.") and layer != FIRST_MLP):
-            last = functools.reduce(lambda x, run: run(x), exact[at + 1 :], block(at, int8=layer)(tokens))
+            (last,) = functools.reduce(lambda x, run: run(x), exact[at + 1 :], block(at, int8=layer)(tokens))
             yield layer, np.stack([pool(one, tower.shape) for one in last])
         tokens = exact[at](tokens)

@@ -1,22 +1,27 @@
-"""Chooses the PyTorch kernels that run a tower in half precision fastest on this processor."""
+"""Chooses the PyTorch kernels that run a tower in half precision or int8 fastest on this processor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from gric_ray.data.rows import Array
 from gric_ray.models import cpu
+from gric_ray.models.native.float_layers import FIRST_MLP
 from gric_ray.models.native.float_steps import FloatSteps, MakeLinear, emulated_linear, packed_linear
-from gric_ray.models.native.layers import Affine, Transformer
+from gric_ray.models.native.int8_steps import Int8Steps
+from gric_ray.models.native.layers import ROTATION, Affine, Transformer
 from gric_ray.models.native.runtime import TowerRunner
-from gric_ray.models.native.torch_blocks import ATTENTIONS, NO_ACTIVATION, Attention, BlockStack
+from gric_ray.models.native.torch_blocks import ATTENTIONS, NO_ACTIVATION, Attention, BlockStack, fused_attention
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def half_precision_runner(tower: Transformer, precision: str) -> TowerRunner:
+def half_precision_runner(tower: Transformer, precision: str, threads: int) -> TowerRunner:
     """Prepare a tower to run in fp16 or bf16. Only bf16 can use the hardware; otherwise it is emulated."""
+    torch.set_num_threads(threads)
     linear: MakeLinear = partial(emulated_linear, _DTYPES[precision])
     attention = ATTENTIONS["fp32"]
     if precision == "bf16" and cpu.has_bf16():
@@ -27,19 +32,25 @@ def half_precision_runner(tower: Transformer, precision: str) -> TowerRunner:
     )
 
 
-def fastest_float() -> str:
-    """Benchmark a matrix product to choose between fp32 and bf16.
+def int8_runner(tower: Transformer, quantised: Mapping[str, Array], threads: int) -> TowerRunner:
+    """Prepare a tower to run in int8, with bf16 for attention and for the first MLP."""
+    torch.set_num_threads(threads)
+    fastest, blocks = _fastest_attention(tower), []
 
-    Having bf16 instructions is not enough: Intel's processors without AMX take twice as long for bf16 as for fp32.
-    """
+    def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # a layer that is kept in fp32 stays so
+        return (fused_attention if query.dtype == torch.float32 else fastest)(query, key, value)
 
-    def products() -> dict[str, Callable[[], object]]:
-        layer, x = Affine(np.ones((3072, 768), np.float32), np.ones(3072, np.float32)), torch.ones(196, 768)
-        return {
-            name: partial(packed_linear(_DTYPES[name], len(x), layer, NO_ACTIVATION), x) for name in ("fp32", "bf16")
-        }
+    for at in range(len(tower.blocks)):
+        own = {name.partition(".")[2]: array for name, array in quantised.items() if name.startswith(f"{at}.")}
+        mlp_dtype = torch.bfloat16 if f"{at}.mlp" == FIRST_MLP else torch.float32
+        blocks.append(Int8Steps(own, tower.shape, len(tower.stem.positions), mlp_dtype))
+    return TowerRunner(tower.rotated(quantised[ROTATION]), BlockStack(tower.shape, blocks, attention))
 
-    return cpu.fastest("products", products) if cpu.has_bf16() else "fp32"
+
+def float_products() -> dict[str, Callable[[], object]]:
+    """Return a matrix product of a B/16's size in fp32 and in bf16, for timing."""
+    layer, x = Affine(np.ones((3072, 768), np.float32), np.ones(3072, np.float32)), torch.ones(196, 768)
+    return {name: partial(packed_linear(_DTYPES[name], len(x), layer, NO_ACTIVATION), x) for name in ("fp32", "bf16")}
 
 
 def _fastest_attention(tower: Transformer) -> Attention:

@@ -14,6 +14,9 @@ TANH_GELU, QUICK_GELU, GELU = "gelu_pytorch_tanh", "quick_gelu", "gelu"
 QUICK_GELU_SLOPE = 1.702
 
 ZERO_POINT = 128  # the uint8 level that stands for zero
+# Most of an MLP's activations are about zero. Zero must be exactly one of the 256 levels, or their errors add up.
+MLP_ZERO_POINT = 20
+GELU_MINIMUM = -0.1701
 ROTATION = "turn"  # the key under which int8 weights store the rotation that they expect of their input
 
 
@@ -140,6 +143,10 @@ class Transformer:
     stem: Stem
     blocks: tuple[Block, ...]
     pool: TokenPool | AttentionPool
+
+    def rotated(self, rotation: Array) -> Self:
+        """Return a tower whose stem and pool suit int8 blocks, which work on a rotated residual stream."""
+        return replace(self, stem=self.stem.rotated(rotation), pool=self.pool.rotated(rotation))
 
     def for_patches(self) -> Self:
         """Return a tower that gives each patch's token, in the space of the class token."""

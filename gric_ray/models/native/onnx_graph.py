@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from gric_ray.models.native.layers import GELU, QUICK_GELU, TANH_GELU, ZERO_POINT, Shape
+from gric_ray.models.native.layers import GELU, GELU_MINIMUM, MLP_ZERO_POINT, QUICK_GELU, TANH_GELU, ZERO_POINT, Shape
 
 _FUSED = "com.microsoft"
 _ACTIVATIONS = {TANH_GELU: "FastGelu", QUICK_GELU: "QuickGelu", GELU: "Gelu"}
-
-# Most of an MLP's activations are about zero. Zero must be exactly one of the 256 levels, or their errors add up.
-_MLP_ZERO_POINT = 20
-_GELU_MINIMUM = -0.1701
 
 
 def build_graph(shape: Shape, tokens: tuple[int, ...], weights: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
@@ -69,7 +65,7 @@ class _Graph:
         x = self._node("Add", x, self._linear_scaled_per_token(attended, f"{block}out", ZERO_POINT))
         (hidden,) = self._norm_then_linear(x, f"{block}mlp_norm", [f"{block}up"])
         hidden = self._node(_ACTIVATIONS[self._shape.activation], hidden, domain=_FUSED)
-        return self._node("Add", x, self._linear_scaled_per_token(hidden, f"{block}down", _MLP_ZERO_POINT))
+        return self._node("Add", x, self._linear_scaled_per_token(hidden, f"{block}down", MLP_ZERO_POINT))
 
     def as_rows(self, x: str) -> str:
         return self._node("Reshape", x, self._constant([-1, self._tokens[1]]))
@@ -87,7 +83,7 @@ class _Graph:
     def _linear_scaled_per_token(self, x: str, layer: str, zero: int) -> str:
         if f"{layer}.scale" not in self._weights:
             return self._float_linear(x, layer)
-        along, least = self._constant([1]), 1e-12 if zero == ZERO_POINT else -_GELU_MINIMUM / zero
+        along, least = self._constant([1]), 1e-12 if zero == ZERO_POINT else -GELU_MINIMUM / zero
         top = self._node("ReduceMax", self._node("Abs", x) if zero == ZERO_POINT else x, along, keepdims=0)
         step = self._node("Div", top, self._constant(255 - zero, np.float32))
         step = self._node("Max", step, self._constant(least, np.float32))

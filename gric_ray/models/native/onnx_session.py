@@ -1,7 +1,6 @@
 """Runs a tower's blocks in ONNX Runtime, in fp32 or int8. Once a machine has prepared a model, this needs no torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import onnxruntime
@@ -29,10 +28,8 @@ def fp32_runner(tower: Transformer, threads: int) -> TowerRunner:
 
 def int8_runner(tower: Transformer, quantised: Mapping[str, Array], threads: int) -> TowerRunner:
     """Prepare a tower to run in int8, with the weights from `quantisation.quantise`."""
-    rotated = replace(tower, stem=tower.stem.rotated(quantised[ROTATION]), pool=tower.pool.rotated(quantised[ROTATION]))
-    return TowerRunner(
-        rotated, start_session(tower, {name: array for name, array in quantised.items() if name != ROTATION}, threads)
-    )
+    weights = {name: array for name, array in quantised.items() if name != ROTATION}
+    return TowerRunner(tower.rotated(quantised[ROTATION]), start_session(tower, weights, threads))
 
 
 def cached_quantised_weights(tower: Transformer, key: object, probes: Callable[[], Array]) -> dict[str, Array]:
@@ -62,4 +59,4 @@ def start_session(tower: Transformer, weights: Mapping[str, Array], threads: int
     options.add_external_initializers(list(weights), values)  # the session copies them
     graph = (cached("graphs", (_RECIPE, plan), build) / _GRAPH).read_bytes()
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return lambda batch: session.run(None, {"tokens": batch})[0].reshape(len(batch), -1, batch.shape[2])
+    return lambda batches: [session.run(None, {"tokens": x})[0].reshape(len(x), -1, x.shape[2]) for x in batches]

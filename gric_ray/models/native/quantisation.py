@@ -7,7 +7,7 @@
   MLP's units are left alone: one that no probe activated may be the largest for another image.
 - Each weight's rounding error is compensated in the weights of correlated inputs (GPTQ, Frantar et al., 2023).
 - The mean of the remaining error is added to the bias.
-- Weights use as much of the 8 bits as AVX2's pair sums allow, so every processor computes the same result.
+- Weights use as much of the 8 bits as AVX2's pair sums allow, so the integer products are exact on every processor.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
     rotation = _random_rotation(tower.stem.positions.shape[1])
     quantisers = [_BlockQuantiser(block, tower.shape, rotation) for block in tower.blocks]
     BlockStack(replace(tower.shape, pooled=None), quantisers, scaled_dot_product_attention)(
-        tower.stem(probes, tower.shape)
+        [tower.stem(probes, tower.shape)]
     )
     tensors = {f"{at}.{key}": value for at, block in enumerate(quantisers) for key, value in block.tensors.items()}
     arrays = {key: value.contiguous().numpy() for key, value in (tensors | {ROTATION: rotation}).items()}

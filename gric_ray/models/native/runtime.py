@@ -1,6 +1,7 @@
 """Runs a native tower: the stem and the pool in NumPy, and the blocks in ONNX Runtime or PyTorch."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,9 +12,11 @@ from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.data.rows import Array
 from gric_ray.models.native.layers import Transformer
 
-Blocks = Callable[[Array], Array]  # (n, tokens, width) in and out; only the pooled token comes out, if there is one
+# Each batch is (n, tokens, width), in and out. Only the pooled token comes out, if there is one.
+Blocks = Callable[[Sequence[Array]], list[Array]]
 
 _IMAGES_PER_CALL = 16
+_BATCHES_TOGETHER = 8
 
 
 class TowerRunner:
@@ -27,7 +30,9 @@ class TowerRunner:
 
     def __call__(self, batches: Iterable[Array]) -> Array:
         with self._threads.limit(limits=1):
-            outputs = (tokens for batch in batches for tokens in self._blocks(self._stem(batch, self._shape)))
+            stems = (self._stem(batch, self._shape) for batch in batches)
+            groups = iter(lambda: list(itertools.islice(stems, _BATCHES_TOGETHER)), [])
+            outputs = (tokens for group in groups for batch in self._blocks(group) for tokens in batch)
             # One at a time: on AVX2, BLAS rounds a row differently depending on its place in a batch.
             return np.stack([self._pool(tokens, self._shape) for tokens in outputs])
 
@@ -54,7 +59,7 @@ class Patchifier:
 
 
 class NativeRuntime:
-    """Embeds images with a native tower, one at a time.
+    """Embeds images with a native tower, each as a batch of its own.
 
     One image's activations stay in a core's cache, and no embedding depends on the others in its batch.
     """

@@ -34,23 +34,32 @@ class BlockSteps(Protocol):
 
 
 class BlockStack:
-    """Runs (n, tokens, width) inputs through all the blocks."""
+    """Runs batches of shape (n, tokens, width) through all the blocks.
+
+    Every batch goes through one block before any enters the next, so that the block's weights stay in the cache.
+    """
 
     def __init__(self, shape: Shape, blocks: Sequence[BlockSteps], attention: Attention) -> None:
         self._shape, self._blocks, self._attention = shape, blocks, attention
 
     @torch.inference_mode()
-    def __call__(self, batch: Array) -> Array:
-        (count, tokens, width), pooled = batch.shape, self._shape.pooled
-        x = torch.tensor(batch).view(-1, width)
+    def __call__(self, batches: Sequence[Array]) -> list[Array]:
+        streams = [torch.tensor(batch) for batch in batches]
         for block in self._blocks:
-            heads = block.project(x).view(count, tokens, 3, self._shape.heads, -1).permute(2, 0, 3, 1, 4)
-            attended = self._attention(*heads).transpose(1, 2)
-            if pooled is not None and block is self._blocks[-1]:
-                x, attended = x.view(count, tokens, width)[:, pooled].contiguous(), attended[:, pooled]
-            block.add_attention(x, attended.reshape(-1, width))
-            block.add_mlp(x)
-        return x.view(count, -1, width).numpy()
+            only = self._shape.pooled if block is self._blocks[-1] else None
+            streams = [self._run(block, x, only) for x in streams]
+        return [x.numpy() for x in streams]
+
+    def _run(self, block: BlockSteps, x: Tensor, only: int | None) -> Tensor:
+        """Apply one block. If `only` is a token's index, the other tokens are dropped after attention."""
+        count, tokens, width = x.shape
+        heads = block.project(x.view(-1, width)).view(count, tokens, 3, self._shape.heads, -1).permute(2, 0, 3, 1, 4)
+        attended = self._attention(*heads).transpose(1, 2)
+        if only is not None:
+            x, attended = x[:, [only]], attended[:, only]
+        block.add_attention(x.view(-1, width), attended.reshape(-1, width))
+        block.add_mlp(x.view(-1, width))
+        return x
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
