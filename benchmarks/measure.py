@@ -57,7 +57,7 @@ def peer(name, model, images, prepared):
     return Measurement(batches[0]["times"][0] - started, rate, wall, memory, l2_normalise(vectors[np.argsort(names)]))
 
 
-def ours(model, images, *flags):
+def ours(model, images, flags=()):
     """Measure `gric-ray embed`. Every image is timed, from the first actor's start to the last Parquet file."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "gric_ray", "embed", f"x={images}", "--model", model, "--out", out, *flags]

@@ -110,15 +110,17 @@ PEERS = {
     "OpenVINO": partial(loop, openvino),
     "OpenVINO bf16": partial(loop, openvino, floats="bf16"),
     "OpenVINO int8": partial(loop, openvino, int8=True),
+    "OpenVINO int8 and bf16": partial(loop, openvino, floats="bf16", int8=True),
     "Ray recipe": ray_recipe,
     "Daft": daft_native,
 }
-_PACKAGES = {"OpenVINO": "openvino", "OpenVINO bf16": "openvino", "OpenVINO int8": "nncf", "Daft": "daft"}
+_PACKAGES = {"OpenVINO": "openvino", "OpenVINO int8": "nncf", "Daft": "daft"}  # by the start of a baseline's name
 
 
 def missing_package(name):
     """Return the package that a baseline needs, if it is not installed."""
-    return _PACKAGES[name] if name in _PACKAGES and not importlib.util.find_spec(_PACKAGES[name]) else None
+    needed = (package for start, package in _PACKAGES.items() if name.startswith(start))
+    return next((package for package in needed if not importlib.util.find_spec(package)), None)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from gric_ray.settings import DEFAULT_MODEL
 
 # Operations per image, at two per multiply-add: 12 blocks over 196 tokens of width 768, and the patch embedding.
 B16_OPERATIONS = 2 * 196 * 768 * (12 * (12 * 768 + 2 * 196) + 768)
-SIDE = 2048
+SIDE, WARM_UP_IMAGES = 2048, 32
 
 
 def ceilings():
@@ -45,7 +45,7 @@ def ratios(runs, others):
 
 def peers_to_run(arguments):
     """Choose the baselines: pipelines for a tiny model, and otherwise engines too. Say which cannot run here."""
-    for name in PEERS:
+    for name in arguments.only or PEERS:
         is_engine = name.startswith(("torch", "ONNX", "OpenVINO")) or "bf16" in name
         if name in arguments.without or (is_engine and arguments.near_free) or ("bf16" in name and not has_bf16()):
             continue
@@ -55,33 +55,41 @@ def peers_to_run(arguments):
             yield name
 
 
-def contenders_for(arguments, scratch, images):
-    """Return a function that measures each contender, in the order in which they are to run."""
+def model_and_flags(arguments, scratch):
+    """Return the model's folder, and the flags of each gric-ray job. The first two jobs are compared with all."""
     if arguments.near_free:
-        model, variants = inputs.random_siglip(scratch / "model", near_free=True), ["", "--decoding exact"]
-    else:
-        model = inputs.random_clip(scratch / "model") if arguments.clip else fetch(DEFAULT_MODEL).folder
-        variants = ["", "--precision int8", *["--precision fp32"] * has_bf16()]
-    for flags in variants:  # an untimed run, to fill the model cache
-        measure.ours(model, images / "0000000.jpg", *flags.split())
-    ours = [(f"gric-ray {flags}".strip(), partial(measure.ours, model, images, *flags.split())) for flags in variants]
-    prepared = arguments.prepared or scratch
-    plain, *others = ((name, partial(measure.peer, name, model, images, prepared)) for name in peers_to_run(arguments))
-    # gric-ray runs amid the others, because a shared machine's speed drifts.
-    return dict([plain, *others[: len(others) // 2], *ours, *others[len(others) // 2 :]])
+        return inputs.random_siglip(scratch / "model", near_free=True), ["", "--decoding exact"]
+    model = inputs.random_clip(scratch / "model") if arguments.clip else fetch(DEFAULT_MODEL).folder
+    return model, ["", "--precision int8", *["--precision fp32"] * (has_bf16() and not arguments.only)]
 
 
-def table_of(results):
-    rows, plain = [], results["plain loop"]
+def run_each(contenders, images):
+    """Measure each contender once. A baseline that fails is dropped from `contenders`."""
+    found = {}
+    for name, run in list(contenders.items()):
+        try:
+            found[name] = run(images)
+            print(f"{name}: {found[name].rate:.2f} images/s", flush=True)
+        except SystemExit as failure:
+            if name not in PEERS:
+                raise
+            print(f"{name} is left out, because {failure}", file=sys.stderr)
+            del contenders[name]
+    return found
+
+
+def table_of(results, compared, exact):
+    """Tabulate the runs of each contender. `exact` are the fp32 embeddings of the first images."""
+    rows = []
     for name, runs in results.items():
-        cosines = (runs[0].embeddings * plain[0].embeddings).sum(axis=1)
+        cosines = (runs[0].embeddings[: len(exact)] * exact).sum(axis=1)
         rows.append(
             {
                 "": name,
                 "images/s": f"{np.median([run.rate for run in runs]):.4g}",
-                "× plain loop": ratios(runs, plain),
-                "start-up s": f"{min(run.start_up for run in runs):.0f}",
-                "whole job s": f"{min(run.wall for run in runs):.0f}",
+                **{f"{ours} ÷ this": ratios(results[ours], runs) for ours in compared},
+                "start-up s": f"{np.median([run.start_up for run in runs]):.1f}",
+                "whole job s": f"{np.median([run.wall for run in runs]):.1f}",
                 "peak GB": f"{runs[-1].memory / 1e9:.1f}",
                 "cosine mean / least": f"{cosines.mean():.5f} / {cosines.min():.5f}",
             }
@@ -89,33 +97,40 @@ def table_of(results):
     return tabulate(rows, "keys", "github", disable_numparse=True)
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--near-free", action="store_true", help="measure reading and decoding, with a tiny model")
     model.add_argument("--clip", action="store_true", help="a CLIP-B/16 with random weights, instead of SigLIP")
     parser.add_argument("--images", type=int, help="default: 128, or 4,000 with --near-free")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--without", action="append", default=[], choices=list(PEERS)[1:], help="leave a peer out")
+    parser.add_argument("--only", nargs="+", choices=list(PEERS), help="run just these peers")
+    parser.add_argument("--without", action="append", default=[], choices=list(PEERS), help="leave a peer out")
     parser.add_argument("--prepared", type=Path, help="a folder that keeps the peers' conversions of this one model")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        count = arguments.images or (4000 if arguments.near_free else 128)
-        contenders = contenders_for(arguments, Path(scratch), inputs.write_jpegs(Path(scratch, "images"), count))
-        results, limits = {name: [] for name in contenders}, []
-        for _ in range(arguments.rounds):
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    count = arguments.images or (4000 if arguments.near_free else 128)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        (model, variants), prepared = model_and_flags(arguments, scratch), arguments.prepared or scratch
+        images, few = (inputs.write_jpegs(scratch / str(n), n) for n in (count, min(count, WARM_UP_IMAGES)))
+        ours = {f"gric-ray {flags}".strip(): partial(measure.ours, model, flags=flags.split()) for flags in variants}
+        peers = [(name, partial(measure.peer, name, model, prepared=prepared)) for name in peers_to_run(arguments)]
+        # gric-ray runs amid the others, because a shared machine's speed drifts.
+        contenders = dict([*peers[: len(peers) // 2], *ours.items(), *peers[len(peers) // 2 :]])
+        print("Warming up, so that every conversion and compilation is cached.")
+        run_each(contenders, few)
+        exact, rounds, limits = measure.peer("plain loop", model, few, prepared).embeddings, [], []
+        for number in range(arguments.rounds):
+            print(f"Round {number + 1}")
             limits.append(ceilings())
-            for name, run in list(contenders.items()):
-                try:
-                    results[name].append(run())
-                    print(f"{name}: {results[name][-1].rate:.2f} images/s", flush=True)
-                except SystemExit as failure:
-                    if name not in list(PEERS)[1:]:
-                        raise
-                    print(f"{name} is left out, because {failure}", file=sys.stderr)
-                    del contenders[name], results[name]
+            rounds.append(run_each(contenders, images))
     limit = ", ".join(f"{name} {np.median([some[name] for some in limits]):.1f}" for name in limits[0])
-    print(f"\n{inputs.hardware()}; {count} images; ceilings for B/16 in images/s: {limit}\n{table_of(results)}")
+    table = table_of({name: [one[name] for one in rounds] for name in contenders}, list(ours)[:2], exact)
+    print(f"\n{inputs.hardware()}; {count} images; ceilings for B/16 in images/s: {limit}\n{table}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def main():
         images = inputs.write_jpegs(Path(scratch, "images"), 16)
         for precision in ("auto", "int8"):
             os.environ["GRIC_RAY_CACHE"] = f"{scratch}/{precision}"
-            runs = (measure.ours(DEFAULT_MODEL, images, "--precision", precision) for _ in range(1 + rounds))
+            runs = (measure.ours(DEFAULT_MODEL, images, ["--precision", precision]) for _ in range(1 + rounds))
             first, *later = (run.start_up for run in runs)
             rows.append([precision, first, np.median(later)])
     print(inputs.hardware(), tabulate(rows, ["precision", "first run, s", "later, s"], floatfmt=".1f"), sep="\n")
