@@ -60,7 +60,7 @@ def model_and_flags(arguments, scratch):
     if arguments.near_free:
         return inputs.random_siglip(scratch / "model", near_free=True), ["", "--decoding exact"]
     model = inputs.random_clip(scratch / "model") if arguments.clip else fetch(DEFAULT_MODEL).folder
-    return model, ["", "--precision int8", *["--precision fp32"] * (has_bf16() and not arguments.only)]
+    return model, arguments.job or ["", "--precision int8"]
 
 
 def run_each(contenders, images):
@@ -104,6 +104,7 @@ def parse_arguments():
     model.add_argument("--clip", action="store_true", help="a CLIP-B/16 with random weights, instead of SigLIP")
     parser.add_argument("--images", type=int, help="default: 128, or 4,000 with --near-free")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--job", action="append", help="a job's flags, as in --job='--precision fp32'; may be repeated")
     parser.add_argument("--only", nargs="+", choices=list(PEERS), help="run just these peers")
     parser.add_argument("--without", action="append", default=[], choices=list(PEERS), help="leave a peer out")
     parser.add_argument("--prepared", type=Path, help="a folder that keeps the peers' conversions of this one model")

@@ -51,12 +51,13 @@ class BlockStack:
         return [x.numpy() for x in streams]
 
     def _run(self, block: BlockSteps, x: Tensor, only: int | None) -> Tensor:
-        """Apply one block. If `only` is a token's index, the other tokens are dropped after attention."""
+        """Apply one block. If `only` is a token's index, the others only serve as keys and values."""
         count, tokens, width = x.shape
-        heads = block.project(x.view(-1, width)).view(count, tokens, 3, self._shape.heads, -1).permute(2, 0, 3, 1, 4)
-        attended = self._attention(*heads).transpose(1, 2)
+        heads = block.project(x.view(-1, width)).view(count, tokens, 3, self._shape.heads, -1)
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
         if only is not None:
-            x, attended = x[:, [only]], attended[:, only]
+            x, query = x[:, [only]], query[:, :, [only]]
+        attended = self._attention(query, key, value).transpose(1, 2)
         block.add_attention(x.view(-1, width), attended.reshape(-1, width))
         block.add_mlp(x.view(-1, width))
         return x
