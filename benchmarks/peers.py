@@ -11,9 +11,6 @@ import uuid
 from functools import partial
 from pathlib import Path
 
-os.environ |= {"DO_NOT_TRACK": "true", "SCARF_NO_ANALYTICS": "true", "DAFT_ANALYTICS_ENABLED": "0"}
-os.environ |= {"CI": "true", "NNCF_CI": "1"}  # these switch off the telemetry of OpenVINO and NNCF
-
 import numpy as np
 
 from benchmarks.peer_engines import onnx_runtime, openvino, pytorch
@@ -124,4 +121,6 @@ def missing_package(name):
 
 
 if __name__ == "__main__":
+    os.environ |= {"DO_NOT_TRACK": "true", "SCARF_NO_ANALYTICS": "true", "DAFT_ANALYTICS_ENABLED": "0"}
+    os.environ |= {"CI": "true", "NNCF_CI": "1"}  # these switch off the telemetry of OpenVINO and NNCF
     PEERS[sys.argv[1]](*sys.argv[2:])
