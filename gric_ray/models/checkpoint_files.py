@@ -11,7 +11,7 @@ WEIGHTS_SUFFIX = ".safetensors"
 CONFIG_SUFFIXES = (".json", ".model", ".txt")
 OPEN_CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors")  # as open_clip ranks them
 
-# Maps each weight file that a download left on the hub to its SHA-256, which is part of the model's fingerprint.
+# Maps each weight file that was not downloaded to its SHA-256, which is part of the model's fingerprint.
 SKIPPED_WEIGHTS = "gric-ray-skipped-weights.json"
 
 

@@ -53,7 +53,7 @@ def _download(name: str, revision: str | None) -> Path:
     except hub.errors.LocalEntryNotFoundError as error:
         if not _is_refusal(error):
             raise
-        # A mirror may name a newer commit than it has. A file that it serves tells which one it does have.
+        # A mirror may advertise a commit that it lacks, so take the commit of the config.json that it serves.
         folder = _download_revision(name, Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name)
     if not weights_in(folder):
         # Older repositories, such as openai/clip-vit-base-patch16, have safetensors only in a pull request.

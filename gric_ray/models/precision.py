@@ -17,7 +17,7 @@ from gric_ray.wording import counted
 MIN_COSINE = 0.999
 
 
-def is_known(spec: EncoderSpec) -> bool:
+def is_auto_cached(spec: EncoderSpec) -> bool:
     """Tell whether `best_on_cpu` can answer at once, without loading the model."""
     return not cpu.has_bf16() or is_cached("precisions", _key(spec))
 

@@ -124,3 +124,8 @@ def test_a_12_bit_jpeg_file_is_read_upright_and_never_left_to_the_gpu(monkeypatc
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     with pytest.raises(BadImageError, match="12-bit JPEG needs the codecs extra"):
         shown(JPEG_12)
+
+
+def test_a_large_deflated_file_may_end_with_padding():
+    data = dicom(DEEP, syntax=uid.DeflatedExplicitVRLittleEndian, EncapsulatedDocument=bytes(65 << 20))
+    np.testing.assert_array_equal(values_of(data + b"\0\0"), DEEP)

@@ -48,7 +48,7 @@ def choose(settings, monkeypatch):
 @pytest.mark.parametrize("decode_jpeg", [None, without_its_library])
 def test_a_missing_or_broken_torchvision_stops_the_job_before_gpu_nodes_start(choose, decode_jpeg):
     for cluster, changes in ((Cluster((HEAD,), possible=(GPU_NODE,)), {}), (Cluster((HEAD,)), {"gpus_per_actor": 1})):
-        with pytest.raises(gric_ray.InputError, match=r"--gpu-decode needs a torchvision .* on the driver"):
+        with pytest.raises(gric_ray.InputError, match=r"--gpu-decode needs a torchvision .* job's driver"):
             choose(cluster, decode_jpeg, **changes)
 
 

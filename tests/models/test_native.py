@@ -235,7 +235,7 @@ def test_auto_takes_bf16_where_it_is_quicker_and_close(clip, tmp_path, monkeypat
     monkeypatch.setattr(precision, "fastest_float", lambda: fastest)
     monkeypatch.setattr(precision, "MIN_COSINE", least)
     name, note = precision.best_on_cpu(spec := describe(clip).spec)
-    assert (name, bool(note), precision.is_known(spec)) == (expected, least == 1, True)
+    assert (name, bool(note), precision.is_auto_cached(spec)) == (expected, least == 1, True)
 
 
 @pytest.mark.parametrize(("cost", "winner"), [(0.5, "second"), (0.9, "first"), (2, "first")])

@@ -23,8 +23,9 @@ def read_dicom(data: bytes, limits: Limits) -> Raster:
     from pydicom import pixels
 
     logging.getLogger("pydicom").setLevel(logging.CRITICAL)  # it logs a traceback for each plugin that declines a frame
-    if _DEFLATED_SYNTAX in data[:1024]:
-        _check_deflated_size(data, limits)
+    header_end = 144 + int.from_bytes(data[140:144], "little")
+    if _DEFLATED_SYNTAX in data[: max(header_end, 1024)]:
+        _check_deflated_size(data[header_end:], limits)
     file = pydicom.dcmread(io.BytesIO(data))
     if "Rows" not in file:
         raise BadImageError("not an image: this DICOM file has no pixels")
@@ -50,11 +51,10 @@ def read_dicom(data: bytes, limits: Limits) -> Raster:
     return Raster(values[:, :, None], unit=f"DICOM {file.get('Modality', '')}".strip())
 
 
-def _check_deflated_size(data: bytes, limits: Limits) -> None:
+def _check_deflated_size(rest: bytes, limits: Limits) -> None:
     """Measure a deflated file piece by piece, since pydicom unpacks it whole, header and all."""
     stream, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-    rest = data[144 + int.from_bytes(data[140:144], "little") :]
-    while rest:
+    while rest and not stream.eof:  # a padding byte after the end is never consumed
         limits.check(0, size := size + len(stream.decompress(rest, 1 << 26)))
         rest = stream.unconsumed_tail
 

@@ -14,7 +14,7 @@ from gric_ray.settings import Settings
 def check_before_gpu_nodes_start(settings: Settings) -> None:
     """If the job's GPU nodes are still to come, check on the driver, whose installation they normally share."""
     if _gpu_share(settings) and not Cluster.now().total("GPU"):
-        _require_torchvision("the driver, which is checked before GPU nodes start")
+        _require_torchvision("the machine that runs the job's driver")
 
 
 def check_gpu_decode(settings: Settings, max_gpus: float) -> None:

@@ -119,7 +119,7 @@ def _with_int8_recipe(spec: EncoderSpec, earlier: EncoderSpec | None) -> Encoder
 
 
 def _best_cpu_precision(spec: EncoderSpec) -> str:
-    if resources.is_local() and on_cpu.is_known(spec):
+    if resources.is_local() and on_cpu.is_auto_cached(spec):
         name, note = on_cpu.best_on_cpu(spec)
     else:
         name, note = run_on_worker(partial(on_cpu.best_on_cpu, spec, threads_for_one_task()), alone=True)

@@ -7,7 +7,7 @@ import numpy as np
 from gric_ray.data.rows import Array
 from gric_ray.models.native.layers import ROTATION, Affine, Transformer
 
-FIRST_MLP = "0.mlp"
+FIRST_MLP = "0.mlp"  # never quantised: see `quantisation.py`
 # For each kind of layer: its norm, the linear layers that read the norm, and the one that adds to the residual stream.
 _PARTS = {"attention": ("attention_norm", ("query", "key", "value"), "out"), "mlp": ("mlp_norm", ("up",), "down")}
 
@@ -17,7 +17,7 @@ def layers_of(tower: Transformer) -> list[str]:
 
 
 def with_float_layers(quantised: Mapping[str, Array], tower: Transformer, layers: Iterable[str]) -> dict[str, Array]:
-    """Replace the int8 weights of some layers by the tower's own, rotated to suit the residual stream."""
+    """Replace the int8 weights of some layers by the tower's own, multiplied by the residual stream's rotation."""
     weights, rotation = dict(quantised), quantised[ROTATION]
     for at, kind in (layer.split(".") for layer in layers):
         block, (norm, readers, writer) = vars(tower.blocks[int(at)]), _PARTS[kind]

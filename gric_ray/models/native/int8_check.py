@@ -1,6 +1,6 @@
 """Compares a tower's int8 embeddings with fp32, and finds the layers that must stay in fp32 to keep them close.
 
-Some models have a few activations that are hundreds of times the others, which leaves those others no levels.
+Some models have a few activations that are hundreds of times the others, so the others round to zero.
 """
 
 import functools

@@ -30,7 +30,7 @@ AddLayer = Callable[[Tensor, Tensor], object]  # takes the residual stream and t
 class Int8Steps:
     """The `BlockSteps` of one block. `weights` has names such as `query.bias`, and is for inputs of `rows` rows.
 
-    Attention that is not quantised runs in fp32, and such an MLP in `mlp_dtype`.
+    Unquantised attention runs in fp32, and an unquantised MLP in `mlp_dtype`.
     """
 
     def __init__(self, weights: Mapping[str, Array], shape: Shape, rows: int, mlp_dtype: torch.dtype) -> None:
@@ -38,8 +38,8 @@ class Int8Steps:
         # As in `fold_scales`, constant factors move into the weights.
         query_scale = (len(weights["query.bias"]) // shape.heads) ** -0.5
         slope = QUICK_GELU_SLOPE if shape.activation == QUICK_GELU else 1.0
-        heads = {"query": query_scale, "key": 1.0, "value": 1.0}
-        self._project = attention.after_norm("attention_norm", heads, NO_ACTIVATION, torch.bfloat16)
+        qkv_factors = {"query": query_scale, "key": 1.0, "value": 1.0}
+        self._project = attention.after_norm("attention_norm", qkv_factors, NO_ACTIVATION, torch.bfloat16)
         self._up = mlp.after_norm("mlp_norm", {"up": slope}, ACTIVATIONS[shape.activation], torch.float32)
         self._out = attention.into_residual("out", ZERO_POINT, 1.0)
         self._down = mlp.into_residual("down", MLP_ZERO_POINT, slope)
@@ -86,12 +86,13 @@ class _Layers:
         scale, shift = self._weights[f"{layer}.scale"] / input_factor, torch.tensor(bias)
         product = int8_linear(self._rows, Affine(weight.T, 0 * bias), scale, zero, NO_ACTIVATION, torch.float32)
         offset = torch.full(weight.shape[:1], zero + 0.5)
-        least = 1e-12 if zero == ZERO_POINT else -GELU_MINIMUM * input_factor / zero
+        is_symmetric = zero == ZERO_POINT
+        min_step = 1e-12 if is_symmetric else -GELU_MINIMUM * input_factor / zero
 
         def add(x: Tensor, inputs: Tensor) -> None:
             inputs = inputs.float()
-            top = (inputs.abs() if zero == ZERO_POINT else inputs).amax(dim=1, keepdim=True)
-            step = top.div_(255 - zero).clamp_(min=least)
+            top = (inputs.abs() if is_symmetric else inputs).amax(dim=1, keepdim=True)
+            step = top.div_(255 - zero).clamp_(min=min_step)
             levels = _truncated(torch.addcmul(offset, inputs, step.reciprocal(), out=inputs))
             x.addcmul_(product(levels), step).add_(shift)
 

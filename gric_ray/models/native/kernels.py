@@ -20,7 +20,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def half_precision_runner(tower: Transformer, precision: str, threads: int) -> TowerRunner:
-    """Prepare a tower to run in fp16 or bf16. Only bf16 can use the hardware; otherwise it is emulated."""
+    """Prepare a tower to run in fp16 or bf16. fp16 is always emulated, and bf16 where the processor lacks it."""
     torch.set_num_threads(threads)
     linear: MakeLinear = partial(emulated_linear, _DTYPES[precision])
     attention = ATTENTIONS["fp32"]
