@@ -27,7 +27,7 @@ from gric_ray.models.native import int8_products, kernels, start
 from gric_ray.models.native.loading import is_native
 from gric_ray.models.native.quantisation import round_weights
 from gric_ray.models.native.runtime import NativeRuntime
-from gric_ray.models.native.torch_blocks import ATTENTIONS, BlockStack
+from gric_ray.models.native.torch_blocks import ATTENTIONS
 from gric_ray.models.patch_runtime import PatchEncoder
 from gric_ray.models.probe_images import probe_images
 from gric_ray.models.text import encode_texts, text_embeddings
@@ -159,7 +159,7 @@ def test_a_layer_with_outliers_stays_in_floats_and_a_detector_remembers_that(in_
 def test_int8_holds_in_whichever_engine_a_processor_would_choose(spec, monkeypatch, fastest, float_layers):
     monkeypatch.setattr(start, "fastest_float", lambda: fastest)
     runtime, images = started(replace(spec, float_layers=float_layers), "int8"), pixels(spec)
-    assert isinstance(runtime._runner._blocks, BlockStack) == (fastest == "bf16")
+    assert (runtime._runner._blocks.__module__ == kernels.__name__) == (fastest == "bf16")
     assert least_cosine(runtime(images), started(spec, "fp32")(images)) > (0.9995 if len(float_layers) == 3 else 0.998)
     assert np.array_equal(runtime(images * 3)[-1], runtime(images[-1:])[0])
 

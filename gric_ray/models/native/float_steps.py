@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gric_ray.data.rows import Array
 from gric_ray.errors import first_line
-from gric_ray.models.native.layers import Affine, Block, Shape
+from gric_ray.models.native.layers import Affine, Block, Shape, Stem
 from gric_ray.models.native.torch_blocks import ACTIVATIONS, NO_ACTIVATION, fold_scales
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,27 @@ class FloatSteps:
 
     def add_mlp(self, x: Tensor) -> None:
         x += self._down(self._up(self._mlp_norm(x)))
+
+
+def bf16_stem(stem: Stem, shape: Shape) -> Callable[[Array], Array]:
+    """Build an image tower's stem with its matrix products in bf16. In fp32 they take up to 7% of a B/16's time."""
+
+    def product(weight: Array) -> Linear:
+        layer = Affine(np.ascontiguousarray(weight), np.zeros(len(weight), np.float32))
+        return packed_linear(torch.bfloat16, len(stem.positions), layer, NO_ACTIVATION)
+
+    assert stem.projection is not None
+    project, positions = product(stem.projection), torch.tensor(stem.positions)
+    steps = [_layer_norm(stem.norm, shape)] if stem.norm else []
+    steps += [] if stem.rotation is None else [product(stem.rotation.T)]
+
+    def run(patches: Array) -> Array:
+        x = project(torch.from_numpy(patches)) + positions
+        for step in steps:
+            x = step(x)
+        return x.float().numpy()
+
+    return run
 
 
 def fused_qkv(block: Block) -> Affine:

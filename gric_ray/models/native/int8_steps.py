@@ -28,7 +28,7 @@ AddLayer = Callable[[Tensor, Tensor], object]  # takes the residual stream and t
 
 
 class Int8Steps:
-    """The `BlockSteps` of one block. `weights` has names such as `query.bias`, and is for inputs of `rows` rows.
+    """The `BlockSteps` of one block. `weights` has names such as `query.bias`, and is for images of `rows` tokens.
 
     Unquantised attention runs in fp32, and an unquantised MLP in `mlp_dtype`.
     """
@@ -65,7 +65,7 @@ class _Layers:
         gain, shift = (torch.tensor(self._weights[f"{norm}.{name}"]) for name in ("weight", "bias"))
         bias, epsilon = self._joined("bias", layers), self._epsilon
         if f"{next(iter(layers))}.scale" not in self._weights:
-            linear = packed_linear(self._dtype, self._rows, Affine(self._joined("weight", layers), bias), post_op)
+            linear = self._float_linear(Affine(self._joined("weight", layers), bias), post_op)
             return lambda x: linear(layer_norm(x, gain.shape, gain, shift, epsilon))
         integers = np.concatenate([self._weights[f"{layer}.weight"].T for layer in layers])
         product = int8_linear(
@@ -81,7 +81,7 @@ class _Layers:
         """
         weight, bias = self._weights[f"{layer}.weight"], self._weights[f"{layer}.bias"]
         if f"{layer}.scale" not in self._weights:
-            linear = packed_linear(self._dtype, self._rows, Affine(weight / input_factor, bias), NO_ACTIVATION)
+            linear = self._float_linear(Affine(weight / input_factor, bias), NO_ACTIVATION)
             return lambda x, inputs: x.add_(linear(inputs))
         scale, shift = self._weights[f"{layer}.scale"] / input_factor, torch.tensor(bias)
         product = int8_linear(self._rows, Affine(weight.T, 0 * bias), scale, zero, NO_ACTIVATION, torch.float32)
@@ -91,12 +91,16 @@ class _Layers:
 
         def add(x: Tensor, inputs: Tensor) -> None:
             inputs = inputs.float()
-            top = (inputs.abs() if is_symmetric else inputs).amax(dim=1, keepdim=True)
+            top = (inputs.abs() if is_symmetric else inputs).amax(dim=-1, keepdim=True)
             step = top.div_(255 - zero).clamp_(min=min_step)
             levels = _truncated(torch.addcmul(offset, inputs, step.reciprocal(), out=inputs))
             x.addcmul_(product(levels), step).add_(shift)
 
         return add
+
+    def _float_linear(self, layer: Affine, post_op: tuple[str, str]) -> Linear:
+        linear = packed_linear(self._dtype, self._rows, layer, post_op)
+        return lambda x: torch.stack([linear(image) for image in x])
 
     def _joined(self, name: str, layers: dict[str, float]) -> Array:
         return np.concatenate([self._weights[f"{layer}.{name}"] * factor for layer, factor in layers.items()])

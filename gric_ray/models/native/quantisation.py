@@ -76,12 +76,14 @@ class _BlockQuantiser:
         self.tensors: dict[str, Tensor] = {}
 
     def project(self, x: Tensor) -> Tensor:
+        x = x.flatten(0, 1)
         weight, bias = _tensors(fused_qkv(self._block).after(self._block.attention_norm))
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)
         self._quantise_after_norm("attention_norm", ["query", "key", "value"], weight, bias, normed)
         return torch.addmm(bias, normed, weight.T)
 
     def add_attention(self, x: Tensor, attended: Tensor) -> None:
+        x, attended = x.flatten(0, 1), attended.flatten(0, 1)
         weight, bias = _tensors(self._block.out)
         x += torch.addmm(bias, attended, weight.T)
         # Attention averages the values, so shifting and scaling them does the same to its output.
@@ -92,6 +94,7 @@ class _BlockQuantiser:
         self._quantise_into_residual("out", weight / smoothing, bias + weight @ centre, (attended - centre) * smoothing)
 
     def add_mlp(self, x: Tensor) -> None:
+        x = x.flatten(0, 1)
         up, up_bias = _tensors(self._block.up.after(self._block.mlp_norm))
         down, down_bias = _tensors(self._block.down)
         normed = layer_norm(x, x.shape[1:], eps=self._shape.epsilon)

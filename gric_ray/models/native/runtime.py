@@ -1,9 +1,10 @@
-"""Runs a native tower: the stem and the pool in NumPy, and the blocks in ONNX Runtime or PyTorch."""
+"""Runs a native tower: its stem, then its blocks in ONNX Runtime or PyTorch, and then its pool."""
 
 import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -20,17 +21,21 @@ _BATCHES_TOGETHER = 8
 
 
 class TowerRunner:
-    """Maps batches of stem inputs to embeddings. The stem and pool run in fp32, whatever the blocks run in."""
+    """Maps batches of stem inputs to embeddings. The pool runs in fp32, as does the stem unless another is given."""
 
-    def __init__(self, tower: Transformer, blocks: Blocks) -> None:
+    def __init__(self, tower: Transformer, blocks: Blocks, stem: Callable[[Array], Array] | None = None) -> None:
         self._shape, self._blocks = tower.shape, blocks
-        self._stem, self._pool = copy.deepcopy((tower.stem, tower.pool))  # a copy lets the mapped checkpoint be freed
+        # Copies let the mapped checkpoint be freed.
+        self._stem, self._pool = (
+            stem or partial(copy.deepcopy(tower.stem), shape=tower.shape),
+            copy.deepcopy(tower.pool),
+        )
         # NumPy's BLAS threads would spin after each small product, taking cores from the blocks.
         self._threads = ThreadpoolController().select(internal_api="openblas")
 
     def __call__(self, batches: Iterable[Array]) -> Array:
         with self._threads.limit(limits=1):
-            stems = (self._stem(batch, self._shape) for batch in batches)
+            stems = map(self._stem, batches)
             groups = iter(lambda: list(itertools.islice(stems, _BATCHES_TOGETHER)), [])
             outputs = (tokens for group in groups for batch in self._blocks(group) for tokens in batch)
             # One at a time: on AVX2, BLAS rounds a row differently depending on its place in a batch.

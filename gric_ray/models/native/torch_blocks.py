@@ -21,7 +21,7 @@ NO_ACTIVATION, ACTIVATIONS = (
 
 
 class BlockSteps(Protocol):
-    """The operations of one block, other than attention itself. Their tensors have a row for each token."""
+    """The operations of one block, other than attention itself. Their tensors are (n, tokens, channels)."""
 
     def project(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values, concatenated."""
@@ -52,14 +52,14 @@ class BlockStack:
 
     def _run(self, block: BlockSteps, x: Tensor, only: int | None) -> Tensor:
         """Apply one block. If `only` is a token's index, the others only serve as keys and values."""
-        count, tokens, width = x.shape
-        heads = block.project(x.view(-1, width)).view(count, tokens, 3, self._shape.heads, -1)
+        count, tokens, _ = x.shape
+        heads = block.project(x).view(count, tokens, 3, self._shape.heads, -1)
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         if only is not None:
             x, query = x[:, [only]], query[:, :, [only]]
         attended = self._attention(query, key, value).transpose(1, 2)
-        block.add_attention(x.view(-1, width), attended.reshape(-1, width))
-        block.add_mlp(x.view(-1, width))
+        block.add_attention(x, attended.flatten(2))
+        block.add_mlp(x)
         return x
 
 
