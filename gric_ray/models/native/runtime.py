@@ -64,9 +64,9 @@ class Patchifier:
 
 
 class NativeRuntime:
-    """Embeds images with a native tower, each as a batch of its own.
+    """Embeds images with a native tower.
 
-    One image's activations stay in a core's cache, and no embedding depends on the others in its batch.
+    The tower gets each image as a batch of its own, so that no embedding depends on the images around it.
     """
 
     batch_size = _IMAGES_PER_CALL
