@@ -11,10 +11,10 @@ import pyarrow as pa
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.verdicts.whole_set import Verdict
 from gric_ray.errors import AbnormalError, InputError
-from gric_ray.io import files
+from gric_ray.io import files, tables
 from gric_ray.results.failures import read_failures
 from gric_ray.results.folder import ResultFolder
-from gric_ray.results.layout import AUDIT, CALIBRATION, ERRORS_DIR, ID, ID_TEST, SCORES, TRUSTED
+from gric_ray.results.layout import AUDIT, BOXES, CALIBRATION, ERRORS_DIR, ID, ID_TEST, SCORES, TRUSTED
 from gric_ray.settings import Settings
 
 # The jobs are imported where they are called, because they import Ray, and opening a Result does not need it.
@@ -62,6 +62,13 @@ class Result:
                 f"{self.folder} has no audit of a set {name!r}; it has audits of {', '.join(audits) or 'none'}"
             )
         return pa.concat_tables(self._folder.results[AUDIT][name].tables(), promote_options="permissive").sort_by("id")
+
+    def boxes(self, name: str = "data") -> pa.Table:
+        """Return a box audit's row for each given and each proposed box of one set, in memory, in order of id."""
+        if not self.run.get("audits", {}).get(name, {}).get("boxes"):
+            raise InputError(f"{self.folder} has no audit of the boxes of a set {name!r}; audit it with --boxes")
+        found = pa.concat_tables(tables.read_parts(self._folder.layout.of_set(BOXES, name)))
+        return found.sort_by([("id", "ascending"), ("box", "ascending")])
 
     def errors(self, name: str) -> pa.Table:
         """Return the id of each image of one set that failed, and the reason."""

@@ -11,13 +11,14 @@ from gric_ray.errors import InputError
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 DEFAULT_MODEL_DIMENSIONS = 768
+DEFAULT_BOX_MODEL = "facebook/dinov2-small"
 DEFAULT_DECODE_TIMEOUT = 60.0
 DEFAULT_STALL_TIMEOUT = 1800.0
 NONE = "none"
 
 # A command takes the flags of the stages it runs.
 CLASSES, FIT, VERDICT, SCORE = "what the images should be", "fitting", "verdict", "scoring"
-MODEL, ENCODE = "model", "reading and encoding"
+MODEL, ENCODE, BOXES = "model", "reading and encoding", "detection data sets"
 
 
 def _option(default: Any, stage: str, help_: str, **parser: Any) -> Any:
@@ -93,6 +94,16 @@ class Settings:
 
     date: str | None = _option(None, SCORE, "the day of the checked sets, such as 2026-03-31", metavar="DAY")
     fail_if_abnormal: bool = _option(False, SCORE, "exit with status 3, after writing everything, if a set is abnormal")
+    boxes: bool = _option(
+        False, BOXES, f"audit each box of a COCO, YOLO or VOC data set (default model: {DEFAULT_BOX_MODEL})"
+    )
+    box_resolution: int | None = _option(
+        None,
+        BOXES,
+        "the side at which DINOv2 sees an image; raise it for small objects (default: 336)",
+        type=int,
+        metavar="PIXELS",
+    )
     model: str | None = _option(
         None,
         MODEL,
@@ -128,7 +139,7 @@ class Settings:
         type=int,
         metavar="N",
     )
-    crop_boxes: bool = _option(False, ENCODE, "with COCO or YOLO annotations, take each box as an image")
+    crop_boxes: bool = _option(False, ENCODE, "take each annotated box as an image")
     exclude: tuple[str, ...] = _option(
         (),
         ENCODE,
@@ -214,6 +225,7 @@ class Settings:
         for name in ("false_alarm_rate", "false_discovery_rate"):
             rate = getattr(self, name)
             self._require(name, rate is None or 0 < rate < 1, "between 0 and 1, such as 0.05 for 5%")
+        self._check_boxes()
         self._require("k", self.k is None or self.k >= 0, "0 or more")
         self._require("seed", isinstance(self.seed, int) and abs(self.seed) < 2**63, "a 64-bit integer")
         self._require("pca_variance", 0 < self.pca_variance < 1, "between 0 and 1")
@@ -233,6 +245,19 @@ class Settings:
         if len(bounds) <= 2 and all(map(str.isdecimal, bounds)) and 1 <= int(bounds[0]) <= int(bounds[-1]):
             return int(bounds[0]), int(bounds[-1])
         return None
+
+    def _check_boxes(self) -> None:
+        self._require(
+            "box_resolution", 28 <= (self.box_resolution or 28) <= 896 and self.box_resolution != 0, "from 28 to 896"
+        )
+        if self.box_resolution and not self.boxes:
+            raise InputError("--box-resolution needs --boxes")
+        self._require("precision", not self.boxes or self.precision != "int8", "fp32, fp16 or bf16 with --boxes")
+        for name in ("crop_boxes", "ignore_labels", "classes", "keep_classes"):
+            if self.boxes and getattr(self, name):
+                raise InputError(
+                    f"--boxes takes its classes from the annotations, so leave out --{name.replace('_', '-')}"
+                )
 
     def _numbers(self, name: str, separator: str, kind: type, expected: str) -> tuple[Any, ...]:
         given = getattr(self, name)

@@ -66,7 +66,11 @@ def _class_table(classes: Sequence["ClassCounts"]) -> str:
     overall = Counter[str]()
     for one in classes:
         overall.update(one.counts)
-    rows = [cells("(no label)" if one.label is None else one.label, one.counts) for one in classes]
-    rows += [cells("(all)", overall)] * (len(classes) > 1)
+    of_boxes = any(one.counts_boxes for one in classes)
+    unlabelled = "(images with no box)" if of_boxes else "(no label)"
+    rows = [cells(unlabelled if one.label is None else one.label, one.counts) for one in classes]
+    rows += [cells("(all)", overall)] * (len(classes) > 1 and not of_boxes)
     alignment = ["left"] + ["right"] * (len(overall) + 1)
-    return tabulate(rows, ["class", *overall, "images"], disable_numparse=True, colalign=alignment)
+    return tabulate(
+        rows, ["class", *overall, "boxes" if of_boxes else "images"], disable_numparse=True, colalign=alignment
+    )

@@ -4,9 +4,11 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
+from functools import partial
 
 from gric_ray.io.row_writer import write_lines, write_list
-from gric_ray.jobs.export import copy_dataset, require_format, sorted_rows
+from gric_ray.jobs.export import box_faults, copy_dataset, require_format, sorted_rows
+from gric_ray.results.export.box_list import suspect_boxes
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.overwrite_guard import require_harmless
 from gric_ray.settings import Settings
@@ -15,11 +17,13 @@ from gric_ray.wording import counted
 
 def run_export(arguments: Namespace, settings: Settings) -> None:
     require_format(arguments.format, arguments.copy_to or None)
+    kept = arguments.kept or bool(arguments.copy_to)
+    kinds, faults = box_faults(arguments.kinds, boxes=arguments.lists_boxes, kept=kept)
     selection = Selection.of(
         arguments.folder,
         arguments.sets,
-        arguments.kept or bool(arguments.copy_to),
-        arguments.kinds,
+        kept,
+        kinds,
         settings.false_alarm_rate,
         settings.false_discovery_rate,
         settings.decisions,
@@ -29,13 +33,14 @@ def run_export(arguments: Namespace, settings: Settings) -> None:
     if arguments.copy_to:
         copied = copy_dataset(selection, arguments.copy_to, arguments.format)
         print(f"{counted(copied, 'image')} copied to {arguments.copy_to}")
+    rows, noun = (sorted_rows, "image") if faults is None else (partial(suspect_boxes, faults=faults), "suspect")
     if arguments.to:
-        print(f"{counted(write_list(sorted_rows(selection), arguments.to), 'image')} listed in {arguments.to}")
+        print(f"{counted(write_list(rows(selection), arguments.to), noun)} listed in {arguments.to}")
     if arguments.to or arguments.copy_to:
         return
     # Through a file, so that a list which is refused halfway is not half acted on.
     with tempfile.TemporaryFile() as file:
-        for table in sorted_rows(selection):
+        for table in rows(selection):
             write_lines(file, table)
         file.seek(0)
         shutil.copyfileobj(file, sys.stdout.buffer)

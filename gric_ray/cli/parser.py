@@ -6,19 +6,23 @@ import os
 import re
 from typing import Any, NoReturn
 
-from gric_ray.settings import CLASSES, ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
+from gric_ray.settings import BOXES, CLASSES, ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
 from gric_ray.version import __version__
 
 _SOURCES = (
     "A SRC is a folder or glob of images, tars or zips, Parquet or NumPy with images or embeddings, or a file list. "
     "SRC and DIR are local paths or URLs such as s3://bucket/folder."
 )
-_FORMAT_HELP = "of --copy-to: class folders (the default), the same layout as the source, WebDataset tars or Parquet"
+_FORMAT_HELP = (
+    "of --copy-to: class folders (the default), the same layout as the source, "
+    "a detection format, WebDataset tars or Parquet"
+)
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
 KINDS = (
     "stray wrong_label duplicate same_scene leak label_conflict quality blank dark overexposed blurred tiny odd_shape"
 ).split()
-FORMATS = ("folders", "same", "webdataset", "parquet")
+BOX_FAULTS = "missing wrong_label misplaced spurious stray doubled empty outside wrong_unit".split()
+FORMATS = ("folders", "same", "yolo", "coco", "voc", "webdataset", "parquet")
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 
@@ -89,7 +93,9 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("folder", metavar="DIR", help="the output folder of a finished job")
         return command
 
-    audit = job("audit", "find strays, wrong labels, duplicates, leaks and bad pictures in a collection", CLASSES)
+    audit = job(
+        "audit", "find strays, wrong labels, duplicates, leaks and bad pictures in a collection", CLASSES, BOXES
+    )
     audit.add_argument("sets", nargs="+", type=_source, metavar="[NAME=]SRC", help="a lone SRC is the set data")
     run = job("run", "fit on trusted images, and score other sets", FIT, VERDICT, SCORE)
     fit = job("fit", "fit a detector, to score with later", FIT, VERDICT)
@@ -122,8 +128,14 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("--set", action="append", dest="sets", metavar="NAME", help="default: all but the trusted sets")
     export.add_argument("--kept", action="store_true", help="list the images that are not flagged")
     export.add_argument(
-        "--kind", action="append", dest="kinds", choices=KINDS, metavar="KIND", help=f"of an audit: {', '.join(KINDS)}"
+        "--kind",
+        action="append",
+        dest="kinds",
+        choices=list(dict.fromkeys(KINDS + BOX_FAULTS)),
+        metavar="KIND",
+        help=f"of an audit: {', '.join(KINDS)}; with --boxes: {', '.join(BOX_FAULTS)}",
     )
+    export.add_argument("--boxes", action="store_true", dest="lists_boxes", help="list the undecided suspect boxes")
     export.add_argument("--to", metavar="FILE", help="a .txt, .csv or .parquet file (default: print the paths)")
     export.add_argument("--copy-to", metavar="DIR2", help="copy the kept images into a new folder, local or at a URL")
     export.add_argument("--format", choices=FORMATS, help=_FORMAT_HELP)

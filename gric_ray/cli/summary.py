@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
+from gric_ray.auditing.boxes.findings import FAULTS
 from gric_ray.auditing.findings import KINDS
 from gric_ray.auditing.label_report import LabelReport
 from gric_ray.auditing.quality import FLAGS
@@ -43,7 +44,7 @@ def of_job(result: "Result") -> str:
     run = result.run
     # Earlier days are for `gric-ray history`.
     run = run | {"sets": {n: r for n, r in run["sets"].items() if n in run["latest"] or not r.get("date")}}
-    sections = [_sets(run), _findings(run), _labels(run), _metrics(run), _time(run)]
+    sections = [_sets(run), _findings(run), _boxes(run), _labels(run), _metrics(run), _time(run)]
     if "detector" in run or "audits" in run:
         sections.append(f"Report: {result.folder}/report.html\nReview: gric-ray review {shlex.quote(result.folder)}")
     return "\n" + "\n\n".join(filter(None, sections))
@@ -115,11 +116,24 @@ def _findings(run: dict[str, Any]) -> str:
             f"{r['findings'].get(kind, 0):,}" if r["has_pixels"] or kind != "quality" else "" for r in audits.values()
         ]
 
-    usual = ("stray", "wrong_label", "duplicate", "quality", *["leak"] * (len(audits) > 1))
+    of_labels = () if all("boxes" in record for record in audits.values()) else ("stray", "wrong_label")
+    usual = (*of_labels, "duplicate", "quality", *["leak"] * (len(audits) > 1))
     shown = [kind for kind in KINDS if kind in usual or any(r["findings"].get(kind) for r in audits.values())]
     rows = [["- " * (kind in FLAGS) + KINDS[kind].title.lower(), *cells(kind)] for kind in shown]
     rows.append(["clean", *(f"{record['clean']:,}" for record in audits.values())])
     return _table(rows, ["found", *audits]) if audits else ""
+
+
+def _boxes(run: dict[str, Any]) -> str:
+    counts = {
+        n: record["boxes"] for n, record in run.get("audits", {}).items() if n in run["sets"] and "boxes" in record
+    }
+    rows = [["given", *(f"{sum(some['classes'].values()):,}" for some in counts.values())]]
+    for fault, title in FAULTS.items():
+        if any(found := [some["findings"].get(fault, 0) for some in counts.values()]):
+            rows.append([title.lower(), *(f"{count:,}" for count in found)])
+    rows.append(["suspects to review", *(f"{some['suspects']:,}" for some in counts.values())])
+    return _table(rows, ["boxes", *counts]) if counts else ""
 
 
 def _labels(run: dict[str, Any]) -> str:

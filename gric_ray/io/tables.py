@@ -27,10 +27,10 @@ TRUNCATED_REASON = "it has fewer rows than it says"
 PART = re.compile(r"part-(?:(?P<shard>[0-9a-f]{20})-)?[0-9a-f]{20}\.parquet")
 
 
-def write_table(url: str, table: pa.Table) -> int:
+def write_table(url: str, table: pa.Table, row_group_size: int | None = None) -> int:
     """Write a table as Parquet, atomically and with page checksums. Returns the file's size."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, use_dictionary=["label", "predicted_label"], write_page_checksum=True)
+    pq.write_table(table, sink, row_group_size, use_dictionary=["label", "predicted_label"], write_page_checksum=True)
     data = sink.getvalue().to_pybytes()
     files.write(url, data)
     return len(data)

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from gric_ray.auditing.ensemble import MIN_ROWS
 from gric_ray.auditing.findings import KINDS, name_in_findings
+from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.rows import UNLABELLED, Grouping
 from gric_ray.data.sources.base import LabelCounts
@@ -19,8 +21,10 @@ from gric_ray.engine.encode.targets import EmbeddedSet
 from gric_ray.engine.stages.audit import AuditCounts, AuditStage
 from gric_ray.engine.stages.image_stats import with_stats
 from gric_ray.engine.stages.partitions import audit_partitions
+from gric_ray.errors import InputError
 from gric_ray.io import tables
 from gric_ray.io.serialisation import digest
+from gric_ray.jobs.box_audit import audit_boxes
 from gric_ray.jobs.context import JobContext, open_job
 from gric_ray.jobs.encoding import (
     KeptLabels,
@@ -36,6 +40,7 @@ from gric_ray.jobs.fit_checks import check_labels, model_of_fit, prepare_fit
 from gric_ray.jobs.model_choice import AUTO_MODEL
 from gric_ray.jobs.model_trial import choose_by_trial, model_before_trial
 from gric_ray.jobs.stray_groups import group_strays
+from gric_ray.models.box_runtime import BoxRuntime
 from gric_ray.models.fit_setup import FitSetup
 from gric_ray.results.records import AuditRecord, StrayGroup
 from gric_ray.settings import Settings
@@ -43,49 +48,77 @@ from gric_ray.wording import counted
 
 log = logging.getLogger(__name__)
 
-_RULES_VERSION = 2  # raise it when the same inputs give other findings, so that the earlier ones move to history/
+# Raise one when the same inputs give other findings, so that the earlier ones move to history/.
+_RULES_VERSION, _BOX_RULES_VERSION = 2, 1
 _RECORDED_SETTINGS = "classes keep_classes template informative_template lexicon seed group_by ignore_labels decisions"
 
 
 def audit(sources: Mapping[str, str], out: str, settings: Settings) -> None:
     settings, vocabulary = replace(settings, detectors=()), Vocabulary(settings)
-    if is_auto := settings.model == AUTO_MODEL:
+    if is_auto := settings.model == AUTO_MODEL and not settings.boxes:
         settings = replace(settings, model=model_before_trial(out))
     with open_job(sources, out, settings, vocabulary=vocabulary, with_classes=sources, audits=True) as job:
-        first = min(job.found.values(), key=lambda found: found.embeddings is not None)  # images, if any set has them
-        with job.timer("model"):
-            counts = {name: found.label_counts for name, found in job.found.items()}
-            kept_labels = check_labels(counts, vocabulary, settings)
-            _groupings(job)  # refuses an unknown column
-            if is_auto:
-                choose_by_trial(job, kept_labels)
-            job.encoding = job.encoding and replace(job.encoding, measures=True)
-            keep = None if None in kept_labels.values() else frozenset[str]().union(*filter(None, kept_labels.values()))
-            spec, dimensions = model_of_fit(job, first, sum(counts.values(), LabelCounts()), keep, vocabulary)
-            require_same_model(job, spec, dimensions)
-        done = encode_images(job, kept_labels, audits=True)
-        with job.timer("model"):  # only now are the labels of every tar known
-            counts = {name: result.label_counts for name, result in done.items()}
-            check_labels(counts, vocabulary, settings)
-            total = sum(counts.values(), LabelCounts())
-            setup = prepare_fit(job, first, keep, vocabulary, spec, total, has_pixels=False)
+        encoded = _encode_for_boxes(job) if settings.boxes else _encode(job, vocabulary, tries_models=is_auto)
+        done, setup = encoded.done, encoded.setup
         with job.timer("finding copies"):
             log.info("Finding copies among %s", counted(sum(result.usable for result in done.values()), "image"))
-            feedback, embeddings = gather_feedback(job, done, spec), _embeddings_to_audit(job, kept_labels, done)
+            feedback = gather_feedback(job, done, encoded.spec) if setup else None
+            embeddings = _embeddings_to_audit(job, encoded.kept_labels, done)
             stage = AuditStage(
                 audit_partitions(embeddings, {name: job.columns(name) for name in done}), job.writer.layout
             )
             run_here_or_on_worker(stage.rows, stage.find_copies)
         with job.timer("judging"):
-            log.info("Looking for strays, wrong labels and bad pictures")
+            log.info("Looking for %sbad pictures", "strays, wrong labels and " * bool(setup))
             inputs = _digest_of_inputs(job, done, embeddings, setup, feedback)
             earlier_rows = sum(record.audited for record in job.writer.manifest.audits.values())
             job.note(job.writer.replace_audits(done.keys(), inputs, parallel_map_for(earlier_rows)))
-            results = _judge(job, stage, total, setup, feedback)
+            results = _judge(job, stage, done, setup, feedback)
             done = {n: with_late_failures(job, n, done[n], r.counts["audited"], r.failures) for n, r in results.items()}
-            groups = {name: _stray_groups(stage, name, results[name], setup) for name in done}
-        job.writer.record_audits({n: _record(job, n, done[n], results[n], groups[n], inputs) for n in done})
-        finish_job(job, unscored_records(job, done), encoder=spec)
+            groups = {name: _stray_groups(stage, name, results[name], setup) if setup else () for name in done}
+        records = {n: _record(job, n, done[n], results[n], groups[n], inputs) for n in done}
+        if settings.boxes:
+            records = {n: replace(records[n], boxes=some) for n, some in audit_boxes(job, stage.partitions).items()}
+        job.writer.record_audits(records)
+        finish_job(job, unscored_records(job, done), encoder=encoded.spec)
+
+
+class _Encoded(NamedTuple):
+    done: dict[str, EmbeddedSet]
+    kept_labels: KeptLabels
+    spec: EncoderSpec | None
+    setup: FitSetup | None  # None where whole images are not judged as strays, or by their labels
+
+
+def _encode(job: JobContext, vocabulary: Vocabulary, *, tries_models: bool) -> _Encoded:
+    first = min(job.found.values(), key=lambda found: found.embeddings is not None)  # images, if any set has them
+    with job.timer("model"):
+        counts = {name: found.label_counts for name, found in job.found.items()}
+        kept_labels = check_labels(counts, vocabulary, job.settings)
+        _groupings(job)  # refuses an unknown column
+        if tries_models:
+            choose_by_trial(job, kept_labels)
+        job.encoding = job.encoding and replace(job.encoding, measures=True)
+        keep = None if None in kept_labels.values() else frozenset[str]().union(*filter(None, kept_labels.values()))
+        spec, dimensions = model_of_fit(job, first, sum(counts.values(), LabelCounts()), keep, vocabulary)
+        require_same_model(job, spec, dimensions)
+    done = encode_images(job, kept_labels, audits=True)
+    with job.timer("model"):  # only now are the labels of every tar known
+        counts = {name: result.label_counts for name, result in done.items()}
+        check_labels(counts, vocabulary, job.settings)
+        total = sum(counts.values(), LabelCounts())
+        return _Encoded(
+            done, kept_labels, spec, prepare_fit(job, first, keep, vocabulary, spec, total, has_pixels=False)
+        )
+
+
+def _encode_for_boxes(job: JobContext) -> _Encoded:
+    """Encode the images and their patches. No image is called a stray, since a background without objects would be."""
+    if not (job.encoding and job.has_pixels):
+        raise InputError("--boxes needs the images themselves; name the data set's folder, not a result folder")
+    _groupings(job)
+    job.encoding = replace(job.encoding, measures=True, start=BoxRuntime)
+    return _Encoded(encode_images(job, {}, audits=True), {}, job.encoding.spec, None)
 
 
 def _groupings(job: JobContext) -> dict[str, Grouping | None]:
@@ -113,7 +146,7 @@ def _digest_of_inputs(
     job: JobContext,
     done: Mapping[str, EmbeddedSet],
     embeddings: Mapping[str, EmbeddingFiles],
-    setup: FitSetup,
+    setup: FitSetup | None,
     feedback: Feedback | None,
 ) -> str:
     """Hash all that the findings depend on. Earlier findings with the same digest need no place in history/."""
@@ -123,17 +156,22 @@ def _digest_of_inputs(
         images = record.images.version, record.from_audit, record.listed, record.failed
         labels = record.kept_labels, record.label_column, record.ignores_labels, sorted(embeddings[name].edits.items())
         sets.append((name, *images, *labels))
-    learned = digest(setup.priors), digest(feedback)
+    learned = (digest(setup.priors), digest(feedback)) if setup else (_BOX_RULES_VERSION, settings.model is None)
     return tables.digest_of([*sets, *learned, _RULES_VERSION, settings.seed, settings.group_by, settings.keep_columns])
 
 
 def _judge(
-    job: JobContext, stage: AuditStage, total: LabelCounts, setup: FitSetup, feedback: Feedback | None
+    job: JobContext,
+    stage: AuditStage,
+    done: Mapping[str, EmbeddedSet],
+    setup: FitSetup | None,
+    feedback: Feedback | None,
 ) -> dict[str, AuditCounts]:
+    total = sum((result.label_counts for result in done.values()), LabelCounts())
     labels = Counter({UNLABELLED: total.images}) if job.settings.ignore_labels else total.labels
-    work = partial(stage.judge, labels, setup.priors, job.settings, _groupings(job), feedback)
+    work = partial(stage.judge, labels, setup.priors if setup else None, job.settings, _groupings(job), feedback)
     results, has_ensemble = run_here_or_on_worker(stage.rows, work)
-    if not has_ensemble:
+    if setup and not has_ensemble:
         job.note(f"Strays and wrong labels can be found only among {MIN_ROWS} or more different images.")
     if lone := [label for label, count in labels.items() if count == 1 and label != UNLABELLED]:
         job.note(f"These classes have one image each, so their labels cannot be checked: {quote_labels(lone)}.")

@@ -102,6 +102,8 @@ def open_job(
     `with_classes`.
     """
     urls, log = sources.checked_sources(urls), RunLog()
+    if settings.boxes and not audits:
+        raise InputError("only audit takes --boxes; to score each box as an image, use --crop-boxes")
     with ExitStack() as stack:
         with log.timer("listing"):
             options = {"list_root": settings.list_root, "output": out}

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from gric_ray.auditing.boxes.findings import FAULTS
+from gric_ray.auditing.findings import KINDS
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.io.parallel import serially
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
+from gric_ray.results.export.box_list import suspect_boxes
 from gric_ray.results.export.copying import FORMATS, copy_images
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.lists import unchanged_rows
@@ -31,22 +34,26 @@ def export(
     to: Path | None = None,
     copy_to: Path | None = None,
     format: str | None = None,
+    boxes: bool = False,
 ) -> pa.Table:
     """Return the flagged images, or the `kept` ones, worst first. Images that failed are in neither list.
 
     `path` is the image's file, or its id where it has no file of its own. By default `sets` are all but the
     trusted ones. `kinds` are those of an audit's findings that count. `decisions` is a table that adds to the folder's
     own. `to` also writes the list, as .parquet, .csv or one path a line. `copy_to` copies the kept images, in the
-    `format` folders (the default), same, webdataset or parquet.
+    `format` folders (the default), same, yolo, coco, voc, webdataset or parquet.
+
+    With `boxes`, or a box fault among `kinds`, the list has the undecided suspect boxes in the place of images.
     """
     require_format(format, copy_to)
     kept = kept or copy_to is not None
+    kinds, faults = box_faults(kinds, boxes=boxes, kept=kept)
     selection = Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions)
     if to is not None:
         require_harmless(to, selection.folder, decisions)
     if copy_to is not None:
         copy_dataset(selection, copy_to, format)
-    table = pa.concat_tables(sorted_rows(selection))
+    table = pa.concat_tables(sorted_rows(selection) if faults is None else suspect_boxes(selection, faults))
     if to is not None:
         write_list([table], to)
     return table
@@ -81,6 +88,20 @@ def copy_dataset(selection: Selection, to: Path, format: str | None = None) -> i
         return copy_images(selection, root, format, serially)
     with session.session(None):
         return copy_images(selection, root, format, parallel_map, resources.require_shared)
+
+
+def box_faults(kinds: Sequence[str] | None, *, boxes: bool, kept: bool) -> tuple[Sequence[str] | None, set[str] | None]:
+    """Return the kinds to select images by, and the faults to list boxes by, which are None for a list of images."""
+    asked = {kinds} if isinstance(kinds, str) else set(kinds or ())
+    if not (boxes or asked & (FAULTS.keys() - KINDS.keys())):
+        return kinds, None
+    if kept:
+        raise InputError(
+            "a list of suspect boxes goes without --kept and --copy-to; a copy follows the decisions on them"
+        )
+    if unknown := asked - FAULTS.keys():
+        raise InputError(f"{min(unknown)!r} is no fault of a box; choose from {', '.join(FAULTS)}")
+    return ["stray"], asked  # any kind makes a selection choose the audit
 
 
 def require_format(format: str | None, copy_to: Path | None) -> None:

@@ -31,6 +31,8 @@ def choose_model(
     found: Mapping[str, DiscoveredSet], detector: Detector | None, output: ResultFolder, settings: Settings
 ) -> ModelChoice:
     """Choose the model, and refuse one that is unknown or does not suit the folder. This needs no Ray."""
+    if settings.model == AUTO_MODEL and settings.boxes:
+        raise InputError("--model auto compares whole images' labels; with --boxes, name a model or leave --model out")
     if settings.model == AUTO_MODEL:
         raise InputError("only audit takes --model auto; name a model, or leave --model out to use the recorded one")
     has_images = any(source.embeddings is None for source in found.values())
@@ -45,6 +47,7 @@ def choose_model(
     if model and has_images and stored:
         spec = model.spec
         asked = spec.model if settings.precision == "auto" else f"{spec.model} ({settings.precision})"
+        asked += f" for --boxes at {spec.preprocessing.crop[0]} pixels" * spec.for_boxes
         if not spec.is_model_of(stored) or settings.precision not in ("auto", stored.precision):
             raise InputError(f"{output.root} holds embeddings of {stored}, not of {asked}; choose another --out")
     return ModelChoice(model, recorded, stored)

@@ -50,7 +50,7 @@ class Encoder:
         runtime = self.start_torch() if self.on_gpu else self._start_on_cpu()
         if self.spec.precision != "fp16":
             return runtime
-        return _Fp32Fallback(runtime, replace(self, spec=replace(self.spec, precision="fp32"), compile=False).start)
+        return Fp32Fallback(runtime, replace(self, spec=replace(self.spec, precision="fp32"), compile=False).start)
 
     def start_torch(self) -> Runtime:
         """Load the model into PyTorch, which can run any model on any device."""
@@ -90,7 +90,7 @@ class Encoder:
         return self.start_torch()
 
 
-class _Fp32Fallback:
+class Fp32Fallback:
     """Wraps an fp16 runtime, and embeds an image again in fp32 if it overflows fp16's maximum of 65,504."""
 
     def __init__(self, half: Runtime, start_exact: Callable[[], Runtime]) -> None:

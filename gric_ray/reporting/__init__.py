@@ -13,6 +13,7 @@ from gric_ray.detection.detector import Detector
 from gric_ray.detection.verdicts.changes import describe
 from gric_ray.errors import InputError
 from gric_ray.reporting.audit import gather_audit
+from gric_ray.reporting.boxes import gather_boxes
 from gric_ray.reporting.scores import gather_scores
 from gric_ray.results.failures import examples_of
 from gric_ray.results.folder import ResultFolder
@@ -52,6 +53,7 @@ def write_report(folder: ResultFolder, detector: Detector | None, reader: Callab
         audits=manifest.audits,
         detector=detector,
         audit=gather_audit(folder.results[AUDIT], manifest.audits) if manifest.audits else None,
+        boxes=gather_boxes(folder),
         failures=[
             (name, record.failures, examples_of(folder.errors_of(name, record)))
             for name, record in sorted(shown.items())

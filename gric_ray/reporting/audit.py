@@ -31,10 +31,11 @@ def gather_audit(results: Mapping[str, ResultSet], audits: Mapping[str, AuditRec
     for name, record in audits.items():
         pictures[name] = thumbnails(results[name], wanted[name].union(*(g.examples for g in record.groups or ())))
     counts = {kind: sum(record.findings.get(kind, 0) for record in audits.values()) for kind in KINDS}
+    unjudged = ("stray", "wrong_label", "label_conflict") if all(record.boxes for record in audits.values()) else ()
     parts = [
         {"kind": kind, "title": KINDS[kind].title, "count": counts[kind], "cards": worst[kind]}
         for kind in KINDS
-        if kind not in FLAGS and (kind != "leak" or len(audits) > 1)
+        if kind not in FLAGS and (kind != "leak" or len(audits) > 1) and kind not in unjudged
     ]
     quality_counts = [f"{counts[flag]:,} {KINDS[flag].title.lower()}" for flag in FLAGS if counts[flag]]
     return {"parts": parts, "pictures": pictures, "quality_counts": quality_counts}

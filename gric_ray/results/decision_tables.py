@@ -1,7 +1,7 @@
 """Reads decisions from a table that someone typed, or that went through a spreadsheet, and finds their images."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -21,6 +21,7 @@ from gric_ray.results.images import ImageSet
 from gric_ray.settings import possible_days
 
 SET_DATE = "set_date"  # the column in which an export gives a dated set's day
+BOX_KEY: dict[str, tuple[str, ...]] = {"box_key": ("boxkey", "box_key")}
 
 _COLUMNS: dict[str, tuple[str, ...]] = {name: (name,) for name in ("id", "decision", "set", "path")}
 _COLUMNS |= {"label": ("newlabel", "new_label", "label"), "date": ("setdate", SET_DATE)}
@@ -60,7 +61,11 @@ class DecisionTable:
     @classmethod
     def read(cls, url: str) -> "DecisionTable":
         """Read a CSV or Parquet file, or a folder of Parquet files."""
-        rows = [row | {"decision": row["decision"].lower()} for row in _rows(url) if _is_decided(row, url)]
+        if is_about_boxes(url):
+            raise InputError(f"{url} holds decisions on boxes, which only export takes")
+        rows = [
+            row | {"decision": row["decision"].lower()} for row in table_rows(url, _COLUMNS) if _is_decided(row, url)
+        ]
         if not rows:
             raise InputError(f"{url} holds no decisions")
         return cls(url, rows)
@@ -82,10 +87,10 @@ class DecisionTable:
                     elif possible:
                         by_id_only.setdefault(number, possible)
         found = by_id_only | found
-        spelled, by_set = {_loose_label(label): label for label in labels}, dict[int, tuple[ImageSet, dict]]()
+        spelled, by_set = {loose_label(label): label for label in labels}, dict[int, tuple[ImageSet, dict]]()
         for number in sorted(found):
             row, (images, id_) = rows[number], self._only(rows[number], found[number])
-            label = _known_label(row.get("label", ""), labels, spelled) if row["decision"] == RELABEL else None
+            label = known_label(row.get("label", ""), labels, spelled) if row["decision"] == RELABEL else None
             decision = {"id": id_, "decision": row["decision"], "label": label, "time": time}
             by_set.setdefault(id(images), (images, {}))[1][id_] = decision
         log = DecisionLog.joined(DecisionLog.of(images, list(own.values())) for images, own in by_set.values())
@@ -117,19 +122,25 @@ class DecisionTable:
         return f"Some ids in {self.url} match no image: {names}." if lost else None
 
 
-def _rows(url: str) -> Iterator[Row]:
+def is_about_boxes(url: str) -> bool:
+    """Tell whether a table's decisions are on boxes, as those in the list of `export --boxes` are."""
+    return "box_key" in next(table_rows(url, _COLUMNS | BOX_KEY), {})
+
+
+def table_rows(url: str, wanted: Mapping[str, tuple[str, ...]]) -> Iterator[Row]:
+    """Read a table's rows as text. `wanted` has the headings that each key may have."""
     if parquet := [file.url for file in every_file(url) if file.url.lower().endswith(".parquet")]:
         try:
             table = pa.concat_tables(map(tables.read_table, parquet), promote_options="default")
         except tables.DAMAGE_ERRORS as error:
             raise InputError(f"cannot read {url}: {first_line(error)}") from error
         table = table.sort_by("time") if {"time", "source"} <= set(table.column_names) else table
-        own = {key: tables.column_named(table.schema, *names) for key, names in _COLUMNS.items()}
+        own = {key: tables.column_named(table.schema, *names) for key, names in wanted.items()}
         columns = {key: id_strings(table[name]) for key, name in own.items() if name}
         rows: Iterable[Row] = (
             {key: (cells[at] or "").strip() for key, cells in columns.items()} for at in range(len(table))
         )
-    elif (listed := text.table(text.Text.at(url), _COLUMNS, required="decision")) is not None:
+    elif (listed := text.table(text.Text.at(url), wanted, required="decision")) is not None:
         rows = listed
     else:
         rows = [{}]
@@ -155,12 +166,12 @@ def _with_same_id(
     rows: dict[int, Row], tier: Sequence[Candidates], labels: set[str]
 ) -> Iterator[tuple[int, list[_Image]]]:
     """Yield each row's number with the images that may have its id. Adds the tier's labels to `labels`."""
-    wanted, images_by_id = _loose_ids(pa.array([row["id"] for row in rows.values()], pa.string())), defaultdict(list)
+    wanted, images_by_id = loose_ids(pa.array([row["id"] for row in rows.values()], pa.string())), defaultdict(list)
     for images, read_labels in tier:
         for table in read_labels():
             labels.update(pc.unique(table["label"].drop_null()).to_pylist())
-            ids = table["id"].filter(pc.is_in(_loose_ids(table["id"]), wanted))
-            for loose, id_ in zip(_loose_ids(ids).to_pylist(), ids.to_pylist(), strict=True):
+            ids = table["id"].filter(pc.is_in(loose_ids(table["id"]), wanted))
+            for loose, id_ in zip(loose_ids(ids).to_pylist(), ids.to_pylist(), strict=True):
                 images_by_id[loose].append(_Image(images, id_))
     return ((number, images_by_id[loose]) for number, loose in zip(rows, wanted.to_pylist(), strict=True))
 
@@ -184,16 +195,16 @@ def _identity(image: _Image) -> tuple[str | None, ...]:
     return (images.date, images.path_of(image.id)) if images.has_own_files else (images.date, images.version, image.id)
 
 
-def _loose_ids(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def loose_ids(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Undo what a trip through a spreadsheet does: it drops a number's leading zeros, and keeps our apostrophe."""
     return pc.replace_substring_regex(pc.replace_substring(ids, "\\", "/"), r"^'|^0+([0-9]+)$", r"\1")
 
 
-def _loose_label(label: str) -> str:
+def loose_label(label: str) -> str:
     return label.lower().lstrip("0")
 
 
-def _known_label(typed: str, labels: set[str], spelled: dict[str, str]) -> str:
+def known_label(typed: str, labels: set[str], spelled: dict[str, str]) -> str:
     """Return a typed label as the data spells it, if the data has it."""
     label = typed if typed in labels else unguarded(typed)
-    return label if label in labels else spelled.get(_loose_label(label), label)
+    return label if label in labels else spelled.get(loose_label(label), label)

@@ -208,7 +208,7 @@ class DecisionReader:
             urls = [url for url in tables.parts(folder.layout.decisions) if url not in self._read]
             if urls:
                 rows = read_rows(urls)
-                logs += [_located(rows, folder), identify_old_rows(rows, folder)]
+                logs += [located(rows, folder), identify_old_rows(rows, folder)]
                 read.update(urls)
         self._read |= read
         return DecisionLog.joined(logs)
@@ -218,19 +218,19 @@ def read_log(folder: ResultFolder) -> DecisionLog:
     return DecisionReader(folder).read_new()
 
 
-def read_rows(urls: Sequence[str]) -> pa.Table:
+def read_rows(urls: Sequence[str], schema: pa.Schema = DECISIONS) -> pa.Table:
     """Read files of decisions. A damaged one is an error, since going on would bring back images that were removed."""
 
     def read(url: str) -> pa.Table:
         try:
-            table = pa.concat_tables([DECISIONS.empty_table(), tables.read_table(url)], promote_options="permissive")
-            return table.select(DECISIONS.names).cast(DECISIONS)
+            table = pa.concat_tables([schema.empty_table(), tables.read_table(url)], promote_options="permissive")
+            return table.select(schema.names).cast(schema)
         except tables.DAMAGE_ERRORS as error:
             if getattr(error, "errno", None):
                 raise
             raise InputError(f"{url} is damaged; restore it, or move it away to go on without its decisions") from error
 
-    return pa.concat_tables([DECISIONS.empty_table(), *files.map_requests(urls[0] if urls else "", read, urls)])
+    return pa.concat_tables([schema.empty_table(), *files.map_requests(urls[0] if urls else "", read, urls)])
 
 
 def identify_old_rows(rows: pa.Table, folder: ResultFolder) -> DecisionLog:
@@ -253,7 +253,8 @@ def identify_old_rows(rows: pa.Table, folder: ResultFolder) -> DecisionLog:
     return DecisionLog.joined(logs)
 
 
-def _located(rows: pa.Table, folder: ResultFolder) -> DecisionLog:
+def located(rows: pa.Table, folder: ResultFolder) -> DecisionLog:
+    """Add to stored rows where each one's source is now."""
     rows, sources = rows.filter(pc.is_valid(rows["source_key"])), folder.owner.manifest.sources
     places = pc.index_in(rows["source_key"], pa.array(sources, pa.string()))
     roots = pa.array([source.root for source in sources.values()], pa.string()).take(places)

@@ -10,7 +10,7 @@ from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.io.serialisation import ARRAYS_FILE, digest
 from gric_ray.results.folder import ResultFolder
-from gric_ray.results.layout import AUDIT, HISTORY, ID_TEST, SCORES, TRUSTED
+from gric_ray.results.layout import AUDIT, BOXES, HISTORY, ID_TEST, SCORES, TRUSTED
 from gric_ray.results.manifest import DetectorSummary, Manifest
 from gric_ray.results.records import DayRecord, SetRecord
 from gric_ray.results.same_fit import fit_digest
@@ -54,7 +54,8 @@ def of_audits(folder: ResultFolder, names: Collection[str]) -> Entry:
     audits = {name: folder.manifest.audits[name] for name in names}
     sets = {name: record.extended(SetRecord) for name, record in audits.items()}
     run = replace(folder.manifest.run, metrics=(), detector=None)
-    return _entry(folder, AUDIT, Manifest(sets=sets, audits=audits, run=run), {})
+    boxes = {f"{BOXES}/set={n}": tables.parts(folder.layout.of_set(BOXES, n)) for n in audits if audits[n].boxes}
+    return _entry(folder, AUDIT, Manifest(sets=sets, audits=audits, run=run), boxes)
 
 
 def days_after(manifest: Manifest, leaving: Collection[str]) -> tuple[DayRecord, ...]:

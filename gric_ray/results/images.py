@@ -72,6 +72,12 @@ class ImageSet:
         return self.set_version.kind == LooseFiles.name
 
     @property
+    def has_crops(self) -> bool:
+        """Whether its images are boxes that --crop-boxes cut out of their files."""
+        keys = self.listings.keys() if self.listings and self.has_own_files else None
+        return bool(self.listings and keys and any(i.box for i in to_items(self.listings.load(min(keys)).items[:1000])))
+
+    @property
     def is_list(self) -> bool:
         return files.without_query(self.source.source).lower().endswith(file_lists.SUFFIXES)
 

@@ -18,6 +18,7 @@ SEEN_BY_FIT = (ID, CALIBRATION)  # so they get no verdict and no q-values
 SCORES, AUDIT, EMBEDDINGS_DIR, ERRORS_DIR, LISTING_DIR = "scores", "audit", "embeddings", "errors", "listing"
 HISTORY, SET_ASIDE, VERSIONS, PIXEL_SCORES = "history", "set-aside", "versions", "pixel_scores"
 ASSIGNMENTS_DIR = "assignments"
+BOXES, PATCHES, CROPS = "boxes", "patches", "crops"
 
 
 def pixel_score_folders(detector: Detector) -> dict[str, str]:
@@ -56,6 +57,14 @@ class FolderLayout:
         return f"{self.root}/decisions"
 
     @property
+    def box_decisions(self) -> str:
+        return f"{self.root}/box_decisions"
+
+    @property
+    def patches(self) -> str:
+        return f"{self.root}/{PATCHES}"
+
+    @property
     def stray_kinds(self) -> str:
         return f"{self.root}/kinds"
 
@@ -85,6 +94,9 @@ class FolderLayout:
 
     def scores_file(self, name: str, partition: int) -> str:
         return tables.part_url(self.of_set(SCORES, name), [partition])
+
+    def boxes_file(self, name: str, piece: tuple[int, int]) -> str:
+        return tables.part_url(self.of_set(BOXES, name), piece)
 
     def findings_file(self, name: str, partition: EmbeddingFiles) -> str:
         """Name a file of findings after the embeddings it describes, so that it is never applied to others."""

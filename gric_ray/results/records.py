@@ -1,6 +1,7 @@
 """What a result folder remembers of each set: its counts, its results, and which images they were made from."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
@@ -56,6 +57,41 @@ class StrayGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BoxCounts:
+    """What a box audit found in one set. `suspects` are the given and the proposed boxes that have any fault."""
+
+    classes: Mapping[str, int] = field(default_factory=dict)  # the given boxes of each
+    findings: Mapping[str, int] = field(default_factory=dict)  # by fault
+    suspects: int = 0
+    smaller_than_a_patch: int = 0
+    crops: int = 0  # how many boxes were also judged by their crops
+    crop_folder: str | None = None
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, Any]], smaller_than_a_patch: int) -> Self:
+        return cls(
+            classes=dict(Counter(row["label"] or "" for row in rows if row.get("box"))),
+            findings=dict(Counter(fault for row in rows for fault in row["faults"])),
+            suspects=sum(bool(row["faults"]) for row in rows),
+            smaller_than_a_patch=smaller_than_a_patch,
+        )
+
+    @property
+    def total(self) -> int:
+        return sum(self.classes.values())
+
+    def __add__(self, other: "BoxCounts") -> "BoxCounts":
+        return BoxCounts(
+            classes=dict(Counter(self.classes) + Counter(other.classes)),
+            findings=dict(Counter(self.findings) + Counter(other.findings)),
+            suspects=self.suspects + other.suspects,
+            smaller_than_a_patch=self.smaller_than_a_patch + other.smaller_than_a_patch,
+            crops=self.crops + other.crops,
+            crop_folder=self.crop_folder or other.crop_folder,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SetRecord:
     """A set that was listed and embedded. Its subclasses add scores or findings."""
 
@@ -88,6 +124,8 @@ class SetRecord:
             nested["verdict"] = Verdict(**data["verdict"])
         if report := data.get("label_report"):
             nested["label_report"] = LabelReport.from_json(report)
+        if boxes := data.get("boxes"):
+            nested["boxes"] = from_known_keys(BoxCounts, boxes)
         if "groups" in data:
             nested["groups"] = [from_known_keys(StrayGroup, group) for group in data["groups"]]
         return from_known_keys(cls, data | nested)
@@ -108,7 +146,7 @@ class SetRecord:
         return cls(**{entry.name: getattr(self, entry.name) for entry in fields(SetRecord)} | more)
 
 
-_LEFT_OUT_IF_EMPTY = ("labels_from", "masks", "mask_rules", "excluded", "exclude")
+_LEFT_OUT_IF_EMPTY = ("labels_from", "masks", "mask_rules", "excluded", "exclude", "boxes")
 _LEFT_OUT_IF_NONE = ("verdict", "drift", "groups", "from_audit", "decided_until", "adaptation", "label_report")
 
 
@@ -156,6 +194,7 @@ class AuditRecord(ResultRecord):
     basis: Mapping[str, Any]  # the sources and settings, for people to read
     inputs: str = ""  # a digest of all that the findings depend on
     audited_with: Mapping[str, str | None] = field(default_factory=dict)
+    boxes: BoxCounts | None = None  # with --boxes
 
 
 @dataclass(frozen=True, kw_only=True)

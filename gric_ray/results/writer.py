@@ -26,12 +26,14 @@ from gric_ray.io.row_writer import write_list
 from gric_ray.io.serialisation import write_json
 from gric_ray.io.transfer import copy_files, move_files, remove_empty_folders
 from gric_ray.results import history
+from gric_ray.results.boxes.decisions import BOX_DECISIONS, BoxDecisionLog
 from gric_ray.results.checkpoints.store import SetStore
 from gric_ray.results.decisions import DECISIONS, DecisionLog, identify_old_rows, read_rows
 from gric_ray.results.failures import write_failures
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import (
     AUDIT,
+    BOXES,
     EMBEDDINGS_DIR,
     ERRORS_DIR,
     FORMAT,
@@ -91,6 +93,12 @@ class FolderWriter:
             tables.write_table(url, log.rows.select(DECISIONS.names))
 
     @staticmethod
+    def add_box_decisions(folder: ResultFolder, log: BoxDecisionLog) -> None:
+        """Store decisions on boxes, in the same way."""
+        url = tables.part_url(folder.owner.layout.box_decisions, [uuid.uuid4()])
+        tables.write_table(url, log.rows.select(BOX_DECISIONS.names))
+
+    @staticmethod
     def write_report(folder: ResultFolder, page: str) -> None:
         files.write(folder.layout.report, page.encode(errors="backslashreplace"))
 
@@ -109,7 +117,7 @@ class FolderWriter:
         """Return where a set's embeddings and error rows go; or with a `subfolder`, its scores from pixels."""
         layout = self.layout.inside(subfolder) if subfolder else self.layout
         embeddings, errors, aside = (layout.of_set(part, name) for part in (EMBEDDINGS_DIR, ERRORS_DIR, SET_ASIDE))
-        return SetStore(embeddings, errors, aside, encoder, decoder_signature)
+        return SetStore(embeddings, errors, aside, encoder, decoder_signature, layout.patches)
 
     def begin(
         self,
@@ -177,7 +185,8 @@ class FolderWriter:
         entry = self._archive(history.of_audits(self.folder, leaving), parallel_map) if leaving else None
         self.mark_unfinished()
         self._save(self.manifest, audits={name: record for name, record in earlier.items() if name not in names})
-        self._remove_unrecorded(AUDIT, self.manifest.audits)
+        for part in (AUDIT, BOXES):
+            self._remove_unrecorded(part, self.manifest.audits)
         return entry and f"The earlier findings of {', '.join(leaving)} are now in {entry}."
 
     def record_sets(self, records: Mapping[str, SetRecord]) -> None:

@@ -12,6 +12,7 @@ from gric_ray.errors import InputError
 from gric_ray.results.decisions import DecisionLog, DecisionReader
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.staleness import out_of_date
+from gric_ray.reviewing.box_review import BoxReview
 from gric_ray.reviewing.filters import Filter
 from gric_ray.reviewing.learned_order import LearnedOrder
 from gric_ray.reviewing.prepared_images import PreparedImages
@@ -41,6 +42,10 @@ class OpenResult:
         self._last_order: LearnedOrder | None = None
         unused = (self._log.note_on_unused(r.images, self._decided[r.part, r.name]) for r in folder.result_sets)
         self.notes = [*out_of_date(folder, folder.result_sets, self._log), *dict.fromkeys(filter(None, unused))]
+
+    @functools.cached_property
+    def boxes(self) -> BoxReview:
+        return BoxReview(self.folder)
 
     def close(self) -> None:
         self._files.cleanup()

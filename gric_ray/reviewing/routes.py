@@ -1,4 +1,4 @@
-"""Builds the server's application from its routes. Those that read are in `browsing.py`."""
+"""Builds the server's application from its routes. Most are in `browsing.py` and `box_routes.py`."""
 
 import duckdb
 from flask import Flask, request
@@ -6,6 +6,7 @@ from werkzeug.exceptions import HTTPException
 
 from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.reviewing.access import guard
+from gric_ray.reviewing.box_routes import BoxRoutes
 from gric_ray.reviewing.browsing import BrowsingRoutes
 from gric_ray.reviewing.queries import Row
 from gric_ray.reviewing.saving import Image, described, parse_decisions
@@ -20,7 +21,13 @@ def application(session: ReviewSession, token: str) -> Flask:
     browsing, deciding = BrowsingRoutes(session), _DecidingRoutes(session)
     app.config["MAX_CONTENT_LENGTH"] = 64 << 20
     guard(app, token)
-    app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
+    app.add_url_rule("/", "page", lambda: app.send_static_file("boxes.html" if session.has_boxes else "index.html"))
+    app.add_url_rule("/images", "images_page", lambda: app.send_static_file("index.html"))
+    boxes = BoxRoutes(session)
+    app.add_url_rule("/boxes/picture", "box_picture", boxes.picture)
+    for route in (boxes.overview, boxes.suspects, boxes.image):
+        app.add_url_rule(f"/api/boxes/{route.__name__}", f"box_{route.__name__}", route)
+    app.add_url_rule("/api/boxes/decisions", "box_decisions", boxes.decisions, methods=["POST"])
     app.add_url_rule("/picture", view_func=browsing.picture)
     app.add_url_rule("/api/images", view_func=browsing.images, methods=["GET", "POST"])
     for name in _READING:

@@ -6,6 +6,7 @@ import threading
 from gric_ray.data.sources.walk import stat_file
 from gric_ray.errors import GricRayError, InputError
 from gric_ray.io import tables
+from gric_ray.results.boxes.suspects import has_boxes
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import FolderLayout
 from gric_ray.reviewing.open_result import OpenResult
@@ -36,6 +37,11 @@ class ReviewSession:
         with self._lock:
             self.result()
             return str(self._version)
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether the folder had a box audit when it was last opened."""
+        return any(map(has_boxes, self._result.folder.result_sets))
 
     def result(self) -> OpenResult:
         with self._lock:

@@ -24,7 +24,7 @@ from gric_ray.settings import Settings
 REDUCED_JPEG_MARGIN = 3
 _NEARLY_WHITE = 224
 
-_EXIF_TRANSPOSES = {
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -79,7 +79,7 @@ def load(
         with _decoding_guard(data, limits.pixels):
             data, inherited = without_thumbnail(data)
     picture, size, orientation = _load_first_image(data, side, limits, levels)
-    return picture, size, _EXIF_TRANSPOSES.get(inherited) if orientation is None else orientation
+    return picture, size, EXIF_TRANSPOSES.get(inherited) if orientation is None else orientation
 
 
 def _load_first_image(
@@ -93,7 +93,7 @@ def _load_first_image(
     with _decoding_guard(data, limits.pixels):
         found = raster_of(data, limits)
     if found:
-        return found[0], (found[0].values.shape[1], found[0].values.shape[0]), _EXIF_TRANSPOSES.get(found[1])
+        return found[0], (found[0].values.shape[1], found[0].values.shape[0]), EXIF_TRANSPOSES.get(found[1])
     image, size, orientation = _load_with_pillow(data, side, limits.pixels)
     return Raster(np.asarray(image)[:, :, None]) if _is_high_bit_depth(image) else image, size, orientation
 
@@ -112,7 +112,7 @@ def _load_with_pillow(
             if not (image.format in ("JPEG", "MPO") and "truncated" in str(error) and jpeg_ends.is_complete(data)):
                 raise
             return _load_with_pillow(data + jpeg_ends.END, side, max_pixels)
-        return image, size, _exif_transpose(image)
+        return image, size, exif_transpose(image)
 
 
 def _window_of(raster: Raster, levels: Levels | None) -> Span:
@@ -140,7 +140,7 @@ def is_plain_jpeg(data: bytes, *, max_pixels: int) -> bool:
             (image.format, image.mode) == ("JPEG", "RGB")
             and modest
             and data[-2:] == b"\xff\xd9"
-            and _exif_transpose(image) is None
+            and exif_transpose(image) is None
         )
 
 
@@ -188,13 +188,13 @@ def _decoding_guard(data: bytes, max_pixels: int) -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = pillow_limits
 
 
-def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+def exif_transpose(image: Image.Image) -> Image.Transpose | None:
     """Return the transpose that the EXIF orientation asks for.
 
     ImageOps.exif_transpose is not used: it writes the metadata back, and so fails if any other tag is damaged.
     """
     try:
-        return _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except MemoryError:
         raise
     except Exception:  # broken metadata does not spoil the pixels

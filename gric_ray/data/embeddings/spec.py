@@ -29,9 +29,10 @@ class EncoderSpec:
     recipe: int = added_field(FIRST_RECIPE)
     float_layers: tuple[str, ...] = added_field(())  # those that are too inexact in int8, such as "3.mlp"
     decoding: str | None = added_field(None)  # "exact" or "fast"; None where it was not recorded
+    for_boxes: bool = added_field(False)  # whether `preprocessing` is that of --boxes, and not the model's own
 
     def to_json(self) -> dict[str, Any]:
-        left_out = (("recipe", FIRST_RECIPE), ("float_layers", ()), ("decoding", None))
+        left_out = (("recipe", FIRST_RECIPE), ("float_layers", ()), ("decoding", None), ("for_boxes", False))
         return {key: value for key, value in asdict(self).items() if (key, value) not in left_out}
 
     @classmethod
@@ -51,4 +52,5 @@ class EncoderSpec:
 
     def __str__(self) -> str:
         recipe = f" by recipe {self.recipe}" * (self.recipe != FIRST_RECIPE)
-        return f"{self.model} ({self.precision}{recipe}, weights {self.fingerprint[:8]})"
+        boxes = f", for --boxes at {self.preprocessing.crop[0]} pixels" * self.for_boxes
+        return f"{self.model} ({self.precision}{recipe}{boxes}, weights {self.fingerprint[:8]})"

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from gric_ray.data.embeddings.stored import EmbeddingFiles
 from gric_ray.data.exclusion import patterns_under
 from gric_ray.data.sources import file_lists
+from gric_ray.data.sources.annotations.image_tables import ImageTables
 from gric_ray.data.sources.base import Index, LabelCounts, Shard, Skipped
 from gric_ray.data.sources.file_ranges import MAX_SHARD_FILES, FileRange, file_ranges
 from gric_ray.data.sources.inventory import Inventory, InventoryBuilder
@@ -22,6 +23,7 @@ from gric_ray.data.sources.zips import Zips
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap, serially
+from gric_ray.wording import counted
 
 _SMALL_LIST_BYTES = 1 << 20
 
@@ -36,16 +38,16 @@ class SourceSpec:
     is_list: bool
     output: str | None  # the job's own folder, if that lies inside
     options: LabelOptions = field(default_factory=LabelOptions)
-    coco: str | None = None  # a file of annotations that was named as the source
+    named: str | None = None  # a COCO or YAML file that was given as the source
 
     @classmethod
     def of(
         cls, url: str, *, list_root: str | None = None, output: str | None = None, options: LabelOptions | None = None
     ) -> "SourceSpec":
         """Resolve a path, pattern, file list or annotation file to the files and folders that it refers to."""
-        resolved, coco = resolve(url), None
+        resolved, named = resolve(url), None
         if not resolved.is_pattern and resolved.files and url.lower().endswith((".json", ".yaml", ".yml")):
-            coco = url if url.lower().endswith(".json") else None
+            named = url
             resolved = resolve(resolved.root.removesuffix("/annotations"))
         is_list = not (resolved.branches or resolved.is_pattern) and files.without_query(url).lower().endswith(
             file_lists.SUFFIXES
@@ -53,14 +55,14 @@ class SourceSpec:
         root = files.normalise_path(list_root) if is_list and list_root else resolved.root
         options = options or LabelOptions()
         options = replace(options, exclude=patterns_under(root, options.exclude))
-        return cls(url, root, resolved, is_list, None if url.startswith(f"{output}/") else output, options, coco)
+        return cls(url, root, resolved, is_list, None if url.startswith(f"{output}/") else output, options, named)
 
     @cached_property
     def layout(self) -> Layout:
         """How the source's loose images get their labels."""
         if not self.resolved.branches:
             return Layout(self.options.class_level or 1)
-        return Layout.of(self.root, self.options, output=self.output, coco=self.coco)
+        return Layout.of(self.root, self.options, output=self.output, named=self.named)
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,10 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
         {LooseFiles.name: (inventory.image_bytes, images, inventory.first_image[0])} if inventory.first_image else {}
     )
     kinds |= {name: (sum(file.size for file in group), len(group), group[0].name) for name, group in containers.items()}
+    # Stored embeddings may be of crops already.
+    has_embeddings = contents == EMBEDDINGS or (not images and (inventory.result_file or Arrays.name in kinds))
+    if source.options.boxes or (source.options.crop_boxes and not has_embeddings):
+        _require_boxes(source, inventory)
     if not kinds:
         return _without_images(source, inventory)
     # Zips and arrays count for a tenth: a zip often lies beside its unpacked contents, and arrays beside their images.
@@ -200,13 +206,42 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
 
 def _layout_notes(source: SourceSpec, inventory: Inventory) -> Iterator[str]:
     """Yield the notes that tell the user how a folder's labels and annotations were read."""
-    layout = source.layout
-    yield from layout.notes
-    if (missing := layout.annotated_images - inventory.described) > 0 and not source.resolved.is_pattern:
-        images = "1 image that is" if missing == 1 else f"{missing:,} images that are"
-        yield f"The annotations of {source.url} name {images} not there."
-    if source.options.crop_boxes and not layout.has_boxes:
-        yield f"{source.url} has no COCO or YOLO annotations, so its images are not cropped."
+    url, annotations, counts = source.url, source.layout.annotations, inventory.annotated
+    yield from source.layout.notes
+    missing = counts.orphans
+    if isinstance(annotations, ImageTables):
+        yield from annotations.notes
+        if not (source.resolved.is_pattern or annotations.inner or counts.ambiguous.count):
+            missing = annotations.without_image(counts.matched)
+    if missing.count:
+        images = "1 image that is" if missing.count == 1 else f"{missing.count:,} images that are"
+        yield f"The annotations of {url} name {images} not there, such as {missing.example}."
+    if ambiguous := counts.ambiguous.count:
+        yield (
+            f"The annotations of {url} are not used for {counted(ambiguous, 'image')}, such as "
+            f"{counts.ambiguous.example}: their paths do not tell apart files of the same name."
+        )
+    if undrawn := counts.undrawn.count:
+        objects, example = counted(undrawn, "object"), counts.undrawn.example
+        yield f"The annotations of {url} have {objects} with no box, such as in {example}."
+
+
+def _require_boxes(source: SourceSpec, inventory: Inventory) -> None:
+    """Refuse --boxes or --crop-boxes for a source in which no box can be read, and say why there is none."""
+    counts, flag = inventory.annotated, "--boxes" if source.options.boxes else "--crop-boxes"
+    if counts.boxes:
+        return
+    if counts.unreadable.count:
+        cause = f"its label files are unreadable, such as that of {counts.unreadable.example}"
+    elif counts.ambiguous.count:
+        cause = f"its annotations do not tell apart files of the same name, such as {counts.ambiguous.example}"
+    elif source.layout.annotations:
+        cause = "its annotations have no box for any of its images"
+    elif source.is_list or not inventory.first_image:
+        cause = "boxes are read only for a folder of image files; unpack any archive, and name the data set's folder"
+    else:
+        cause = "no COCO, YOLO, Pascal VOC or Hugging Face annotations were found in it or above it"
+    raise InputError(f"{flag} needs boxes, and {source.url} has none: {cause}")
 
 
 def _without_images(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:

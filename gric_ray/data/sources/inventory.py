@@ -7,9 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow.compute as pc
 
+from gric_ray.data.boxes import BOXES_COLUMN
 from gric_ray.data.embeddings.columns import FINGERPRINT
 from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources import file_lists
+from gric_ray.data.sources.annotations.image_tables import ImageTables
+from gric_ray.data.sources.annotations.label_files import LabelFiles
+from gric_ray.data.sources.annotations.records import AnnotationCounts, Mention
 from gric_ray.data.sources.base import Index, LabelCounts, Shard, Skipped, printable
 from gric_ray.data.sources.file_ranges import FileRange
 from gric_ray.data.sources.kinds import CONTAINERS
@@ -22,7 +26,7 @@ from gric_ray.data.sources.walk import File, file_info, is_system_file
 from gric_ray.io import tables
 
 _RESULT_PART = re.compile(
-    rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
+    rf"(?s)(.*?)(?<![^/])(?:embeddings|scores|audit|boxes|errors|listing|set-aside)/set=[^/]+/{tables.PART.pattern}"
 )
 
 
@@ -37,7 +41,7 @@ class Inventory:
     shards: list[Shard] = field(default_factory=list)
     label_counts: LabelCounts = field(default_factory=LabelCounts)
     image_bytes: int = 0
-    described: int = 0  # images that have annotations
+    annotated: AnnotationCounts = field(default_factory=AnnotationCounts)
     skipped: Skipped = field(default_factory=Skipped)
     first_image: tuple[str, str | None] | None = None  # id, problem
     readable_image: str | None = None
@@ -50,7 +54,7 @@ class Inventory:
         self.files += other.files
         self.shards += other.shards
         self.label_counts += other.label_counts
-        self.described += other.described
+        self.annotated.add(other.annotated)
         self.skipped += other.skipped
         self.image_bytes += other.image_bytes
         self.first_image = self.first_image or other.first_image
@@ -85,13 +89,15 @@ class InventoryBuilder:
         visible = [file for file in visible if file.name not in results]
         pictures = select_images(visible)
         images, skipped = self._without_skipped(pictures)
-        index, described = self.layout.index(images)
-        if self.layout.described is not None and len(images) < len(pictures):  # their annotations do have an image
-            described += self.layout.index(sorted(set(pictures) - set(images)))[1]
+        index, annotated = self.layout.index(images)
+        if isinstance(self.layout.annotations, ImageTables) and len(images) < len(pictures):
+            # The entries of skipped pictures do have an image.
+            annotated.matched |= self.layout.index(sorted(set(pictures) - set(images)))[1].matched
         inventory = self._of_images(replace(index, ignored=0))
         inventory.files = len(found) + len(index.items) - (len(images) - index.ignored)  # each crop counts as a file
-        inventory.described, inventory.rest, inventory.result_file = described, rest, next(iter(results), None)
+        inventory.annotated, inventory.rest, inventory.result_file = annotated, rest, next(iter(results), None)
         visible = sorted(set(visible) - set(pictures))
+        annotated.orphans = self._orphans(visible, pictures)
         for name, source in CONTAINERS.items():
             containers = [file for file in visible if file.name.lower().endswith(source.suffixes)]
             inventory.containers[name] = [file for file in containers if not self._is_excluded(file.name)]
@@ -108,6 +114,16 @@ class InventoryBuilder:
 
     def _is_excluded(self, name: str) -> bool:
         return is_excluded(name, self.options.exclude)
+
+    def _orphans(self, others: list[File], pictures: list[File]) -> Mention:
+        """Find the label files that have no image."""
+        if not isinstance(labels := self.layout.annotations, LabelFiles) or labels.inner or self.resolved.is_pattern:
+            return Mention()
+        names = [
+            file.name for file in others if labels.may_be_label_file(file.name) and not self._is_excluded(file.name)
+        ]
+        matched = ImageFinder(self.resolved.root, [file.name for file in pictures]).matches(names, labels.rules)
+        return Mention.of([printable(name) for name in names if name not in matched])
 
     def _without_skipped(self, pictures: list[File]) -> tuple[list[File], Skipped]:
         """Leave out the excluded pictures and the masks. The mask of an excluded image is still a mask."""
@@ -126,16 +142,20 @@ class InventoryBuilder:
         folder, _, name = file.url.rpartition("/")
         if name == "metrics.parquet":
             return file_info(f"{folder}/{MARKER}") is not None
-        if folder.endswith(("/work", "/decisions", "/kinds", "/altered")) and tables.PART.fullmatch(name):
+        if folder.endswith(
+            ("/work", "/decisions", "/box_decisions", "/patches", "/kinds", "/altered")
+        ) and tables.PART.fullmatch(name):
             return True
         return not self.takes_results and _RESULT_PART.fullmatch(file.name) is not None
 
     def _of_images(self, index: Index) -> Inventory:
-        """Make one shard of some images, keyed by their fingerprints, and save its index."""
+        """Make one shard of some images, keyed by their fingerprints and any boxes, and save its index."""
         items = index.items
         if not len(items):
             return Inventory()
-        key = tables.digest_of(items[FINGERPRINT].to_pylist())
+        has_boxes = BOXES_COLUMN in items.column_names
+        boxes = (tables.digest_of([some.as_py()]) for some in items[BOXES_COLUMN]) if has_boxes else ()
+        key = tables.digest_of([*items[FINGERPRINT].to_pylist(), *boxes])
         if self.listings:
             self.listings.save(key, index)
         readable = items["url"].filter(pc.is_null(items["problem"]))[:1].to_pylist()

@@ -2,25 +2,32 @@
 
 import contextlib
 import functools
-import itertools
-import posixpath
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from gric_ray.data.boxes import BOX_LIST, BOXES_COLUMN, Corners, LabelledBox
 from gric_ray.data.decoding.formats import is_image_by_name
 from gric_ray.data.exclusion import is_excluded
-from gric_ray.data.sources import annotations, yolo
-from gric_ray.data.sources.annotations import ANNOTATIONS, Row
+from gric_ray.data.sources.annotations.finding import AnnotationFinder
+from gric_ray.data.sources.annotations.image_tables import ImageTables
+from gric_ray.data.sources.annotations.probe import ListFolder
+from gric_ray.data.sources.annotations.records import (
+    AmbiguousError,
+    AnnotationCounts,
+    Annotations,
+    Entry,
+    Mention,
+    main_label,
+    place,
+)
 from gric_ray.data.sources.base import BOX, METADATA_COLUMN, Index, Item, printable, to_table
 from gric_ray.data.sources.folders import class_folder, folders_above_classes
 from gric_ray.data.sources.masks import ImageFinder, has_no_classes
 from gric_ray.data.sources.side_files import is_mask_folder
-from gric_ray.data.sources.walk import FIRST_ENTRIES, File, file_info, first_entries
+from gric_ray.data.sources.walk import File, first_entries
 from gric_ray.io import files
 from gric_ray.settings import Settings
 
@@ -38,164 +45,143 @@ class LabelOptions:
     crop_boxes: bool = False
     exclude: tuple[str, ...] = ()
     masks_as_images: bool = False
+    boxes: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         labels = settings.label_column, settings.class_level, settings.crop_boxes
-        return cls(*labels, settings.exclude, settings.masks_as_images)
+        return cls(*labels, settings.exclude, settings.masks_as_images, settings.boxes)
+
+    @property
+    def needs_boxes(self) -> bool:
+        return self.boxes or self.crop_boxes
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The way a folder labels its images: class folders at depth `level`, a table of annotations, or YOLO files.
+    """The way a folder labels its images: by class folders at depth `level`, or by `annotations`.
 
     With `only_annotated`, images without annotations are left out of the set.
     """
 
     level: int = 1
-    described: pa.Table | None = None
-    yolo_names: dict[int, str] | None = None
-    crop_boxes: bool = False
+    annotations: Annotations | None = None
+    options: LabelOptions = LabelOptions()
     only_annotated: bool = False
     notes: list[str] = field(default_factory=list)
-    annotation_files: Sequence[tuple[str, str]] = ()  # those that were read: each URL with its images' path prefix
 
     @classmethod
-    def of(cls, root: str, options: LabelOptions, *, output: str | None, coco: str | None) -> Self:
+    def of(cls, root: str, options: LabelOptions, *, output: str | None, named: str | None) -> Self:
         """Detect the layout of the folder `root`, ignoring `output`.
 
-        `coco` is an annotation file that the user named.
+        `named` is a COCO or YAML file that the user gave as the source.
         """
-        entries = functools.cache(functools.partial(_list_folder, root, output, options.exclude))
+
+        @functools.cache
+        def lister(base: str) -> ListFolder:
+            return functools.cache(functools.partial(_list_folder, base, output, options.exclude * (base == root)))
+
+        entries = lister(root)
         holds_masks = functools.cache(
             lambda prefix: not options.masks_as_images and _holds_masks(root, entries, prefix)
         )
         children = functools.cache(functools.partial(_children, entries, holds_masks))
-        levels, notes, read = folders_above_classes(children), [], []
+        levels = folders_above_classes(children)
         has_masks = any(holds_masks(f"{p}{name}/") for p in levels[-1] for name in entries(p)[0])
         is_unlabelled = has_masks and has_no_classes([name for p in levels[-1] for name in children(p)[0]])
         level = options.class_level or len(levels) + is_unlabelled
         prefixes = [prefix for group in levels for prefix in group]
         # A lone split, or a folder called images, may hold annotations too.
         prefixes += [f"{p}{name}/" for p in levels[-1] if len(entries(p)[0]) <= 3 for name in entries(p)[0]]
-        found = [(coco, "")] if coco else list(_annotation_files(root, dict.fromkeys(prefixes), entries))
-        pieces = []
-        for url, scope in found:
-            is_metadata = url.endswith(annotations.METADATA)
-            rows = (
-                annotations.read_metadata(url, scope, options.label_column)
-                if is_metadata
-                else annotations.read_coco(url, scope)
-            )
-            if group := list(_in_tables(rows)):
-                pieces += group
-                read.append((url, scope))
-                notes.append(f"{root} is read with the annotations in {posixpath.relpath(url, root)}.")
-        names_file, names = (None, None) if pieces else _yolo_names(root, prefixes, entries)
-        if names is not None:
-            read += [(names_file, "")] if names_file else []
-            notes.append(f"{root} is read with its YOLO labels.")
-        elif not pieces and level > 1 and not (options.class_level or is_unlabelled):
+        found = AnnotationFinder(root, lister, prefixes, named, options.label_column, options.needs_boxes).find()
+        notes = [f"{root} is read with {what}." for what in found.describe()] if found else []
+        if not found and level > 1 and not (options.class_level or is_unlabelled):
             notes.append(f"In {root}, the classes are the folders inside {', '.join(levels[-1][:3])} (--class-level).")
-        described = pa.concat_tables(pieces) if pieces else None
-        return cls(level, described, names, options.crop_boxes, bool(coco), notes, read)
+        return cls(level, found, options, bool(named and named.lower().endswith(".json")), notes)
 
     @property
-    def annotated_images(self) -> int:
-        """The number of distinct images that the annotations name."""
-        return 0 if self.described is None else len(self.described.group_by(["name", "scope", "split"]).aggregate([]))
-
-    @functools.cached_property
-    def has_boxes(self) -> bool:
-        return self.yolo_names is not None or (
-            self.described is not None and self.described["box"].null_count < len(self.described)
-        )
-
-    @functools.cached_property
     def has_labels(self) -> bool:
         """Whether annotations give the labels, rather than class folders."""
-        return self.yolo_names is not None or (
-            self.described is not None and self.described["label"].null_count < len(self.described)
-        )
+        return self.annotations is not None and self.annotations.has_labels
 
-    def index(self, images: Sequence[File]) -> tuple[Index, int]:
-        """Build the labelled index of some images. Also returns how many of them have annotations.
+    def index(self, images: Sequence[File]) -> tuple[Index, AnnotationCounts]:
+        """Build the labelled index of some images, and count how the annotations matched them.
 
-        An image that gives no row, because it has no box, counts as ignored.
+        An image that gives no row, because it has no box to crop, counts as ignored.
         """
-        if self.described is None and self.yolo_names is None:
-            return Index(to_table(_whole_image_item(file, class_folder(file.name, self.level)) for file in images)), 0
-        items, cells, described, ignored = list[Item](), list[str | None](), 0, 0
-        has_labels = self.has_labels
-        for file, rows in zip(images, self._annotation_rows(images), strict=True):
-            if isinstance(rows, ValueError):
-                image_items = [
-                    _whole_image_item(file._replace(problem=f"its YOLO labels cannot be read: {rows}"), None)
-                ]
-            elif self.only_annotated and not rows:
-                image_items = []
-            elif self.crop_boxes and self.has_boxes:
-                image_items = [
-                    _crop_item(file, number, row) for number, row in enumerate((r for r in rows if r["box"]), 1)
-                ]
+        counts = AnnotationCounts()
+        if self.annotations is None:
+            return Index(to_table(_item(file, class_folder(file.name, self.level)) for file in images)), counts
+        items, cells, boxes, ignored = list[Item](), list[str | None](), list[list[LabelledBox] | None](), 0
+        found = list(self._checked_entries(images, counts))
+        boxes_of_each = files.map_requests(self.annotations.base, self._boxes, found)
+        for (file, entries), placed in zip(found, boxes_of_each, strict=True):
+            own = self._items(file, entries, placed)
+            items += own
+            ignored += not own
+            cells += [next(filter(None, (entry.cells for entry in entries)), None)] * len(own)
+            boxes += [placed if entries else None] * len(own)
+        table = to_table(items).append_column(METADATA_COLUMN, pa.array(cells, pa.string()))
+        if self.options.boxes:
+            table = table.append_column(BOXES_COLUMN, pa.array(boxes, BOX_LIST))
+        return Index(table, ignored), counts
+
+    def _checked_entries(self, images: Sequence[File], counts: AnnotationCounts) -> Iterator[tuple[File, list[Entry]]]:
+        """Yield each image with its entries, and add to `counts`. One whose label file is unreadable gets a problem."""
+        assert self.annotations
+        for file, entries in zip(images, self.annotations.entries_of(images), strict=True):
+            name = printable(file.name)
+            if isinstance(entries, AmbiguousError):
+                counts.ambiguous += Mention(1, name)
+                yield file, []
+            elif isinstance(entries, ValueError):
+                counts.unreadable += Mention(1, f"{name}: {entries}")
+                yield file._replace(problem=str(entries)), []
             else:
-                image_items = [
-                    _whole_image_item(file, _main_label(rows) if has_labels else class_folder(file.name, self.level))
-                ]
-            cells += [rows[0].get(METADATA_COLUMN) if isinstance(rows, list) and rows else None] * len(image_items)
-            items += image_items
-            described, ignored = described + bool(rows), ignored + (not image_items)
-        return Index(to_table(items).append_column(METADATA_COLUMN, pa.array(cells, pa.string())), ignored), described
+                are_drawn = [box.corners is not None for entry in entries for box in entry.boxes]
+                counts.boxes += sum(are_drawn)
+                counts.undrawn += Mention.of([name] * are_drawn.count(False))
+                if isinstance(self.annotations, ImageTables):
+                    counts.matched.update((entry.url, entry.position) for entry in entries)
+                yield file, entries
 
-    def _annotation_rows(self, images: Sequence[File]) -> Iterator[list[Row] | ValueError]:
-        """Yield the annotation rows of each image, or the error from parsing its YOLO file."""
-        if self.described is None:
-            return files.map_requests(images[0].url if images else "", self._boxes, images)
-        return self.annotations_of([printable(file.name) for file in images])
+    def _boxes(self, image: tuple[File, list[Entry]]) -> list[LabelledBox]:
+        file, entries = image
+        has_work = self.options.needs_boxes and any(entry.boxes for entry in entries)
+        return [box for placed in place(entries, file) for box in placed.boxes] if has_work else []
 
-    def annotations_of(self, names: Sequence[str]) -> Iterator[list[Row]]:
-        """Yield the rows of metadata or COCO files that describe each of these images."""
-        if self.described is None:
-            return ([] for _ in names)
-        by_base = dict[str, list[Row]]()
-        bases = pa.array(map(posixpath.basename, names), pa.string())
-        for row in self.described.filter(pc.is_in(self.described["base"], bases)).to_pylist():
-            by_base.setdefault(row["base"], []).append(row)
-        return (annotations.annotations_for(name, by_base.get(posixpath.basename(name), [])) for name in names)
-
-    def _boxes(self, image: File) -> list[Row] | ValueError:
-        try:
-            return yolo.read_boxes(image.url, self.yolo_names or {})
-        except ValueError as error:
-            return error
+    def _items(self, file: File, entries: list[Entry], boxes: list[LabelledBox]) -> list[Item]:
+        if self.only_annotated and not entries:
+            return []
+        if self.options.crop_boxes and not file.problem:
+            return _crop_items(file, boxes)
+        if self.options.boxes:  # a label would only have the image encoded again whenever its boxes change
+            return [_item(file, None)]
+        return [_item(file, main_label(entries) if self.has_labels else class_folder(file.name, self.level))]
 
 
-def _in_tables(rows: Iterator[Row]) -> Iterator[pa.Table]:
-    while group := list(itertools.islice(rows, 8192)):
-        yield pa.Table.from_pylist(group, ANNOTATIONS)
+def crop_item(item: Item, number: int | str, corners: Corners, label: str | None) -> Item:
+    """Make the item of one box of an image."""
+    box = ",".join(f"{share:.6f}" for share in corners)
+    return item._replace(id=f"{item.id}#{number}", label=label and printable(label), version=item.version + BOX + box)
 
 
-def _whole_image_item(file: File, label: str | None) -> Item:
+def _item(file: File, label: str | None) -> Item:
     return Item.of(file, file.name, label, 0, file.size, file.problem)
 
 
-def _crop_item(file: File, number: int, row: Row) -> Item:
-    box = ",".join(f"{min(max(fraction, 0), 1):.6f}" for fraction in row["box"])
-    return _whole_image_item(
-        file._replace(name=f"{file.name}#{number}", version=file.version + BOX + box), row["label"]
-    )
-
-
-def _main_label(rows: list[Row]) -> str | None:
-    """Return the class whose boxes cover the largest area."""
-    areas = dict[str, float]()
-    for row in (row for row in rows if row["label"] is not None):
-        left, top, right, bottom = row["box"] or (0, 0, 1, 1)
-        areas[row["label"]] = areas.get(row["label"], 0) + (right - left) * (bottom - top)
-    return max(areas, key=areas.__getitem__, default=None)
-
-
-_ListFolder = Callable[[str], tuple[list[str], list[str]]]
+def _crop_items(file: File, boxes: list[LabelledBox]) -> list[Item]:
+    """Make an item of each drawn box that is no crowd. Where none has any pixels, the image gets one error row."""
+    whole, drawn = _item(file, None), {n: box for n, box in enumerate(boxes, 1) if box.corners and not box.is_crowd}
+    reason = "in the wrong unit" if any(box.rescaled for box in drawn.values()) else "empty, or outside the image"
+    if drawn and not any(box.visible for box in drawn.values()):
+        return [whole._replace(problem=f"its boxes are {reason}")]
+    return [
+        crop_item(whole, number, box.visible, box.label)
+        if box.visible
+        else whole._replace(id=f"{whole.id}#{number}", problem=f"the box is {reason}")
+        for number, box in drawn.items()
+    ]
 
 
 def _list_folder(root: str, output: str | None, exclude: tuple[str, ...], prefix: str) -> tuple[list[str], list[str]]:
@@ -212,7 +198,7 @@ def _list_folder(root: str, output: str | None, exclude: tuple[str, ...], prefix
     return [], []
 
 
-def _holds_masks(root: str, entries: _ListFolder, prefix: str) -> bool:
+def _holds_masks(root: str, entries: ListFolder, prefix: str) -> bool:
     """Tell from its first pictures whether the folder at `prefix` holds the masks of images in another folder."""
     name = prefix.split("/")[-2]
     if not is_mask_folder(name):
@@ -225,7 +211,7 @@ def _holds_masks(root: str, entries: _ListFolder, prefix: str) -> bool:
     return any(match.rule.folder == name for match in matches.values())
 
 
-def _children(entries: _ListFolder, holds_masks: Callable[[str], bool], prefix: str) -> tuple[list[str], int]:
+def _children(entries: ListFolder, holds_masks: Callable[[str], bool], prefix: str) -> tuple[list[str], int]:
     """Return the subfolders at `prefix` that hold images, and the number of images directly in it."""
 
     def images(prefix: str) -> int:
@@ -244,37 +230,3 @@ def _children(entries: _ListFolder, holds_masks: Callable[[str], bool], prefix: 
     if 1 < len(folders) <= _PROBED_FOLDERS or (prefix and len(folders) == 1):
         folders = [name for name in folders if holds_images(f"{prefix}{name}/")]
     return folders, images(prefix)
-
-
-def _annotation_files(root: str, prefixes: Iterable[str], entries: _ListFolder) -> Iterator[tuple[str, str]]:
-    """Yield the URL of each annotation file, with the path prefix of the images that it may describe."""
-    for prefix in prefixes:
-        folders, names = entries(prefix)
-        usual = (*annotations.METADATA, *annotations.COCO)
-        if len(folders) + len(names) > FIRST_ENTRIES // 2:  # there may be more
-            names = [*names, *(name for name in usual if file_info(f"{root}/{prefix}{name}"))]
-        yield from (
-            (f"{root}/{prefix}{n}", prefix)
-            for n in sorted(set(names))
-            if n in usual or re.fullmatch(r"(instances_.*|.*coco.*)\.json", n)
-            if not prefix.endswith("annotations/")
-        )
-        if "annotations" in folders:
-            inside = [name for name in entries(f"{prefix}annotations/")[1] if name.endswith(".json")]
-            inside = [name for name in inside if name.startswith("instances")] or inside
-            yield from (
-                (f"{root}/{prefix}annotations/{name}", prefix) for name in inside if len(inside) <= _PROBED_FOLDERS
-            )
-
-
-def _yolo_names(root: str, prefixes: Sequence[str], entries: _ListFolder) -> tuple[str | None, dict[int, str] | None]:
-    """Read the YOLO class names, and return their file too. They are None if the folder lacks YOLO's layout."""
-    if not any({"images", "labels"} <= set(entries(prefix)[0]) for prefix in prefixes):
-        return None, None
-    lists = (
-        f"{root}/{p}{n}"
-        for p in prefixes
-        for n in entries(p)[1]
-        if n.endswith((".yaml", ".yml")) or n in yolo.NAME_LISTS
-    )
-    return next(((url, names) for url in lists if (names := yolo.read_names(url))), (None, {}))

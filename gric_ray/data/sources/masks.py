@@ -12,7 +12,7 @@ from gric_ray.data.decoding.formats import is_image_by_name
 from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources.base import ITEM, MASKS_COLUMN, Item, Skipped, printable
 from gric_ray.data.sources.folders import class_level_of
-from gric_ray.data.sources.side_files import IMAGE_FOLDERS, Match, match_side_file, possible_matches, stem_of
+from gric_ray.data.sources.side_files import IMAGE_FOLDERS, Match, SideFile, match_side_file, possible_matches, stem_of
 from gric_ray.data.sources.walk import File, file_info
 from gric_ray.io import files
 
@@ -35,9 +35,9 @@ class ImageFinder:
         self._suffixes = _USUAL_SUFFIXES
         self._has_folder = functools.cache(lambda folder: file_info(f"{root}/{folder}") is not None)
 
-    def matches(self, names: Sequence[str]) -> dict[str, Match]:
-        """Return the image of each of these files that has one."""
-        found = files.map_requests(self._root, lambda name: match_side_file(name, self._has_image), names)
+    def matches(self, names: Sequence[str], rules: Sequence[SideFile] = ()) -> dict[str, Match]:
+        """Return the image of each of these files that has one, by `rules` or by the usual ones."""
+        found = files.map_requests(self._root, lambda name: match_side_file(name, self._has_image, rules), names)
         return {name: match for name, match in zip(names, found, strict=True) if match}
 
     @functools.cached_property

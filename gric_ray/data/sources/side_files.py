@@ -1,8 +1,9 @@
 """Matches an image with the files that belong to it, such as its mask, its caption or its YOLO labels."""
 
+import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gric_ray.data.decoding.formats import is_image_by_name
@@ -17,7 +18,8 @@ _MASK_ENDING = re.compile(r"(?is)(.*[^/])[_. -]mask(?:[_ -]?\d{1,3})?")
 class SideFile(NamedTuple):
     """A rule that gives the name of a side file from its image's name.
 
-    `ending` replaces the image's suffix. If `folder` is given, it replaces the last `image_folder` on the path.
+    `ending` replaces the image's suffix. If `folder` is given, it replaces the last `image_folder` on the path, or
+    without one it is a subfolder beside the image.
     """
 
     ending: str
@@ -34,6 +36,12 @@ class SideFile(NamedTuple):
         stem = stem_of(image)
         moved = _with_folder(stem, self.image_folder, self.folder) if self.folder else stem
         return moved and moved + self.ending
+
+    def image_stem(self, name: str) -> str | None:
+        """Return the path, less its suffix, of the image whose side file `name` would be by this rule."""
+        stem = name.removesuffix(self.ending)
+        image = _with_folder(stem, self.folder.strip("."), self.image_folder or ".") if self.folder else stem
+        return image if image and self.name_for(f"{image}.x") == name else None
 
 
 class Match(NamedTuple):
@@ -52,9 +60,13 @@ def is_mask_folder(name: str) -> bool:
     return _MASK_FOLDER.fullmatch(name) is not None
 
 
-def match_side_file(name: str, has_image: Callable[[str], bool]) -> Match | None:
-    """Find the image that a file belongs to. `has_image` says whether there is an image with a given stem."""
-    return next((match for match in possible_matches(name) if has_image(match.stem)), None)
+def match_side_file(name: str, has_image: Callable[[str], bool], rules: Sequence[SideFile] = ()) -> Match | None:
+    """Find the image that a file belongs to, by some known `rules` or else by the usual ones.
+
+    `has_image` says whether there is an image with a given stem.
+    """
+    known = (Match(stem, rule) for rule in rules if (stem := rule.image_stem(name)))
+    return next((match for match in itertools.chain(known, possible_matches(name)) if has_image(match.stem)), None)
 
 
 def possible_matches(name: str) -> Iterator[Match]:
@@ -79,5 +91,5 @@ def possible_matches(name: str) -> Iterator[Match]:
 
 
 def _with_folder(name: str, old: str, new: str) -> str | None:
-    before, found, after = f"/{name}".rpartition(f"/{old}/")
-    return f"{before}/{new}/{after}"[1:] if found else None
+    before, found, after = f"/{name}".rpartition(f"/{old}/" if old else "/")
+    return (f"{before}/{after}" if new == "." else f"{before}/{new}/{after}")[1:] if found else None

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gric_ray.data.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
 from gric_ray.data.exclusion import is_excluded
-from gric_ray.data.sources.annotations import label_in, metadata_json
+from gric_ray.data.sources.annotations.metadata import label_in, metadata_json
 from gric_ray.data.sources.base import METADATA_COLUMN, Index, Item, UniqueNames, to_table
 from gric_ray.data.sources.folders import class_folder
 from gric_ray.data.sources.masks import ArchiveImages, may_be_mask

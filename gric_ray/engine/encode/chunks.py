@@ -16,6 +16,7 @@ from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.decoding.image_stats import STATS_COLUMN, content_digest
 from gric_ray.data.decoding.levels import NoWindowError
 from gric_ray.data.embeddings.columns import FINGERPRINT, embedding_array
+from gric_ray.data.embeddings.patches import PATCHES_COLUMN
 from gric_ray.data.embeddings.stored import DIGEST_COLUMN
 from gric_ray.data.sources.base import UNREADABLE, Contents, Item, to_items
 from gric_ray.data.sources.loose_files import LooseFiles
@@ -34,6 +35,8 @@ from gric_ray.engine.encode.watchdog import Watchdog
 from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError
 from gric_ray.io import tables
+from gric_ray.models.box_runtime import BoxRuntime
+from gric_ray.models.encoder import Runtime
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,19 @@ def encode_chunk(tracker: Any, row: pa.Table, actor: EncodingActor) -> pa.Table:
         return _skipped(chunk, attempt)
     except MachineFaultError as fault:
         attempt.restart(fault)
+    outcomes, patches = _without_patches(outcomes, actor.ready(timer) if needs_model else None)
     vectors, reasons = as_columns(outcomes, next((len(o) for o in outcomes if isinstance(o, np.ndarray)), 1))
     attempt.end()
-    done = _with_ids(chunk, {"embedding": embedding_array(vectors), "reason": reasons}, measured)
+    done = _with_ids(chunk, {"embedding": embedding_array(vectors), "reason": reasons} | patches, measured)
     return replace(chunk, items=done, seconds=dict(timer.seconds), span=(started, time.time())).to_row()
+
+
+def _without_patches(outcomes: list[Outcome], runtime: Runtime | None) -> tuple[list[Outcome], dict[str, pa.Array]]:
+    """Move the patch features of a box audit out of the vectors, into a column of their own."""
+    if not isinstance(runtime, BoxRuntime):
+        return outcomes, {}
+    split = [runtime.split(one) if isinstance(one, np.ndarray) else (one, None) for one in outcomes]
+    return [one for one, _ in split], {PATCHES_COLUMN: pa.array([packed for _, packed in split], pa.large_binary())}
 
 
 def _skipped(chunk: Chunk, attempt: Attempt) -> pa.Table:

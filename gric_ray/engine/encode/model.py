@@ -12,10 +12,11 @@ from gric_ray.data.vocabulary.prompts import Prompt
 from gric_ray.engine.cluster.tasks import run_on_worker, wait_for_a_worker
 from gric_ray.engine.encode.selection import gpus_for_one_task, threads_for_one_task
 from gric_ray.errors import InputError
+from gric_ray.models.box_runtime import for_boxes
 from gric_ray.models.fit_setup import FitSetup, build_fit_setup
 from gric_ray.models.model import Model, describe
 from gric_ray.models.text import encode_texts
-from gric_ray.settings import DEFAULT_MODEL, NONE, Settings
+from gric_ray.settings import DEFAULT_BOX_MODEL, DEFAULT_MODEL, NONE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,11 @@ def describe_model(settings: Settings, recorded: EncoderSpec | None) -> Model:
     if settings.model is None and recorded:
         model = describe(recorded.model, recorded.revision)
     else:
-        model = describe(settings.model or DEFAULT_MODEL)
+        model = describe(settings.model or (DEFAULT_BOX_MODEL if settings.boxes else DEFAULT_MODEL))
+    if recorded and recorded.for_boxes and recorded.fingerprint == model.spec.fingerprint:
+        model = for_boxes(model, settings.box_resolution or recorded.preprocessing.crop[0])
+    elif settings.boxes:
+        model = for_boxes(model, settings.box_resolution)
     if recorded and not model.spec.is_model_of(recorded):
         raise InputError(f"this needs embeddings of {recorded}, and {model.spec.model} is another model")
     return model

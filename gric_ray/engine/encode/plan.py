@@ -32,7 +32,7 @@ from gric_ray.models.devices import CPU
 from gric_ray.results.lease import Lease
 
 _CHUNK_PIXEL_BYTES = 40 << 20
-_MAX_CHUNK_IMAGES = 4096
+_MAX_CHUNK_IMAGES, _MAX_CHUNK_IMAGES_WITH_PATCHES = 4096, 64
 _MAX_WRITES = 50_000  # the driver keeps a record of each write task
 _MAX_BUNDLE = 4  # small shards that share a read or write task
 # Tasks that held no CPU would also land on a head that is meant to do nothing. Actors and decoders leave this much.
@@ -157,7 +157,8 @@ def _chunking(encoding: EncodingConfig, pool: resources.Pool, images: int) -> Ch
     smallest = int(np.clip(2e9 / encoding.weight_bytes, 2, 128))
     largest = max(32e9 / encoding.weight_bytes, 16 * smallest, images / _MAX_WRITES)
     stall_limit = max(4e11 / encoding.weight_bytes, smallest)  # a longer chunk would look like a stall
-    return Chunking(smallest, int(min(largest, stall_limit, _MAX_CHUNK_IMAGES)), pool.max_actors)
+    most = _MAX_CHUNK_IMAGES_WITH_PATCHES if encoding.spec.for_boxes else _MAX_CHUNK_IMAGES
+    return Chunking(min(smallest, most), int(min(largest, stall_limit, most)), pool.max_actors)
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ class ShardSink(Datasink[None]):
                 chunk.items.select(["id", FINGERPRINT, "reason"]).drop_null() for chunk in shard_chunks
             )
             if good:
-                store.write_embeddings(shard, pa.concat_tables(good))
+                store.write_embeddings(shard, pa.concat_tables(map(store.with_patches_stored, good)))
             if len(bad):
                 store.write_errors(shard, bad)
             seconds = sum(

@@ -69,18 +69,21 @@ class AuditStage:
     def judge(
         self,
         labels: Counter[str],
-        priors: Priors,
+        priors: Priors | None,
         settings: Settings,
         groupings: Mapping[str, Grouping | None],
         feedback: Feedback | None,
     ) -> tuple[dict[str, AuditCounts], bool]:
-        """Write the findings, and return each set's counts and whether there were enough images for an ensemble."""
+        """Write the findings, and return each set's counts and whether there were enough images for an ensemble.
+
+        Without `priors`, no ensemble is fitted, so that only copies and picture quality are judged.
+        """
         parallel_map, task_stage = parallel_map_for(self.rows), replace(self, partitions=())
         members = tables.read_table(self._work("members"))
         keys = members["key"].to_numpy()
         work = [(partition, _own(members, partition.span(keys))) for partition in self.partitions]
         sample, grouping, baselines = self._sample(work, labels, settings.seed, groupings)
-        ensemble = FoldEnsemble.fit(sample, priors, settings, grouping, feedback)
+        ensemble = None if priors is None else FoldEnsemble.fit(sample, priors, settings, grouping, feedback)
         del sample
 
         examined = list(parallel_map(partial(task_stage._examine, ensemble, baselines), work))

@@ -34,11 +34,32 @@ class PatchGrid(torch.nn.Module):
         self.backbone = backbone
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        state = self.backbone(pixel_values=pixels).last_hidden_state
-        if state.ndim == 4:
-            return state.permute(0, 2, 3, 1)
-        side = math.isqrt(state.shape[1])
-        return state[:, -side * side :].unflatten(1, (side, side))
+        return _as_grid(self.backbone(pixel_values=pixels).last_hidden_state)
+
+
+class WithPatches(torch.nn.Module):
+    """Gives a vision tower's embedding, then the patches that it was pooled from, and last the length of a patch."""
+
+    def __init__(self, tower: Any) -> None:
+        super().__init__()
+        self.tower, self._states = tower, list[torch.Tensor]()
+        backbone = getattr(tower.model, "vision_model", tower.model.base_model)
+        backbone.register_forward_hook(lambda _module, _inputs, output: self._states.append(output.last_hidden_state))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        self._states.clear()
+        embeddings = self.tower(pixels).float()
+        patches = _as_grid(self._states.pop())
+        return torch.cat(
+            [embeddings, patches.flatten(1).float(), torch.full_like(embeddings[:, :1], patches.shape[3])], 1
+        )
+
+
+def _as_grid(state: torch.Tensor) -> torch.Tensor:
+    if state.ndim == 4:
+        return state.permute(0, 2, 3, 1)
+    side = math.isqrt(state.shape[1])
+    return state[:, -side * side :].unflatten(1, (side, side))
 
 
 def preprocessing(folder: Path) -> Preprocessing:

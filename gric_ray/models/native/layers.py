@@ -99,11 +99,14 @@ class TokenPool:
         return replace(self, projection=replace(self.projection, weight=self.projection.weight @ rotation))
 
 
+@dataclass(frozen=True)
 class PatchOutput(TokenPool):
-    """Takes the place of a `TokenPool`, and gives every token after the class token instead."""
+    """Takes the place of a `TokenPool`, and gives every token from the `first` on instead."""
+
+    first: int
 
     def __call__(self, tokens: Array, shape: Shape) -> Array:
-        return self.projection(standardised(tokens[1:], shape.epsilon))
+        return self.projection(standardised(tokens[self.first :], shape.epsilon))
 
 
 @dataclass(frozen=True)
@@ -148,10 +151,11 @@ class Transformer:
         """Return a tower whose stem and pool suit int8 blocks, which work on a rotated residual stream."""
         return replace(self, stem=self.stem.rotated(rotation), pool=self.pool.rotated(rotation))
 
-    def for_patches(self) -> Self:
+    def for_patches(self, *, with_class_token: bool = False) -> Self:
         """Return a tower that gives each patch's token, in the space of the class token."""
         assert isinstance(self.pool, TokenPool)
-        return replace(self, shape=replace(self.shape, pooled=None), pool=PatchOutput(self.pool.projection))
+        pool = PatchOutput(self.pool.projection, first=0 if with_class_token else 1)
+        return replace(self, shape=replace(self.shape, pooled=None), pool=pool)
 
 
 def standardised(x: Array, epsilon: float) -> Array:

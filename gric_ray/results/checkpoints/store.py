@@ -14,13 +14,15 @@ import pyarrow as pa
 
 from gric_ray.data.decoding.image_stats import STATS_COLUMN
 from gric_ray.data.embeddings.columns import ENCODER_KEY, FINGERPRINT, FORMAT, FORMAT_KEY
+from gric_ray.data.embeddings.patches import PATCHES_COLUMN, write_patches
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.embeddings.stored import DIGEST_COLUMN
 from gric_ray.data.sources.base import is_transient
 from gric_ray.io import tables
 from gric_ray.results.failures import ERRORS
 
-EMBEDDING_COLUMNS = ["id", "label", "embedding", FINGERPRINT, DIGEST_COLUMN, STATS_COLUMN]  # only audits add the last
+# Only audits add the last two.
+EMBEDDING_COLUMNS = ["id", "label", "embedding", FINGERPRINT, DIGEST_COLUMN, STATS_COLUMN, PATCHES_COLUMN]
 
 
 class StoredFile(NamedTuple):
@@ -48,6 +50,7 @@ class SetStore:
     aside: str
     encoder: EncoderSpec
     decoder_signature: int
+    patches: str = ""  # the folder of the patch features, which all sets share
 
     def files_by_shard(self) -> dict[str | None, ShardFiles]:
         """List the stored files by the key of their shard. Those of format 1 have none."""
@@ -61,6 +64,14 @@ class SetStore:
         metadata = {ENCODER_KEY: json.dumps(self.encoder.to_json()), FORMAT_KEY: str(FORMAT)}
         table = rows.select([c for c in EMBEDDING_COLUMNS if c in rows.column_names]).replace_schema_metadata(metadata)
         return _write(self.aside if aside else self.embeddings, shard, table)
+
+    def with_patches_stored(self, rows: pa.Table) -> pa.Table:
+        """Store the patch features of new rows, if they have any, and put pointers in their place."""
+        if PATCHES_COLUMN not in rows.column_names:
+            return rows
+        key = [self.encoder.identity, *rows[DIGEST_COLUMN].to_pylist()]
+        pointers = pa.array(write_patches(self.patches, key, rows[PATCHES_COLUMN]), pa.string())
+        return rows.drop_columns(PATCHES_COLUMN).append_column(PATCHES_COLUMN, pointers)
 
     def write_errors(self, shard: str, rows: pa.Table) -> StoredFile:
         """Store error rows, which have their images' fingerprints. A transient error is marked, to be tried again."""

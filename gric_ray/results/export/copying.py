@@ -7,8 +7,11 @@ from functools import partial
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
+from gric_ray.results.boxes.suspects import has_boxes
 from gric_ray.results.export.class_folders import write_class_folders
 from gric_ray.results.export.destination import INCOMPLETE, Destination
+from gric_ray.results.export.detection.formats import DETECTION_FORMATS
+from gric_ray.results.export.detection.writer import DetectionCopy
 from gric_ray.results.export.parquet import ParquetShards
 from gric_ray.results.export.same.writer import SameLayout
 from gric_ray.results.export.samples import Tally
@@ -27,6 +30,7 @@ FORMATS: dict[str, Callable[[Survey], Writer]] = {
     "same": SameLayout.checked,
     "webdataset": lambda survey: partial(write_shards, WebDatasetShards.of, survey),
     "parquet": lambda survey: partial(write_shards, ParquetShards.of, survey),
+    **{name: partial(DetectionCopy.checked, name) for name in DETECTION_FORMATS},
 }
 
 
@@ -47,6 +51,8 @@ def copy_images(
     survey = Survey.of(selection, parallel_map)
     destination = Destination.checked(root, selection, tables.digest_of([survey.digest, format]))
     write = FORMATS[format](survey)
+    if format not in ("same", *DETECTION_FORMATS) and any(map(has_boxes, selection.sets)):
+        log.warning("--format %s copies the images without their boxes; same, yolo, coco and voc keep them.", format)
     destination.begin()
     try:
         require_shared([destination.url(INCOMPLETE)])

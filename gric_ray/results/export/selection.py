@@ -14,13 +14,18 @@ import pyarrow.compute as pc
 
 from gric_ray.auditing.findings import FINDINGS, KINDS
 from gric_ray.data.rows import Array
+from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.columns import PATH
+from gric_ray.data.sources.walk import file_info
 from gric_ray.detection.fitting.calibration import shortfall
 from gric_ray.detection.verdicts.false_discovery import PValueCounts, Rule
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
+from gric_ray.results.boxes.decision_table import with_table
+from gric_ray.results.boxes.decisions import BoxDecisionLog, Standing
+from gric_ray.results.boxes.suspects import has_boxes
 from gric_ray.results.decision_inputs import DecisionInput
-from gric_ray.results.decision_tables import SET_DATE, Candidates
+from gric_ray.results.decision_tables import SET_DATE, Candidates, is_about_boxes
 from gric_ray.results.decisions import RELABEL, REMOVE, DecisionLog, read_log
 from gric_ray.results.folder import ResultFolder, ResultSet
 from gric_ray.results.layout import AUDIT, SCORES, TRUSTED
@@ -63,6 +68,7 @@ class Selection:
     cuts: Mapping[str, float]  # the p-value up to which each scored set is flagged
     decided: Mapping[str, pa.Table]  # each set's standing decisions
     schema: pa.Schema
+    box_decisions: Mapping[str, Standing]  # by set
 
     @classmethod
     def of(
@@ -85,14 +91,18 @@ class Selection:
             raise InputError("an audit has no p-values, so it takes no rate; choose among its findings with --kind")
         for result in results if part == AUDIT and not folder.parent else ():
             require_sound_audit(folder.manifest, result.name)
-        own = read_log(folder)
+        own, box_log = read_log(folder), BoxDecisionLog.read(folder)
+        on_boxes = {result.name: box_log.about(result.images) for result in results}
+        if decisions is not None and _is_table_on_boxes(url := files.normalise_path(decisions)):
+            on_boxes, decisions = with_table(on_boxes, url, folder, list(folder.results[part].values())), None
         decided = _decided(DecisionLog.joined([own, _given(folder, part, decisions, own)]), results)
         for note in (*out_of_date(folder, results, own), *changed_embedding_sources(results), *_failures(results)):
             log.warning(note)
         columns = _COLUMNS[part] | ({SET_DATE: pa.string()} if any(r.record.date for r in results) else {})
         columns |= {"decision": pa.string()} if any(map(len, decided.values())) else {}
         cuts = _cuts(folder, results, rates) if part == SCORES else {}
-        return cls(folder, part, results, kept, kinds, cuts, decided, pa.schema(columns | _own_columns(results)))
+        schema = pa.schema(columns | _own_columns(results))
+        return cls(folder, part, results, kept, kinds, cuts, decided, schema, on_boxes)
 
     @property
     def score(self) -> str:
@@ -118,12 +128,27 @@ class Selection:
     def set_named(self, name: str) -> ResultSet:
         return next(result for result in self.sets if result.name == name)
 
+    def keeps_flagged(self, result: ResultSet) -> bool:
+        """Whether a set's flagged images are kept until someone decides on them, or names their kind.
+
+        That holds after a box audit, since a copy of an image may be the one whose boxes were drawn well.
+        """
+        return self.kept and not self.kinds and has_boxes(result)
+
+    def relabelled(self, result: ResultSet) -> list[tuple[Item, str]]:
+        """Return the images that a decision gives another label than their source does, each with that label."""
+        decided = self.decided[result.name]
+        rows = decided.filter(pc.equal(decided["decision"], RELABEL)).select(["id", "label"]).to_pylist()
+        labels = {row["id"]: row["label"] for row in rows}
+        items = result.images.locate(dict.fromkeys(labels))
+        return [(item, labels[id_]) for id_, item in items.items() if item.label != labels[id_]]
+
     def rows(self, result: ResultSet, left_out: LeftOut | None = None) -> Iterator[pa.Table]:
         """Yield a set's selected rows, a file at a time, and count the others in `left_out`."""
         standing = self.decided[result.name]
         for table in result.tables(self.schema.names if self.part == SCORES else None):
             said = standing.take(pc.index_in(table["id"], standing["id"].combine_chunks()))
-            is_flagged = self._is_flagged(result.name, table)
+            is_flagged = self._is_flagged(result.name, table) & (not self.keeps_flagged(result))
             # An image that was removed for whatever reason is no finding of the kind that was asked for.
             is_removed = pc.and_(pc.equal(said["decision"], REMOVE), is_flagged | self.kept | (not self.kinds))
             is_listed = pc.not_equal(pc.coalesce(is_removed, pa.array(is_flagged)), self.kept)
@@ -171,6 +196,10 @@ def _choose_sets(folder: ResultFolder, asked: Sequence[str] | None, *, has_kinds
     choices = ", ".join(scores) + ", or among its audited sets: " * bool(scores and audits) + ", ".join(audits)
     which = "scored" if scores or not audits else "audited"
     raise InputError(f"choose among the {which} sets of {folder.root}: {choices or 'it has none'}")
+
+
+def _is_table_on_boxes(url: str) -> bool:
+    return (file_info(url) or {}).get("type") == "file" and is_about_boxes(url)
 
 
 def _given(folder: ResultFolder, part: str, path: str | os.PathLike[str] | None, own: DecisionLog) -> DecisionLog:

@@ -73,9 +73,10 @@ class Survey:
 
     @property
     def digest(self) -> str:
-        """A hash that changes with any selected image, its label or its part."""
+        """A hash that changes with any selected image, its label, its part or a decision on its boxes."""
         sets = ((one.name, one.images.version, self.sets[one.name].digest) for one in self.selection.sets)
-        return tables.digest_of(sets)
+        on_boxes = [(name, some) for name, some in self.selection.box_decisions.items() if some]
+        return tables.digest_of([*sets, *on_boxes])
 
     @cached_property
     def classes(self) -> Classes:

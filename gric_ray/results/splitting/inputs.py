@@ -1,16 +1,20 @@
 """Reads what a split needs to know of each image: whether it is kept, and its label, scene, group and digest."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gric_ray.auditing.boxes.findings import ADD, REMOVE
 from gric_ray.data.embeddings.columns import label_strings
 from gric_ray.data.embeddings.stored import DIGEST_COLUMN, partitions_of
 from gric_ray.data.rows import FOLDER, hash_ids
 from gric_ray.data.sources.columns import Columns
 from gric_ray.errors import InputError
+from gric_ray.io import tables
+from gric_ray.results.boxes.suspects import box_files
 from gric_ray.results.embeddings import embeddings_of
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.folder import ResultFolder, ResultSet
@@ -24,6 +28,7 @@ IMAGES = pa.schema(
     | {"piece": pa.int32(), "is_kept": pa.bool_(), "draw": pa.uint64()}
 )
 DETAILS = pa.schema({"set_name": _TEXT, "id": _TEXT, "digest": pa.uint64(), "value": _TEXT})
+OBJECTS = pa.schema({"set_name": _TEXT, "id": _TEXT, "label": _TEXT, "size": pa.int64()})
 
 
 def images_of(selection: Selection, recipe: Recipe) -> Iterator[pa.Table]:
@@ -43,6 +48,29 @@ def images_of(selection: Selection, recipe: Recipe) -> Iterator[pa.Table]:
             draws = hash_ids(f"{recipe.seed} {id_}" for id_ in ids.to_pylist())
             own = (ids, kept["label"].take(places), every[SCENE], values, [piece] * len(ids), places.is_valid(), draws)
             yield pa.table([*(pa.repeat(pa.scalar(text, _TEXT), len(ids)) for text in shared), *own], schema=IMAGES)
+
+
+def objects_of(selection: Selection) -> Iterator[pa.Table]:
+    """Yield rows of `OBJECTS`: how many boxes of each class an image has, once the decisions are carried out."""
+    for result in selection.sets:
+        decisions = selection.box_decisions[result.name]
+        for url in box_files(selection.folder, result):
+            counts = Counter[tuple[str, str]]()
+            given = (row for row in tables.read_table(url, ["id", "box", "label", "box_key"]).to_pylist() if row["box"])
+            for row in given:
+                one = decisions.get(row["id"], {}).get(row["box_key"])
+                if not (one and one.decision == REMOVE):
+                    counts[row["id"], (one and one.label) or row["label"]] += 1
+            yield _objects(result.name, counts)
+        added = (
+            (id_, one.label or "") for id_, some in decisions.items() for one in some.values() if one.decision == ADD
+        )
+        yield _objects(result.name, Counter(added))
+
+
+def _objects(name: str, counts: Counter[tuple[str, str]]) -> pa.Table:
+    rows = [{"set_name": name, "id": id_, "label": label, "size": n} for (id_, label), n in counts.items() if label]
+    return pa.Table.from_pylist(rows, OBJECTS)
 
 
 def details_of(folder: ResultFolder, result: ResultSet, group_by: str | None) -> Iterator[pa.Table]:

@@ -43,8 +43,11 @@ def _fault(one: ClassCounts, shares: Mapping[str, float]) -> str | None:
 
 def _cause(one: ClassCounts, shares: Mapping[str, float]) -> str:
     total = sum(one.counts.values())
-    causes = [f"{one.fixed:,} of its {counted(total, 'image')} had a split already"] * bool(one.fixed)
-    if one.units == 1 and total > 1:
+    noun = "object" if one.counts_boxes else "image"
+    causes = [f"{one.fixed:,} of its {counted(total, noun)} had a split already"] * bool(one.fixed)
+    if one.counts_boxes:
+        causes.append(f"its boxes lie in {counted(one.units, 'scene')}, with up to {one.largest_unit:,} in one")
+    elif one.units == 1 and total > 1:
         causes.append("its images form one group")
     elif one.largest_unit > 1:
         causes.append(f"its images form {counted(one.units, 'group')}, of which the largest has {one.largest_unit:,}")

@@ -1,6 +1,7 @@
 """Decides each image's split. The rows stay in a DuckDB file in the temporary folder, so that any number of them fit.
 
 A *unit* is what must stay whole: a lone image, or all images that a chain of scenes and --group-by values links.
+After a box audit, a class's size is its number of boxes, and only an image without any counts as itself.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from gric_ray.detection.fitting.near_duplicates import components
 from gric_ray.errors import StorageError, first_line
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.splitting.assignments import ASSIGNMENTS, read_assignments
-from gric_ray.results.splitting.inputs import DETAILS, IMAGES, details_of, images_of
+from gric_ray.results.splitting.inputs import DETAILS, IMAGES, OBJECTS, details_of, images_of, objects_of
 from gric_ray.results.splitting.recipe import Recipe
 
 _BATCH_ROWS = 16_384
@@ -42,7 +43,9 @@ _KEYS = """
         coalesce(key_of('scene', scene), digest) AS scene,
         key_of('value', coalesce(images.value, found.value)) AS value
     FROM images LEFT JOIN (SELECT key_of(set_name, id) AS place, digest, value FROM details) AS found
-        ON key_of(set_name, id) = place
+        ON key_of(set_name, id) = place;
+    CREATE TABLE boxes AS
+    SELECT images.rowid AS image, objects.label, size FROM objects JOIN images USING (set_name, id) WHERE is_kept
 """
 # An unchanged file has its own earlier split. Any other takes that of the same bytes, or else that of its name.
 _MEMBERS = """
@@ -54,7 +57,8 @@ _MEMBERS = """
     CREATE TABLE by_digest AS
     SELECT digest, arg_max(split, round) AS split FROM earlier WHERE digest IS NOT NULL GROUP BY digest;
     CREATE TABLE classes AS
-    SELECT label, row_number() OVER (ORDER BY label) - 1 AS class FROM keyed WHERE is_kept GROUP BY label;
+    SELECT label, row_number() OVER (ORDER BY label) - 1 AS class
+    FROM (SELECT label FROM keyed ANTI JOIN boxes USING (image) WHERE is_kept UNION SELECT label FROM boxes);
     CREATE TABLE members AS
     SELECT image, is_kept, class, draw, keyed.digest, coalesce(root, value, scene, keyed.key) AS unit,
         by_key.digest IS NOT DISTINCT FROM keyed.digest AND by_key.split IS NOT NULL AS is_stored,
@@ -74,7 +78,8 @@ _UNITS = """
         FROM members WHERE earlier IS NOT NULL GROUP BY unit, earlier
     ) GROUP BY unit;
     CREATE TABLE cells AS
-    SELECT unit, class, count(*) AS size, min(draw) AS draw FROM members WHERE is_kept GROUP BY unit, class;
+    SELECT unit, coalesce(held.class, members.class) AS class, sum(coalesce(size, 1))::BIGINT AS size, min(draw) AS draw
+    FROM members LEFT JOIN (FROM boxes JOIN classes USING (label)) AS held USING (image) WHERE is_kept GROUP BY ALL;
     CREATE TABLE free AS
     SELECT unit, sum(size)::BIGINT AS total, min(draw) AS lot FROM cells ANTI JOIN placed USING (unit) GROUP BY unit
 """
@@ -111,6 +116,7 @@ class ClassCounts:
     units: int
     largest_unit: int
     fixed: int  # the images whose split was settled by an earlier command
+    counts_boxes: bool = False  # then all these numbers but `units` are of boxes
 
 
 class Plan:
@@ -133,6 +139,7 @@ class Plan:
             plan._load("stored", ASSIGNMENTS, read_assignments(folder.owner.layout.assignments(recipe.key)))
             plan._load("details", DETAILS, (t for one in results for t in details_of(folder, one, recipe.group_by)))
             plan._load("images", IMAGES, images_of(selection, recipe))
+            plan._load("objects", OBJECTS, objects_of(selection))
             plan._create("names", name=list(recipe.shares), number=np.arange(len(recipe.shares)))
             plan._run(_KEYS)
             plan._link_scenes_and_values()
@@ -209,8 +216,16 @@ class Plan:
         columns = {"class": class_numbers, "split": splits, "start": stops - quotas, "stop": stops}
         self._create("quotas", **{name: values.ravel() for name, values in columns.items()})
         self._run(_SINGLES)
+        of_boxes = {label for (label,) in self._rows("SELECT DISTINCT label FROM boxes")}
         self.classes = [
-            ClassCounts(row["label"], dict(zip(shares, counts, strict=True)), row["units"], row["largest"], sum(old))
+            ClassCounts(
+                row["label"],
+                dict(zip(shares, counts, strict=True)),
+                row["units"],
+                row["largest"],
+                sum(old),
+                row["label"] in of_boxes,
+            )
             for row, counts, old in zip(classes.to_pylist(), balance.counts.tolist(), fixed.tolist(), strict=True)
         ]
 

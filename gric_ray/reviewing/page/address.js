@@ -51,7 +51,7 @@ class Address {
     const dialogs = history.state?.dialogs ?? [];
     if (dialogs.at(-1)?.id === "question" && !this.#isAsking) return history.back();  // nothing waits for its answer now
     const query = this.on.complete(Object.fromEntries(new URLSearchParams(location.hash.slice(1)))), hash = hashOf(query);
-    if (location.search || location.hash !== hash) history.replaceState(history.state, "", `/${hash}`);  // the token is in a cookie
+    if (location.search || location.hash !== hash) history.replaceState(history.state, "", location.pathname + hash);  // the token is in a cookie
     if (hash !== this.#hash) {
       [this.query, this.#hash] = [query, hash];
       this.on.view(isNew);

@@ -100,3 +100,4 @@ async function start() {
 }
 
 start();
+byId("to-boxes").hidden = location.pathname === "/";  // the boxes of a box audit have the first page

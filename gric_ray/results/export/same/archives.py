@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from gric_ray.data.decoding.formats import SIGNATURE_BYTES, has_image_signature, is_image_by_name
 from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources import tars, zips
-from gric_ray.data.sources.annotations import label_field
+from gric_ray.data.sources.annotations.metadata import label_field
 from gric_ray.data.sources.base import UniqueNames, printable
 from gric_ray.data.sources.side_files import SideFile, match_side_file, stem_of
 from gric_ray.data.sources.tar_scan import sample_key

@@ -13,10 +13,13 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gric_ray.data.sources import annotations, file_lists
-from gric_ray.data.sources.annotations import Row
+from gric_ray.data.sources import file_lists
+from gric_ray.data.sources.annotations import metadata
+from gric_ray.data.sources.annotations.image_tables import normalised
+from gric_ray.data.sources.annotations.metadata import Row
 from gric_ray.data.sources.base import UniqueNames
 from gric_ray.io import files, tables, text
+from gric_ray.results.export.same import metadata_objects
 from gric_ray.results.export.same.placements import Placement, Placements, annotation_key
 from gric_ray.results.export.same.source import SetSource
 
@@ -54,7 +57,7 @@ class ImageTable:
     def rows_for(self, part: str, placements: Placements) -> Iterator[Row]:
         """Yield the rows of the images in one part of the copy, with their paths and labels as they are there."""
         path_column = self.columns[self.header.positions["path"]] if self.header else _FILE_NAME
-        for row in self._rows():
+        for row in self._edited_rows():
             for placed in self._find(str(row.get(path_column)), part, placements):
                 copy = row | {path_column: self._path(row[path_column], placed)}
                 for column in (name for name in row if name.endswith(("_file_name", "_file_names"))):
@@ -80,21 +83,32 @@ class ImageTable:
             stream.writelines(f"{row[_FILE_NAME]} {row['label']}".rstrip() + "\n" for row in rows)
         stream.detach()
 
+    def _edited_rows(self) -> Iterator[Row]:
+        """Yield the rows with the decisions on their boxes."""
+        edits = {position: some for (url, position), some in self.source.table_edits.items() if url == self.url}
+        if not edits:
+            return self._rows()
+        pattern = next(filter(metadata.objects_in, self._rows()))
+        used = (one.get("id") for row in self._rows() for one in metadata.objects_in(row))
+        ids = itertools.count(1 + max((id_ for id_ in used if isinstance(id_, int)), default=0))
+        return (
+            metadata_objects.edited(row, edits[at], pattern, ids) if at in edits else row
+            for at, row in enumerate(self._rows())
+        )
+
     def _rows(self) -> Iterator[Row]:
-        if self.url.endswith(".parquet"):
-            return (row for batch in tables.read_table(self.url).to_batches(8192) for row in batch.to_pylist())
+        if self.url.endswith((".parquet", ".jsonl")):
+            return metadata.rows_of(self.url)
         contents = text.Text.at(self.url)
         if self.header:
             return (dict(zip(self.columns, cells, strict=False)) for cells in text.rows_under(contents, self.header))
-        if self.url.endswith(".jsonl"):
-            return (row for row in map(json.loads, filter(str.strip, contents)) if isinstance(row, dict))
         return ({_FILE_NAME: path, "label": label} for path, label in map(file_lists.split_line, text.lines(contents)))
 
     def _find(self, written: str, part: str, placements: Placements) -> list[Placement]:
         if self.source.spec.is_list:
             return placements.find(self.source.name, part, file_lists.id_of(written))
-        row = annotations.row_of(written, self.scope)
-        return placements.find(self.source.name, part, annotation_key(row), self.scope + row["name"])
+        keys = annotation_key(self.scope, written), self.scope + normalised(written)
+        return placements.find(self.source.name, part, *keys)
 
     def _path(self, written: str, placed: Placement) -> str:
         """Return a file's path from the table's new folder, as the source spelled it if that still leads there."""
@@ -110,7 +124,7 @@ class ImageTable:
     def _with_label(self, row: Row, label: str) -> Row:
         if self.header and "label" in self.header.positions:
             return row | {self.columns[self.header.positions["label"]]: label}
-        column = annotations.label_field(row, self.source.label_column)
+        column = metadata.label_field(row, self.source.label_column)
         if column is None and self.source.has_class_folders:
             return row
         column = column or self.source.label_column or "label"

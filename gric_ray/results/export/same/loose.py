@@ -2,76 +2,107 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gric_ray.data.sources import annotations
+from gric_ray.data.sources.annotations import metadata
+from gric_ray.data.sources.annotations.image_tables import ImageTables
+from gric_ray.data.sources.annotations.label_files import LabelFiles
+from gric_ray.data.sources.annotations.yolo import YAML
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.side_files import SideFile, stem_of
 from gric_ray.io import files
 from gric_ray.io.parallel import ParallelMap
+from gric_ray.results.boxes.suspects import box_classes
+from gric_ray.results.export.annotated import file_of
 from gric_ray.results.export.destination import Destination
-from gric_ray.results.export.same import coco, listing_tables, yolo
+from gric_ray.results.export.same import coco, listing_tables
 from gric_ray.results.export.same.coco import CocoFile
+from gric_ray.results.export.same.label_files import LabelFileCopier
 from gric_ray.results.export.same.listing_tables import ImageTable
 from gric_ray.results.export.same.other_files import OtherFiles, place_of
 from gric_ray.results.export.same.placements import Placement, Placements, annotation_key, stem_key
-from gric_ray.results.export.same.source import SetSource, new_label, require_same_kind
+from gric_ray.results.export.same.source import SetSource, new_label, refuse, refuse_label, require_same_kind
 from gric_ray.results.export.same.split_lists import write_list_of_split
+from gric_ray.results.export.same.yolo import YoloEditor
 from gric_ray.results.export.samples import Piece, Sample, Tally, load, pieces_of, samples_of
 from gric_ray.results.export.survey import Survey
 
 
 @dataclass(frozen=True)
 class LooseSource:
-    """A source of loose files, with the tables and COCO files that label them."""
+    """A source of loose files, with the tables, COCO files or label files that label them."""
 
     source: SetSource
     tables: Sequence[ImageTable]
     coco_files: Sequence[CocoFile]
-    yolo_yaml: str | None
+    label_files: LabelFileCopier | None
 
     @classmethod
-    def checked(cls, source: SetSource) -> "LooseSource":
-        """Find a source's annotations, and refuse new labels that they cannot hold."""
-        spec, tables, coco_files, yolo_yaml = source.spec, [], [], None
+    def checked(cls, source: SetSource, box_labels: Collection[str]) -> "LooseSource":
+        """Find a source's annotations, and refuse new labels that they cannot hold.
+
+        `box_labels` are the classes that decisions give to boxes in any set, so that all sets number new ones alike.
+        """
+        spec, found, tables, coco_files = source.spec, source.spec.layout.annotations, [], []
         if spec.is_list:
             name = posixpath.basename(files.without_query(spec.url))
             name = "list" + posixpath.splitext(name)[1] if source.selection.is_split else name
             tables.append(ImageTable(source, spec.url, "", name))
-        for url, scope in spec.layout.annotation_files:
-            name = url[len(spec.root) + 1 :]
-            if url.endswith(annotations.METADATA):
+        for url, scope in found.tables if isinstance(found, ImageTables) else ():
+            if url.endswith(metadata.NAMES):
                 tables.append(_metadata(source, url))
-            elif url.endswith(".json"):
+            else:
+                is_renamed = source.selection.is_split or source.has_annotations_above
                 coco_files.append(
-                    CocoFile(source, url, scope, "annotations.json" if source.selection.is_split else name)
+                    CocoFile(source, url, scope, "annotations.json" if is_renamed else _name_in(source, url))
                 )
-            elif url.endswith((".yaml", ".yml")):
-                yolo_yaml = url
-        if source.has_class_folders:
-            for item, label in source.relabelled:
-                source.require_class_folders(item, label)
-        elif spec.layout.yolo_names is not None:
-            yolo.require_known_labels(source)
-        elif coco_files:
-            coco.require_known_labels(source, coco_files)
-        else:
-            for item, label in source.relabelled:
-                require_same_kind(item, label)
-        return cls(source, tables, coco_files, yolo_yaml)
+        _require_known_labels(source)
+        _require_room_in_metadata(source)
+        copier = LabelFileCopier.of(source, found, box_labels) if isinstance(found, LabelFiles) else None
+        return cls(source, tables, coco_files, copier)
+
+    @property
+    def yolo(self) -> YoloEditor | None:
+        return self.label_files.yolo if self.label_files else None
 
     @property
     def form(self) -> object:
         """What two sources must share for their images to be pooled."""
-        tables = sorted({table.form for table in self.tables})
-        return self.source.spec.is_list, tables, bool(self.coco_files), self.source.spec.layout.yolo_names
+        tables, names = sorted({table.form for table in self.tables}), self.yolo and self.yolo.names
+        return self.source.spec.is_list, tables, bool(self.coco_files), bool(self.label_files), names
 
     @property
     def rewritten(self) -> set[str]:
         """The URLs of the files that are not copied as they are."""
-        return {*(t.url for t in self.tables), *(f.url for f in self.coco_files), *filter(None, [self.yolo_yaml])}
+        names_file = self.yolo.yolo.url if self.yolo else None
+        return {*(t.url for t in self.tables), *(f.url for f in self.coco_files), *filter(None, [names_file])}
+
+
+def _require_known_labels(source: SetSource) -> None:
+    """Refuse a new label for a whole image that its source has no place for."""
+    declared = source.annotated.annotations.class_names if source.annotated else []
+    for item, label in source.relabelled:
+        if source.has_class_folders:
+            source.require_class_folders(item, label)
+        elif source.annotated and item.label is None:
+            refuse_label(item, label, "it has no box to take that label")
+        elif declared and label not in declared:
+            refuse_label(item, label, "its annotations lack that class")
+        elif not declared:
+            require_same_kind(item, label)
+
+
+def _require_room_in_metadata(source: SetSource) -> None:
+    """Refuse a box for an image that has no row, and a class name where the rows number their classes."""
+    are_numbers = all(map(str.isdecimal, box_classes(source.result) or [""]))
+    for one in source.decided.values():
+        if any(placed.entry.url.endswith(metadata.NAMES) for placed in one.entries):
+            if one.is_new:
+                refuse(f"a box was added to {one.item.id}, but its metadata file has no row for that image")
+            if are_numbers and (names := [label for label in one.edits.labels if not label.isdecimal()]):
+                refuse(f"a box of {one.item.id} was given the class {names[0]!r}, but its source numbers its classes")
 
 
 def copy_loose_files(
@@ -85,9 +116,9 @@ def copy_loose_files(
     with Placements.temporary() as placements:
         for loose in sources:
             source, found = loose.source, others[loose.source.name]
-            is_yolo = source.spec.layout.yolo_names is not None
-            rules = sorted(found.rules | {yolo.LABELS} if is_yolo else found.rules)
-            copy = _PieceCopier(source, rules, destination, bool(loose.tables or loose.coco_files or found.lists))
+            copy = _PieceCopier(
+                loose, sorted(found.rules), destination, bool(loose.tables or loose.coco_files or found.lists)
+            )
             for tally, placed in parallel_map(copy, [p for p in pieces_of(survey.selection) if p.set == source.name]):
                 total.add(tally)
                 placements.add(placed)
@@ -98,10 +129,14 @@ def copy_loose_files(
 
 @dataclass(frozen=True)
 class _PieceCopier:
-    source: SetSource
-    rules: Sequence[SideFile]  # of the side files other than masks
+    loose: LooseSource
+    rules: Sequence[SideFile]  # of the side files other than masks and label files
     destination: Destination
     returns_placements: bool
+
+    @property
+    def source(self) -> SetSource:
+        return self.loose.source
 
     def __call__(self, piece: Piece) -> tuple[Tally, list[Placement]]:
         source, images, tally = self.source, self.source.result.images, Tally()
@@ -117,11 +152,13 @@ class _PieceCopier:
 
         def contents() -> Iterator[tuple[str, bytes]]:
             for sample, image, sides in load(images, missing, tally):
-                edited = map(partial(self._edited, sample), side_files[sample.item.id], sides)
-                yield from zip(urls(sample), (image, *edited), strict=True)
+                yield from zip(urls(sample), (image, *sides), strict=True)
 
         missing = self.destination.lacking(samples, urls)
         self.destination.write_all(contents())
+        if self.loose.label_files:
+            label_file = partial(self._label_file, self.loose.label_files, names)
+            self.destination.write_all(filter(None, files.map_requests(images.source.root, label_file, samples)))
         tally.copied = len(samples) - tally.lost.total()
         return tally, list(self._placements(samples, names)) if self.returns_placements else []
 
@@ -130,24 +167,36 @@ class _PieceCopier:
         image = self.source.place(sample)
         return [image, *(rule.name_for(image) or stem_of(image) + rule.ending for rule in side_files)]
 
-    def _edited(self, sample: Sample, rule: SideFile, data: bytes) -> bytes:
-        names = self.source.spec.layout.yolo_names
-        if names is not None and rule == yolo.LABELS and (label := new_label(sample)):
-            return yolo.relabel(data, names, sample.item.label, label)
-        return data
+    def _label_file(
+        self, copier: LabelFileCopier, names: Mapping[str, list[str]], sample: Sample
+    ) -> tuple[str, bytes] | None:
+        found = copier.file_for(sample.item, names[sample.item.id][0])
+        return found and (self.destination.url(sample.part, found[0]), found[1])
 
     def _placements(self, samples: Sequence[Sample], names: Mapping[str, list[str]]) -> Iterator[Placement]:
-        described = self.source.spec.layout.annotations_of([sample.item.id for sample in samples])
-        for sample, rows in zip(samples, described, strict=True):
+        tables, decided = self.source.spec.layout.annotations, self.source.decided
+        found = [file_of(sample.item) for sample in samples]
+        described = tables.entries_of(found) if isinstance(tables, ImageTables) else ([] for _ in samples)
+        for sample, entries in zip(samples, described, strict=True):
             id_, (image, *sides) = sample.item.id, names[sample.item.id]
-            for key in {id_, stem_key(id_), *map(annotation_key, rows)}:
-                yield Placement(sample.set, key, sample.part, id_, image, sample.item.label, new_label(sample))
+            entries = [placed.entry for placed in decided[id_].entries] if id_ in decided else entries
+            keys = (annotation_key(e.scope, e.name, e.split) for e in (entries if isinstance(entries, list) else ()))
+            # Where boxes give an image its label, they have taken the new one.
+            label = None if id_ in decided and decided[id_].edits else new_label(sample)
+            for key in {id_, stem_key(id_), *keys}:
+                yield Placement(sample.set, key, sample.part, id_, image, sample.item.label, label)
             for file, name in zip(sample.masks, sides, strict=True):
                 yield Placement(sample.set, file.id, sample.part, file.id, name)
 
 
+def _name_in(source: SetSource, url: str) -> str:
+    """Return a file's path from the source's root. One from above the source goes to the root."""
+    root = source.spec.root
+    return url[len(root) + 1 :] if url.startswith(f"{root}/") else posixpath.basename(url)
+
+
 def _metadata(source: SetSource, url: str) -> ImageTable:
-    name = url[len(source.spec.root) + 1 :]
+    name = _name_in(source, url)
     folder, slash, base = name.rpartition("/")
     return ImageTable(source, url, folder + slash, base if source.selection.is_split else name)
 
@@ -173,12 +222,20 @@ def _write_annotations(
         for source, file in lists:
             if file.name.endswith(".txt"):
                 write_list_of_split(source, file, part, destination.url(part, file.name), placements)
-    for one in sources:
-        if survey.selection.is_split and one.source.spec.layout.yolo_names is not None:
-            files.write(destination.url("data.yaml"), yolo.yaml_of_splits(one.source, one.yolo_yaml, parts))
-        elif url := one.yolo_yaml:
-            name = place_of(one.source, url[len(one.source.spec.root) + 1 :])
-            files.write(destination.url(name), yolo.relocated_yaml(one.source, url))
+    _write_class_names(sources, parts, destination)
+
+
+def _write_class_names(sources: Sequence[LooseSource], parts: Sequence[str], destination: Destination) -> None:
+    """Write YOLO's class names. Splits that share them, or had them above, get one data.yaml at the top."""
+    editors = [(one.source, one.yolo) for one in sources if one.yolo]
+    is_shared = all(editor.names == editors[0][1].names for _, editor in editors)
+    for source, editor in editors:
+        url, root = editor.yolo.url, source.spec.root
+        if url and url.startswith(f"{root}/") and not (source.selection.is_split and url.lower().endswith(YAML)):
+            files.write(destination.url(place_of(source, _name_in(source, url))), editor.relocated_names(root))
+        if source.selection.is_split or (url and not url.startswith(f"{root}/")):
+            folder, own = ("", parts) if is_shared else (source.name, [""])
+            files.write(destination.url(folder, "data.yaml"), editor.yaml_of_parts(own))
 
 
 def _name(file: ImageTable | CocoFile) -> str:

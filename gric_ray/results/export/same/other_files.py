@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from gric_ray.data.exclusion import is_excluded
+from gric_ray.data.sources.annotations.label_files import LabelFiles
 from gric_ray.data.sources.base import printable
 from gric_ray.data.sources.file_ranges import FileRange, file_ranges
 from gric_ray.data.sources.kinds import CONTAINERS
@@ -33,7 +34,10 @@ _CARD = re.compile(rb"(?s)---\r?\n(.*?\n)---")
 
 @dataclass
 class OtherFiles:
-    """What a source has besides its images. `lists` name its images, and are left for the caller to rewrite."""
+    """What a source has besides its images and their label files.
+
+    `lists` name its images, and are left for the caller to rewrite.
+    """
 
     rules: set[SideFile] = field(default_factory=set)
     lists: list[File] = field(default_factory=list)
@@ -90,8 +94,10 @@ def _of_range(source: SetSource, rewritten: Collection[str], destination: Destin
         and not any(map(is_result, itertools.accumulate(file.name.split("/")[:-1], posixpath.join)))
     ]
     finder = ImageFinder(spec.root, [file.name for file in pictures], spec.resolved.matches)
-    matches = {} if own else finder.matches([file.name for file in others])
-    result = OtherFiles({match.rule for match in matches.values()}, rest=rest)
+    labels = None if own else spec.layout.annotations
+    label_rules = labels.rules if isinstance(labels, LabelFiles) else ()
+    matches = {} if own else finder.matches([file.name for file in others], label_rules)
+    result = OtherFiles({match.rule for match in matches.values()}.difference(label_rules), rest=rest)
     for file in (file for file in others if file.name not in matches):
         name, is_list = file.name.lower(), not own and may_list_a_split(file.name)
         if name.endswith((*Tars.suffixes, *Zips.suffixes, ".cache")) or (is_list and source.selection.is_split):

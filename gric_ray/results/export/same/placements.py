@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from gric_ray.data.decoding.formats import is_image_by_name
-from gric_ray.data.sources.annotations import Row
+from gric_ray.data.sources.annotations.image_tables import normalised
 from gric_ray.data.sources.side_files import stem_of
 
 
@@ -45,9 +45,9 @@ class Placements:
         return [Placement(*row) for row in next(filter(None, found), ())]
 
 
-def annotation_key(row: Row) -> str:
-    """Return the key of the images that a row of annotations describes. No id looks like it."""
-    return "//" + json.dumps([row["scope"], row["name"], row.get("split")])
+def annotation_key(scope: str, name: str, split: str | None = None) -> str:
+    """Return the key of the image that a table's entry describes. No id looks like it."""
+    return "//" + json.dumps([scope, normalised(name), split])
 
 
 def stem_key(path: str) -> str:

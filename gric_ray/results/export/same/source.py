@@ -1,21 +1,23 @@
 """Describes the layout of a set's source, and refuses what a copy in that layout could not hold."""
 
 import posixpath
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn, Self
 
-import pyarrow.compute as pc
-
-from gric_ray.data.sources.base import Item, to_items
+from gric_ray.data.sources.annotations.label_files import USUAL_YOLO_RULE, LabelFiles
+from gric_ray.data.sources.annotations.records import Entry, place, size_of_file
+from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.discovery import SourceSpec
 from gric_ray.data.sources.folders import split_of
 from gric_ray.data.sources.kinds import EMBEDDINGS
-from gric_ray.data.sources.layouts import LabelOptions
 from gric_ray.data.sources.masks import has_no_classes
 from gric_ray.data.sources.parquet_images import Arrays
+from gric_ray.data.sources.side_files import SideFile
 from gric_ray.errors import InputError
-from gric_ray.results.decisions import RELABEL
+from gric_ray.results.boxes.edits import BoxEdits
+from gric_ray.results.export.annotated import AnnotatedItem, AnnotatedSet, file_of, source_spec
 from gric_ray.results.export.names import hashed_name, is_safe_path, safe_folder
 from gric_ray.results.export.samples import Sample
 from gric_ray.results.export.selection import Selection
@@ -33,17 +35,13 @@ class SetSource:
     @classmethod
     def of(cls, selection: Selection, result: ResultSet) -> Self:
         """Look at a set's source. Refuses one whose images are not stored as such."""
-        images, record = result.images, result.record
+        images = result.images
         if images.set_version.kind in (EMBEDDINGS, Arrays.name) or not images.listings:
             what = "NumPy arrays" if images.listings else "embeddings, not images"
             refuse(f"the set {result.name} is {what}")
-        if any(item.box for item in to_items(images.listings.load(min(images.listings.keys())).items[:1000])):
+        if images.has_crops:
             refuse(f"the images of the set {result.name} are boxes that --crop-boxes cut out of its files")
-        run = selection.folder.manifest.run  # in a folder of an earlier release, only this has the column
-        column = record.labels_from or (run.settings.get("label_column") if result.name in run.latest else None)
-        options = LabelOptions(column, exclude=images.set_version.exclude, masks_as_images=not record.masks)
-        spec = SourceSpec.of(images.source.source, list_root=images.source.root, output=selection.folder.owner.root)
-        return cls(selection, result, replace(spec, options=options))
+        return cls(selection, result, source_spec(selection, result))
 
     @property
     def name(self) -> str:
@@ -61,11 +59,47 @@ class SetSource:
     @cached_property
     def relabelled(self) -> list[tuple[Item, str]]:
         """The images that a decision gives another label than their source does, each with that label."""
-        decided = self.selection.decided[self.name]
-        rows = decided.filter(pc.equal(decided["decision"], RELABEL)).select(["id", "label"]).to_pylist()
-        labels = {row["id"]: row["label"] for row in rows}
-        items = self.result.images.locate(dict.fromkeys(labels))
-        return [(item, labels[id_]) for id_, item in items.items() if item.label != labels[id_]]
+        return self.selection.relabelled(self.result)
+
+    @cached_property
+    def annotated(self) -> AnnotatedSet | None:
+        """The set with its annotations, if those have boxes."""
+        found = self.spec.layout.annotations if self.result.images.has_own_files else None
+        return AnnotatedSet.of(self.selection, self.result, found) if found and found.has_boxes else None
+
+    @cached_property
+    def decided(self) -> dict[str, AnnotatedItem]:
+        """The images whose boxes have decisions, by id. One that gains its first box gains an entry for it too."""
+        found, added = self.annotated.decided() if self.annotated else {}, Counter[str]()
+        for id_, one in found.items():
+            if self.annotated and one.edits.added and not one.entries:
+                entry = self.annotated.annotations.new_entry(file := file_of(one.item))
+                size, added[entry.url] = size_of_file(file), added[entry.url] + 1
+                entry = entry._replace(position=entry.position + added[entry.url] - 1, size=size and size.upright)
+                found[id_] = replace(one, entries=place([entry], file), is_new=True)
+        return found
+
+    @cached_property
+    def table_edits(self) -> dict[tuple[str, int], BoxEdits]:
+        """The edits to COCO and metadata files, by a file's URL and an image's position in it."""
+        edited = (pair for one in self.decided.values() for pair in one.edits_by_entry())
+        return {(placed.entry.url, placed.entry.position): edits for placed, edits in edited if edits}
+
+    @property
+    def new_entries(self) -> list[Entry]:
+        return [one.entries[0].entry for one in self.decided.values() if one.is_new]
+
+    @property
+    def has_annotations_above(self) -> bool:
+        """Whether the source is one split of a data set, and its annotations lie outside it."""
+        return bool(self.spec.layout.annotations and self.spec.layout.annotations.inner)
+
+    @property
+    def rule_in_copy(self) -> SideFile | None:
+        """Where label files from above the source go: into the format's usual folder, beside one for the images."""
+        if not (isinstance(labels := self.spec.layout.annotations, LabelFiles) and labels.inner):
+            return None
+        return USUAL_YOLO_RULE if labels.yolo else SideFile(".xml", "JPEGImages", "Annotations")
 
     def require_class_folders(self, item: Item, label: str) -> None:
         """Refuse to move an image to another class folder if its folders are not classes."""
@@ -82,10 +116,11 @@ class SetSource:
             folders = [step for step in folders if step == item.label or not split_of(step)]
         if self.has_class_folders and (label := new_label(sample)):
             folders = in_class_folder(folders, item.label, label)
-        if (path := posixpath.join(*folders, name)) == item.id and not (selection.is_pooled or is_foreign):
-            return path
-        name = hashed_name(name.partition("?")[0] if is_foreign else name, item.id, *[self.name] * selection.is_pooled)
-        return posixpath.join(*folders, name)
+        if posixpath.join(*folders, name) != item.id or selection.is_pooled or is_foreign:
+            name = hashed_name(
+                name.partition("?")[0] if is_foreign else name, item.id, *[self.name] * selection.is_pooled
+            )
+        return posixpath.join(self.rule_in_copy.image_folder if self.rule_in_copy else "", *folders, name)
 
 
 def new_label(sample: Sample) -> str | None:
@@ -110,4 +145,4 @@ def refuse_label(item: Item, label: str, cause: str) -> NoReturn:
 
 
 def refuse(cause: str) -> NoReturn:
-    raise InputError(f"--format same is not possible: {cause}; choose folders, webdataset or parquet")
+    raise InputError(f"--format same is not possible: {cause}; choose another format")

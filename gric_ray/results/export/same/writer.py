@@ -29,7 +29,8 @@ class SameLayout:
         """Look at each source, and refuse the export before anything is written if a layout cannot hold it."""
         selection = survey.selection
         sources = [SetSource.of(selection, result) for result in selection.sets]
-        loose = [LooseSource.checked(source) for source in sources if source.result.images.has_own_files]
+        labels = {label for source in sources for one in source.decided.values() for label in one.edits.labels}
+        loose = [LooseSource.checked(source, labels) for source in sources if source.result.images.has_own_files]
         packed = [source for source in sources if not source.result.images.has_own_files]
         for source in packed:
             containers.require_known_labels(source)
@@ -46,6 +47,9 @@ class SameLayout:
         total = copy_loose_files(self.loose, others, self.survey, destination, parallel_map)
         for source in self.packed:
             total.add(containers.copy_containers(source, destination, parallel_map))
+        for source in (one.source for one in self.loose):
+            if source.annotated:
+                source.annotated.report(source.decided)
         for name, found in others.items():
             if found.skipped:
                 log.warning(

@@ -1,0 +1,1 @@
+"""The stage of `audit --boxes`: fits heads on the stored patch features, and judges every box."""

@@ -1,0 +1,1 @@
+"""The box findings of a result folder, and the decisions on them."""
