@@ -202,3 +202,21 @@ def browser():
         yield playwright.chromium.launch(
             executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         )
+
+
+@pytest.fixture(scope="session")
+def box_settings(tmp_path_factory):
+    from gric_ray import Settings
+    from tests.support import models
+
+    return Settings(model=models.dinov2(tmp_path_factory.mktemp("dinov2")), precision="fp32", decoding="exact")
+
+
+@pytest.fixture(scope="session")
+def box_audit(local_ray, box_settings, tmp_path_factory):
+    """An audit of a YOLO data set with one fault in each of its first seven images. Do not change its folder."""
+    from tests.support import detection
+
+    root = tmp_path_factory.mktemp("boxes")
+    source = data.write_folder(root / "data", detection.files_of("yolo", detection.with_faults()))
+    return detection.audit(source, root / "out", box_settings)

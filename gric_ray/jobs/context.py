@@ -112,6 +112,8 @@ def open_job(
             }
             links = _links(urls, ResultFolder.open(out), audits=audits)
             small = {n: one for n in urls if (one := sources.discover_without_ray(specs[n], links[n]))}
+            if len(small) == len(urls):
+                _check_boxes(small)
             asked = DecisionInput.at(settings.decisions) if settings.decisions else None
         writer = stack.enter_context(FolderWriter.open(out))
         if detector and writer.manifest.fitted_with and not holds_fit(writer.folder, detector):
@@ -129,6 +131,7 @@ def open_job(
             resources.require_shared([writer.lease.url, *large])
         with log.timer("listing"):
             found = {n: small.get(n) or discover_large(specs[n], writer.staged_listings(n)) for n in urls}
+            log.note(*_check_boxes(found))
         with log.timer("model"):
             choice = choice or choose_model(found, detector, writer.folder, settings)
             model = [choice.model.spec.model] if choice.model and is_folder(choice.model.spec.model) else []
@@ -146,6 +149,14 @@ def open_job(
             _apply_decisions_and_count_labels(job)
             _check_columns(job)
         yield job
+
+
+def _check_boxes(found: Mapping[str, DiscoveredSet]) -> list[str]:
+    """Refuse --crop-boxes if no set of images has boxes. Beside one that has, another may be crops already."""
+    images = [one for one in found.values() if not one.embeddings]
+    if images and all(one.no_boxes for one in images):
+        raise InputError(str(images[0].no_boxes))
+    return [f"{one.url} has no boxes to crop, so its images are taken whole." for one in images if one.no_boxes]
 
 
 def _links(urls: Mapping[str, str], output: ResultFolder, *, audits: bool) -> dict[str, Link | None]:

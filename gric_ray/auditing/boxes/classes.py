@@ -10,9 +10,8 @@ from gric_ray.auditing.boxes.patch_maps import AnnotatedImage
 from gric_ray.auditing.boxes.ridge import FOLDS, FoldSums, Linear
 from gric_ray.data.rows import Array, l2_normalise
 
-_SIZE_WEIGHT = 0.15
+_SIZE_FEATURES, _SIZE_WEIGHT = 2, 0.15
 _PENALTY = 1.0  # in units of the features' total variance
-_SHRINKAGE = 1.0  # of the covariance that novelty is measured with, in units of its mean variance
 _PATCH_WEIGHT_BESIDE_CROP = 0.3
 
 
@@ -63,22 +62,18 @@ class ClassHead:
 
 @dataclass(frozen=True)
 class Novelty:
-    """Measures a box's Mahalanobis distance from the other folds' boxes."""
+    """Measures a box's cosine distance from the nearest class mean. A few strays of one kind hardly move a mean."""
 
-    whiteners: list[Linear]
+    means: list[Array]
 
     @classmethod
     def of(cls, sums: FoldSums) -> Self:
-        whiteners = []
-        for _, means, covariance in map(sums.moments_without, range(FOLDS)):
-            width = len(covariance) - 2  # without the box's size
-            variances, axes = np.linalg.eigh(covariance[:width, :width])
-            shrunk = variances + max(_SHRINKAGE * variances.mean(), 1e-6)
-            weight = axes / np.sqrt(shrunk * max((variances / shrunk).sum(), 1))
-            whiteners.append(Linear(weight.astype(np.float32), (-means[:width] @ weight).astype(np.float32)))
-        return cls(whiteners)
+        means = []
+        for _, mean, covariance in map(sums.moments_without, range(FOLDS)):
+            width = len(covariance)
+            totals = covariance[:, width:] + np.outer(mean[:width], mean[width:])
+            means.append(l2_normalise(totals[:-_SIZE_FEATURES].T).astype(np.float32))
+        return cls(means)
 
     def __call__(self, fold: int, features: Array) -> Array:
-        """Score boxes from 0 to 1. A box as far out as the fitted ones are on average gets 0.5."""
-        distances = np.linalg.norm(self.whiteners[fold](features[:, :-2]), axis=1)
-        return np.asarray(distances / (1 + distances))
+        return np.asarray(np.clip(1 - (features[:, :-_SIZE_FEATURES] @ self.means[fold].T).max(axis=1), 0, 1))

@@ -99,9 +99,11 @@ def findings_of(
         row = _row(
             id_, PROPOSED + tables.digest_of([f"{edge:.3f}" for edge in scores["corners"]])[:12], scores["corners"]
         )
-        row |= {"suggested_label": classes[scores["best"]] or None, "missing_score": scores["missing"]}
+        row |= {"suggested_label": classes[scores["best"]] or None}
+        row |= {"missing_score": scores["missing"], "stray_score": scores["stray"]}
         is_missing = scores["missing"] > MISSING_THRESHOLD
-        yield row | {"faults": ["missing"] * is_missing, "suggested_action": ADD if is_missing else None}
+        faults = ["missing", *["stray"] * bool(scores["stray"] > thresholds["stray"][scores["best"]])] * is_missing
+        yield row | {"faults": faults, "suggested_action": ADD if is_missing else None}
 
 
 def _row(id_: str, key: str, corners: Corners | None) -> Row:
@@ -112,9 +114,9 @@ def _row(id_: str, key: str, corners: Corners | None) -> Row:
 def _pixel_faults(scores: Row, thresholds: Mapping[str, Array]) -> list[str]:
     """Name a box's faults. One on nothing, or on part of an object, also looks novel and of another class."""
     found = [fault for fault, by_class in thresholds.items() if scores[fault] > by_class[scores["class"]]]
-    if "spurious" in found:
-        return ["spurious", *["stray"] * ("stray" in found)]
-    return [fault for fault in found if fault != "stray" or "misplaced" not in found]
+    if "misplaced" in found:
+        return [fault for fault in found if fault not in ("spurious", "stray")]
+    return ["spurious"] if "spurious" in found else found
 
 
 def _remedy(faults: Sequence[str], geometric: GeometricFault, scores: Row) -> Row:

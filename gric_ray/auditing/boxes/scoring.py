@@ -34,8 +34,9 @@ class BoxHeads:
         given = self._given(image, maps)
         proposed = self._proposed(image, maps, given["better"][given["misplaced"] > MISPLACED_FLOOR])
         given["missing"] = np.zeros(len(image.boxes))
-        proposed |= {name: np.zeros(len(proposed["fit"])) for name in ("misplaced", "spurious", "stray")}
-        return {name: np.concatenate([given[name], proposed[name]]) for name in given}
+        proposed |= {name: np.zeros(len(proposed["fit"])) for name in ("misplaced", "spurious")}
+        rows = {name: np.concatenate([given[name], proposed[name]]) for name in given}
+        return rows | {"stray": self.novelty(image.fold, rows["features"]) * _holds_object(rows["fit"])}
 
     def _given(self, image: AnnotatedImage, maps: PatchMaps) -> Columns:
         boxes, area = image.boxes, image.grid.area_of(image.boxes)
@@ -52,7 +53,6 @@ class BoxHeads:
             "better": better,
             "misplaced": better_fit * (1 - fit) * distance * np.minimum(objectness / 0.4, 1) * visibility,
             "spurious": (1 - (own_objectness + fit) / 2) * visibility,
-            "stray": self.novelty(image.fold, columns["features"]),
         }
 
     def _proposed(self, image: AnnotatedImage, maps: PatchMaps, taken: Array) -> Columns:
@@ -76,5 +76,10 @@ class BoxHeads:
 
 
 def wrong_label_scores(against: Array, fit: Array) -> Array:
-    """Score how surely another class is right. A box that fits no object has no class to get wrong."""
-    return np.asarray(np.clip((against + 1) / 2, 0, 1) * np.minimum(fit / 0.5, 1))
+    """Score how surely another class is right."""
+    return np.asarray(np.clip((against + 1) / 2, 0, 1) * _holds_object(fit))
+
+
+def _holds_object(fit: Array) -> Array:
+    """Weigh a score that is about a box's class, since a box that fits no object has none."""
+    return np.minimum(fit / 0.5, 1)

@@ -11,8 +11,10 @@ from gric_ray.data.rows import Array
 
 MISSING_THRESHOLD = 0.52
 
-_FLOORS = {"wrong_label": 0.65, "misplaced": MISPLACED_FLOOR, "spurious": 0.6, "stray": 0.6}
+_FLOORS = {"wrong_label": 0.65, "misplaced": MISPLACED_FLOOR, "spurious": 0.6, "stray": 0.25}
 _BINS, _MIN_BOXES = 200, 30
+_STRAY_RATIO = 3.5  # sound boxes have a long tail of distances, so a stray must be this many times the median away
+_SURELY_WRONG = 0.7  # another class rarely leads this far by chance, however alike the classes are
 _SPREADS = 7  # the distance above the median, in distances from the lower quartile to the median
 
 
@@ -40,5 +42,7 @@ class ScoreCounts:
         is_large = self.counts.sum(axis=2, keepdims=True) >= _MIN_BOXES
         below = np.where(is_large, self.counts, self.counts.sum(axis=1, keepdims=True)).cumsum(axis=2)
         quartile, median = (((below < share * below[..., -1:]).sum(axis=2) + 0.5) / _BINS for share in (0.25, 0.5))
-        fences = median + _SPREADS * (median - quartile)
-        return {fault: np.maximum(fence, floor) for (fault, floor), fence in zip(_FLOORS.items(), fences, strict=True)}
+        fences = dict(zip(_FLOORS, median + _SPREADS * (median - quartile), strict=True))
+        fences["stray"] = np.maximum(fences["stray"], _STRAY_RATIO * median[list(_FLOORS).index("stray")])
+        fences["wrong_label"] = np.minimum(fences["wrong_label"], _SURELY_WRONG)
+        return {fault: np.maximum(fences[fault], floor) for fault, floor in _FLOORS.items()}

@@ -82,6 +82,7 @@ class DiscoveredSet:
     unsaved: dict[str, Index] = field(default_factory=dict)  # indexes that are still to be saved, by shard key
     exclude: tuple[str, ...] = ()
     skipped: Skipped = field(default_factory=Skipped)  # apart from what lies inside containers
+    no_boxes: str | None = None  # says why it has none, if boxes were asked for
 
     @property
     def stored(self) -> EmbeddingFiles | None:
@@ -154,10 +155,9 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
         {LooseFiles.name: (inventory.image_bytes, images, inventory.first_image[0])} if inventory.first_image else {}
     )
     kinds |= {name: (sum(file.size for file in group), len(group), group[0].name) for name, group in containers.items()}
-    # Stored embeddings may be of crops already.
-    has_embeddings = contents == EMBEDDINGS or (not images and (inventory.result_file or Arrays.name in kinds))
-    if source.options.boxes or (source.options.crop_boxes and not has_embeddings):
-        _require_boxes(source, inventory)
+    no_boxes = _why_no_boxes(source, inventory) if source.options.needs_boxes else None
+    if no_boxes and (source.options.boxes or (source.layout.annotations and source.layout.annotations.has_boxes)):
+        raise InputError(no_boxes)
     if not kinds:
         return _without_images(source, inventory)
     # Zips and arrays count for a tenth: a zip often lies beside its unpacked contents, and arrays beside their images.
@@ -184,6 +184,7 @@ def _choose_kind(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:
     found = DiscoveredSet(
         url, source.root, kind, ignored, tuple(notes), exclude=source.options.exclude, skipped=skipped
     )
+    found = replace(found, no_boxes=no_boxes)
     if kind == LooseFiles.name:
         return replace(
             found,
@@ -226,11 +227,11 @@ def _layout_notes(source: SourceSpec, inventory: Inventory) -> Iterator[str]:
         yield f"The annotations of {url} have {objects} with no box, such as in {example}."
 
 
-def _require_boxes(source: SourceSpec, inventory: Inventory) -> None:
-    """Refuse --boxes or --crop-boxes for a source in which no box can be read, and say why there is none."""
+def _why_no_boxes(source: SourceSpec, inventory: Inventory) -> str | None:
+    """Return the message that refuses --boxes or --crop-boxes, if no box of the source can be read."""
     counts, flag = inventory.annotated, "--boxes" if source.options.boxes else "--crop-boxes"
     if counts.boxes:
-        return
+        return None
     if counts.unreadable.count:
         cause = f"its label files are unreadable, such as that of {counts.unreadable.example}"
     elif counts.ambiguous.count:
@@ -241,7 +242,7 @@ def _require_boxes(source: SourceSpec, inventory: Inventory) -> None:
         cause = "boxes are read only for a folder of image files; unpack any archive, and name the data set's folder"
     else:
         cause = "no COCO, YOLO, Pascal VOC or Hugging Face annotations were found in it or above it"
-    raise InputError(f"{flag} needs boxes, and {source.url} has none: {cause}")
+    return f"{flag} needs boxes, and {source.url} has none: {cause}"
 
 
 def _without_images(source: SourceSpec, inventory: Inventory) -> DiscoveredSet:

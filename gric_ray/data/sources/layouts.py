@@ -153,7 +153,7 @@ class Layout:
     def _items(self, file: File, entries: list[Entry], boxes: list[LabelledBox]) -> list[Item]:
         if self.only_annotated and not entries:
             return []
-        if self.options.crop_boxes and not file.problem:
+        if self.options.crop_boxes and self.annotations and self.annotations.has_boxes and not file.problem:
             return _crop_items(file, boxes)
         if self.options.boxes:  # a label would only have the image encoded again whenever its boxes change
             return [_item(file, None)]

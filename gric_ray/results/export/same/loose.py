@@ -89,7 +89,8 @@ def _require_known_labels(source: SetSource) -> None:
         elif source.annotated and item.label is None:
             refuse_label(item, label, "it has no box to take that label")
         elif declared and label not in declared:
-            refuse_label(item, label, "its annotations lack that class")
+            is_yolo = isinstance(source.spec.layout.annotations, LabelFiles)
+            refuse_label(item, label, ("YOLO's names" if is_yolo else "COCO's categories") + " lack that class")
         elif not declared:
             require_same_kind(item, label)
 
