@@ -19,15 +19,15 @@ from sklearn.metrics import average_precision_score
 from tabulate import tabulate
 
 import gric_ray
-from gric_ray.auditing.boxes.findings import EDGES
+from gric_ray.auditing.boxes.findings import EDGES, SUGGESTED_EDGES
 from gric_ray.auditing.boxes.geometry import iou
 
 PLANTER = Path(__file__).parents[2] / "shared/tools/make_dirty_boxes.py"
 HIT_IOU, STRAYS = 0.3, 5
 
 
-def corners(row):
-    return np.array([[float(row[edge]) for edge in EDGES]])
+def corners(row, edges=EDGES):
+    return np.array([[float(row[edge]) for edge in edges]])
 
 
 def measure(rows, truth):
@@ -44,6 +44,14 @@ def measure(rows, truth):
     for fault in ("spurious", "wrong_label", "misplaced", "stray"):
         if any(is_planted := [row["truth"] == fault for row in given]):
             figures[f"{fault} AP"] = average_precision_score(is_planted, [row[f"{fault}_score"] for row in given])
+    places = {row["image"]: corners(row) for row in truth if row["fault"] in ("missing", "misplaced")}
+    mended = [(row["id"], corners(row)) for row in proposed if row["truth"] and row["faults"]]
+    mended += [
+        (row["id"], corners(row, SUGGESTED_EDGES))
+        for row in given
+        if row["truth"] == "misplaced" and "misplaced" in row["faults"]
+    ]
+    figures["suggestions' IoU"] = np.median([iou(box, places[id_]) for id_, box in mended])
     figures["doubled found"] = np.mean(["doubled" in row["faults"] for row in given if row["truth"] == "doubled"])
     if strays := [bool(row["faults"]) for row in given if row["truth"] == "stray"]:
         figures["strays flagged"] = np.mean(strays)

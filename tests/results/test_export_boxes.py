@@ -204,10 +204,10 @@ def test_an_image_that_had_no_annotation_gets_its_first_box(box_settings, tmp_pa
     reviewer = BoxReviewer(
         detection.audit(data.write_folder(tmp_path / "data", files), tmp_path / "out", box_settings).folder
     )
-    for suspect in reviewer.get("suspects", fault="missing")["suspects"]:
-        reviewer.decide(suspect, "accept")
+    proposed = next(one for one in reviewer.get("suspects", fault="missing")["suspects"] if "000" in one["id"])
+    reviewer.decide(proposed, "add", label=detection.NAMES[objects[0][0]], corners=detection.shares(objects[0][1]))
     found = by_stem(boxes_in(copy(tmp_path / "out", tmp_path / "copy", "same")))
-    assert sorted(label for label, _ in found["000"]) == sorted(label for label, _ in named(objects))
+    assert found["000"] == named(objects[:1])
 
 
 def test_decisions_outlive_edits_to_other_boxes_and_are_not_applied_to_edited_ones(box_settings, tmp_path, warned):
@@ -228,7 +228,8 @@ def test_flagged_images_stay_until_their_kind_is_named(box_settings, tmp_path, w
 
 
 def test_a_list_of_suspects_goes_through_a_spreadsheet(box_audit, tmp_path, capsys):
-    assert main(["export", box_audit.folder, "--boxes", "--to", str(table := tmp_path / "boxes.csv")]) == 0
+    table = tmp_path / "boxes.csv"
+    assert main(["export", box_audit.folder, "--boxes", "--to", str(table)]) == 0
     assert "7 suspects listed" in capsys.readouterr().out
     rows = [row | {"decision": "Accept"} for row in folders.read_csv(table)]
     next(row for row in rows if row["faults"] == "wrong_label").update(decision="relabel", new_label="PINK")
@@ -246,7 +247,8 @@ def test_a_list_of_suspects_goes_through_a_spreadsheet(box_audit, tmp_path, caps
         gric_ray.audit(tmp_path / "copy", out=tmp_path / "x", settings=gric_ray.Settings(decisions=table))
 
 
-def test_class_folders_have_no_detection_format(audited, tmp_path):
-    with pytest.raises(InputError, match="the set train has no annotated boxes"):
-        copy(audited.folder, tmp_path / "copy", "yolo")
+def test_class_folders_have_no_detection_format(box_settings, tmp_path):
+    gric_ray.audit(data.write_folder(tmp_path / "data", data.colours(1)), out=tmp_path / "out", settings=box_settings)
+    with pytest.raises(InputError, match="the set data has no annotated boxes"):
+        copy(tmp_path / "out", tmp_path / "copy", "yolo")
     assert not (tmp_path / "copy").exists()
