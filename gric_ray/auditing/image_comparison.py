@@ -20,7 +20,7 @@ _MARKED_SHARE = 0.15
 _MIN_EDIT_OVERLAP = 0.6
 _SKEW_TOLERANCE, _CENTRE_TOLERANCE = 0.25 * PIXEL, 0.12 * PIXEL
 _EDGE = 2  # the pixels along a picture's edge are spoiled by the filters
-_PAIRS_PER_BATCH = 16
+_PAIRS_PER_BATCH, _THUMBNAILS_PER_BATCH = 16, 256
 _FREQUENCIES = 10
 
 
@@ -29,7 +29,9 @@ def signatures(thumbnails: Array) -> Array:
 
     It is invariant to quarter turns, mirroring and brightness.
     """
-    sizes = np.abs(dctn(thumbnails.astype(np.float32), axes=(1, 2))[:, :_FREQUENCIES, :_FREQUENCIES])
+    batches = np.array_split(thumbnails, 1 + len(thumbnails) // _THUMBNAILS_PER_BATCH)
+    spectra = (dctn(some.astype(np.float32), axes=(1, 2))[:, :_FREQUENCIES, :_FREQUENCIES] for some in batches)
+    sizes = np.concatenate([np.abs(some) for some in spectra])
     weighted = (sizes + sizes.swapaxes(1, 2)) * np.hypot(*np.ogrid[:_FREQUENCIES, :_FREQUENCIES])
     return np.asarray(weighted[:, *np.triu_indices(_FREQUENCIES)] + 1e-3, np.float32)
 

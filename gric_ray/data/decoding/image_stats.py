@@ -12,6 +12,7 @@ from gric_ray.data.rows import Array
 STATS_COLUMN = "looks"
 SIDE = 48
 _FINE = 4 * SIDE
+_ROWS_AT_ONCE = 1024
 
 # A stored format: a change needs another size, by which the older records are then told apart.
 IMAGE_STATS = np.dtype(
@@ -63,6 +64,9 @@ def _edges(grey: Array) -> float:
 
 def unpack_stats(column: pa.Array | pa.ChunkedArray) -> Array:
     """Convert a stored column to `IMAGE_STATS` records. A cell that holds none gives all zeros."""
-    unknown = bytes(IMAGE_STATS.itemsize)
-    cells = (cell if isinstance(cell, bytes) and len(cell) == len(unknown) else unknown for cell in column.to_pylist())
-    return np.frombuffer(b"".join(cells), IMAGE_STATS)
+    packed, size = bytearray(len(column) * IMAGE_STATS.itemsize), IMAGE_STATS.itemsize
+    for start in range(0, len(column), _ROWS_AT_ONCE):
+        for row, cell in enumerate(column[start : start + _ROWS_AT_ONCE].to_pylist(), start):
+            if isinstance(cell, bytes) and len(cell) == size:
+                packed[row * size : (row + 1) * size] = cell
+    return np.frombuffer(packed, IMAGE_STATS)

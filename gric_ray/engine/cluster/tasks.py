@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import pyarrow as pa
 import ray
 
 from gric_ray.engine.cluster import worker_warnings
@@ -76,7 +77,9 @@ def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:
 def _call(action: Callable[[], R]) -> tuple[R, list[str]]:
     """Run `action`, and return its result with the warnings that it raised."""
     worker_warnings.start_capture()
-    return action(), worker_warnings.collect()
+    result = action()
+    pa.default_memory_pool().release_unused()  # or Arrow would keep it from the NumPy arrays of this worker's next task
+    return result, worker_warnings.collect()
 
 
 def _fetch_result(task: Any) -> Any:

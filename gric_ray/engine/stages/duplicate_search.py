@@ -5,7 +5,7 @@ The rows are clustered recursively into cells, stored as files, until each cell 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,7 @@ from gric_ray.engine.stages.partitions import Partition
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
 
-CELL_ROWS = 32_000
+CELL_ROWS, _WRITTEN_ROWS = 32_000, 4096
 _FAN_OUT, _SAMPLES_PER_CELL, _SAMPLED_FILES = 64, 100, 64
 
 _Files = list[tuple[str, int]]  # each file's URL and rows
@@ -46,18 +46,18 @@ class DuplicateSearch:
         return np.concatenate(found)
 
     def _write_vectors(self, is_small: bool, partition: Partition) -> tuple[_Files, _Files]:
-        """Write a partition's search vectors: one file from its embeddings, and one from its thumbnails."""
-        rows = partition.read()[0]
-        assert rows.columns is not None
-        keyed = Batch(partition.keys(len(rows)), rows.labels, rows.features, rows.columns.select([STATS_COLUMN]))
-        image_stats = unpack_stats(rows.columns[STATS_COLUMN])
-        by_vectors = keyed.with_features(
-            sketch(rows.features, rows.features.shape[1] if is_small else SKETCH_DIMENSIONS)
-        )
-        by_pixels = keyed[image_stats["width"] > 0].with_features(
-            signatures(image_stats["thumbnail"][image_stats["width"] > 0])
-        )
-        return self._write(by_vectors, partition.number, "vectors"), self._write(by_pixels, partition.number, "pixels")
+        """Write a partition's search vectors: files from its embeddings, and files from its thumbnails."""
+        by_vectors, by_pixels = _Files(), _Files()
+        for number, (rows, _) in enumerate(replace(partition.embeddings, batch_rows=_WRITTEN_ROWS).read()):
+            assert rows.columns is not None
+            keys = partition.keys(_row_count(by_vectors) + len(rows))[_row_count(by_vectors) :]
+            keyed = Batch(keys, rows.labels, rows.features, rows.columns.select([STATS_COLUMN]))
+            vectors = sketch(rows.features, rows.features.shape[1] if is_small else SKETCH_DIMENSIONS)
+            by_vectors += self._write(keyed.with_features(vectors), partition.number, number, "vectors")
+            image_stats = unpack_stats(rows.columns[STATS_COLUMN])
+            seen = keyed.with_features(signatures(image_stats["thumbnail"]))[image_stats["width"] > 0]
+            by_pixels += self._write(seen, partition.number, number, "pixels")
+        return by_vectors, by_pixels
 
     def _split_cell(self, cell: _Files, found: list[Array]) -> Iterator[_Files]:
         """Split a cell recursively, and yield cells that are small enough to search.

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,12 +15,14 @@ from gric_ray.auditing.boxes.ridge import FoldSums
 from gric_ray.auditing.boxes.scoring import BoxHeads
 from gric_ray.data.boxes import BOXES_COLUMN
 from gric_ray.data.rows import Array
+from gric_ray.engine.cluster.resources import cpu_count
 from gric_ray.engine.stages.boxes.pieces import BoxSurvey, Piece
 from gric_ray.io.parallel import ParallelMap
 
 MIN_IMAGES = 20
 
 _SAMPLED_IMAGES, _SAMPLED_IMAGES_PER_CLASS = 2000, 200
+_MAX_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,17 @@ def fit_heads(survey: BoxSurvey, parallel_map: ParallelMap) -> BoxHeads | None:
         return None
     chances = {name: _SAMPLED_IMAGES_PER_CLASS / count for name, count in survey.images.items()}
     sample = _Sample(_SAMPLED_IMAGES / survey.annotated_images, chances, survey.classes)
+    # A task's sums take tens of megabytes, so there are only as many tasks as can run at once.
+    tasks = min(len(survey.pieces), cpu_count(), _MAX_TASKS)
+    shares = [survey.pieces[at::tasks] for at in range(tasks)]
     patches, classes, placement = PatchSums(), FoldSums(), PlacementSums()
-    for of_patches, of_classes in parallel_map(partial(_token_sums, sample, class_sizes(survey)), survey.pieces):
+    for of_patches, of_classes in parallel_map(partial(_token_sums, sample, class_sizes(survey)), shares):
         patches.merge(of_patches)
         classes.merge(of_classes)
     if not classes.covers_every_fold:
         return None
     patch_heads = patches.fit()
-    for sums in parallel_map(partial(_placement_sums, sample, patch_heads), survey.pieces):
+    for sums in parallel_map(partial(_placement_sums, sample, patch_heads), shares):
         placement.merge(sums)
     typical_area = math.exp(survey.log_area / survey.boxes.total())
     return BoxHeads(patch_heads, placement.fit(), ClassHead.of(classes), Novelty.of(classes), typical_area)
@@ -66,16 +71,18 @@ def class_sizes(survey: BoxSurvey) -> Array:
     return np.array([survey.boxes[name] for name in survey.classes])
 
 
-def _token_sums(sample: _Sample, sizes: Array, piece: Piece) -> tuple[PatchSums, FoldSums]:
-    patches, classes, examples = PatchSums(), FoldSums(), defaultdict(list)
-    for image in sample.images(piece):
-        patches.add(image)
-        examples[image.fold].append((patch_features(image, image.boxes), image.classes))
-    for fold, some in examples.items():
-        features, numbers = map(np.concatenate, zip(*some, strict=True))
-        add_examples(classes, fold, features, numbers, sizes)
+def _token_sums(sample: _Sample, sizes: Array, pieces: Sequence[Piece]) -> tuple[PatchSums, FoldSums]:
+    patches, classes = PatchSums(), FoldSums()
+    for piece in pieces:
+        examples = defaultdict(list)
+        for image in sample.images(piece):
+            patches.add(image)
+            examples[image.fold].append((patch_features(image, image.boxes), image.classes))
+        for fold, some in examples.items():
+            features, numbers = map(np.concatenate, zip(*some, strict=True))
+            add_examples(classes, fold, features, numbers, sizes)
     return patches, classes
 
 
-def _placement_sums(sample: _Sample, heads: PatchHeads, piece: Piece) -> PlacementSums:
-    return PlacementSums.of((image, heads(image)) for image in sample.images(piece))
+def _placement_sums(sample: _Sample, heads: PatchHeads, pieces: Sequence[Piece]) -> PlacementSums:
+    return PlacementSums.of((image, heads(image)) for piece in pieces for image in sample.images(piece))
