@@ -97,7 +97,7 @@ class PatchSums:
         self.extent.merge(other.extent)
 
     def fit(self) -> PatchHeads:
-        width = len(next(iter(self.presence.by_fold.values()))) - 1
+        width = self.presence.width
 
         def penalty(weight: float, variance: float) -> float:
             return _PENALTY * weight * variance / width

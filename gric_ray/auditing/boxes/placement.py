@@ -54,8 +54,8 @@ class Placement:
 class PlacementSums:
     """The statistics from which a `Placement` is fitted."""
 
-    overlap: FoldSums = field(default_factory=FoldSums)
-    move: FoldSums = field(default_factory=FoldSums)
+    overlap: FoldSums = field(default_factory=lambda: FoldSums(np.float32))
+    move: FoldSums = field(default_factory=lambda: FoldSums(np.float32))
 
     @classmethod
     def of(cls, images: Iterable[tuple[AnnotatedImage, PatchMaps]]) -> Self:

@@ -1,7 +1,7 @@
 """Fits ridge regressions out of fold, from sums that any number of tasks can compute apart and then add up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
@@ -26,32 +26,39 @@ class Linear:
 class FoldSums:
     """XᵀWX and XᵀWY, side by side, for each fold. X starts with a column of ones."""
 
-    by_fold: dict[int, Array] = field(default_factory=dict)
+    dtype: type = np.float64  # float32 halves the memory, and is enough for a few large additions
+    sums: Array | None = None  # one block for all folds, since many arrays of this size would fragment the heap
 
-    def add(self, fold: int, x: Array, y: Array, weights: Array | None = None) -> None:
-        """Add (n, d) inputs and their (n, k) targets to a fold."""
-        roots = np.sqrt(np.ones(len(x)) if weights is None else weights).astype(np.float32)[:, None]
-        used = roots[:, 0] > 0
-        inputs = np.hstack([roots[used], x[used] * roots[used]], dtype=np.float32)
-        targets = (y[used] * roots[used]).astype(np.float32)
-        self.merge(FoldSums({fold: np.hstack([inputs.T @ inputs, inputs.T @ targets], dtype=np.float64)}))
-
-    def merge(self, other: "FoldSums") -> "FoldSums":
-        for fold, sums in other.by_fold.items():
-            self.by_fold[fold] = self.by_fold[fold] + sums if fold in self.by_fold else sums
-        return self
+    @property
+    def width(self) -> int:
+        return 0 if self.sums is None else self.sums.shape[1] - 1
 
     @property
     def covers_every_fold(self) -> bool:
         """Whether each fold has rows outside it, so that `fit` can be called."""
-        return sum(sums[0, 0] > 0 for sums in self.by_fold.values()) > 1
+        return self.sums is not None and bool((self.sums[:, 0, 0] > 0).sum() > 1)
+
+    def add(self, fold: int, x: Array, y: Array, weights: Array | None = None) -> None:
+        """Add (n, d) inputs and their (n, k) targets to a fold."""
+        roots = np.sqrt(np.ones(len(x)) if weights is None else weights).astype(np.float32)[:, None]
+        used, side = roots[:, 0] > 0, 1 + x.shape[1]
+        inputs = np.hstack([roots[used], x[used] * roots[used]], dtype=np.float32)
+        if self.sums is None:
+            self.sums = np.zeros((FOLDS, side, side + y.shape[1]), self.dtype)
+        self.sums[fold, :, :side] += inputs.T @ inputs
+        self.sums[fold, :, side:] += inputs.T @ (y[used] * roots[used]).astype(np.float32)
+
+    def merge(self, other: "FoldSums") -> "FoldSums":
+        if other.sums is not None:
+            self.sums = other.sums.copy() if self.sums is None else np.add(self.sums, other.sums, out=self.sums)
+        return self
 
     def moments_without(self, fold: int) -> tuple[float, Array, Array]:
         """Return the other folds' total weight, the mean of [X, Y], and the covariance of X with [X, Y]."""
-        sums = sum(sums for other, sums in self.by_fold.items() if other != fold)
-        assert isinstance(sums, np.ndarray)
+        assert self.sums is not None
+        sums = self.sums.sum(axis=0, dtype=np.float64, where=(np.arange(FOLDS) != fold)[:, None, None])
         weight, means = sums[0, 0], sums[0, 1:] / sums[0, 0]
-        return weight, means, sums[1:, 1:] / weight - np.outer(means[: len(sums) - 1], means)
+        return weight, means, sums[1:, 1:] / weight - np.outer(means[: self.width], means)
 
     def fit(self, penalty: Penalty) -> list[Linear]:
         """Fit, for each fold, a regression that has seen none of its rows."""
