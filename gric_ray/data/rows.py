@@ -57,7 +57,9 @@ class Batch:
         return len(self.ids)
 
     def __getitem__(self, rows: Array | slice) -> "Batch":
-        columns = None if self.columns is None else self.columns.take(np.arange(len(self))[rows])
+        chosen = np.arange(len(self))[rows]
+        is_all = np.array_equal(chosen, np.arange(len(self)))  # then the columns, which may be large, need no copy
+        columns = self.columns if self.columns is None or is_all else self.columns.take(chosen)
         return Batch(self.ids[rows], self.labels[rows], self.features[rows], columns)
 
     def with_features(self, features: Array) -> "Batch":

@@ -1,5 +1,6 @@
 """Runs functions as plain Ray tasks, for the stages that map or reduce over stored files."""
 
+import ctypes
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -78,8 +79,15 @@ def _call(action: Callable[[], R]) -> tuple[R, list[str]]:
     """Run `action`, and return its result with the warnings that it raised."""
     worker_warnings.start_capture()
     result = action()
-    pa.default_memory_pool().release_unused()  # or Arrow would keep it from the NumPy arrays of this worker's next task
+    _release_free_memory()
     return result, worker_warnings.collect()
+
+
+def _release_free_memory() -> None:
+    """Give back what Arrow and glibc hold for reuse, or a worker's tasks would pile their peaks on one another."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _fetch_result(task: Any) -> Any:

@@ -82,7 +82,9 @@ class AuditStage:
         members = tables.read_table(self._work("members"))
         keys = members["key"].to_numpy()
         work = [(partition, _own(members, partition.span(keys))) for partition in self.partitions]
-        sample, grouping, baselines = self._sample(work, labels, settings.seed, groupings)
+        sample, grouping, baselines = self._sample(
+            work, Counter() if priors is None else labels, settings.seed, groupings
+        )
         ensemble = None if priors is None else FoldEnsemble.fit(sample, priors, settings, grouping, feedback)
         del sample
 
@@ -115,7 +117,7 @@ class AuditStage:
     ) -> tuple[Batch, Grouping | None, dict[str, QualityBaseline]]:
         """Draw the ensemble's sample: distinct, readable images, with more of each rare class. Its ids are row keys.
 
-        Also returns its grouping, and what each set's images usually look like.
+        Also returns its grouping, and what each set's images usually look like. Without `labels` the sample is empty.
         """
         later_copies = sum(int(pc.sum(pc.not_equal(own["key"], own["group"]), min_count=0).as_py()) for _, own in work)
         fair, each = (
@@ -206,7 +208,7 @@ def _draw(
     image_stats = unpack_stats(rows.columns[STATS_COLUMN].filter(draws < _STATS_PER_SET / sizes[partition.set_name]))
     draws[_places(members)[members["key"].to_numpy() != members["group"].to_numpy()]] = np.inf
     draws[among(rows.ids, partition.removed)] = np.inf
-    drawn = np.flatnonzero(draws < np.array([chances.get(label, 1) for label in rows.labels]))
+    drawn = np.flatnonzero(draws < np.array([chances.get(label, bool(chances)) for label in rows.labels]))
     return (
         replace(rows, columns=rows.columns.select([STATS_COLUMN]))[drawn],
         partition.keys(len(rows))[drawn],

@@ -21,7 +21,7 @@ from gric_ray.engine.stages.partitions import Partition
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
 
-CELL_ROWS, _WRITTEN_ROWS = 32_000, 4096
+CELL_ROWS, _WRITTEN_ROWS = 32_000, 2048
 _FAN_OUT, _SAMPLES_PER_CELL, _SAMPLED_FILES = 64, 100, 64
 
 _Files = list[tuple[str, int]]  # each file's URL and rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gric_ray.data.decoding.image_stats import STATS_COLUMN
-from gric_ray.data.embeddings.stored import EmbeddingFiles, Failure, partitions_of
+from gric_ray.data.embeddings.stored import FEW_ROWS, EmbeddingFiles, Failure, partitions_of
 from gric_ray.data.rows import Array, Batch
 from gric_ray.data.sources.columns import Columns
 
@@ -22,7 +22,7 @@ class Partition:
     removed: frozenset[str] = frozenset()  # by a decision. They are still audited, but nothing is fitted on them.
 
     def read(self) -> tuple[Batch, list[Failure]]:
-        batches, failures = zip(*self.embeddings.read(), strict=True)
+        batches, failures = zip(*replace(self.embeddings, batch_rows=FEW_ROWS).read(), strict=True)
         return Batch.concatenate(batches), [failure for some in failures for failure in some]
 
     def keys(self, count: int) -> Array:
