@@ -110,9 +110,16 @@ def test_a_class_whose_sound_boxes_score_high_gets_a_higher_threshold_whatever_i
 
 def test_crops_are_for_classes_that_patches_fail_on_and_mostly_for_their_doubtful_boxes():
     classes, ones = np.arange(4000) % 2, np.ones(4000)
-    scores = {"class": classes, "fit": ones, "lead": ones, "area": 9 * ones, "against": -ones, "missing": 0 * ones}
-    assert not Doubts.of(scores | {"lead": 1.0 * (np.arange(4000) > 200)}, 2).need_crops
-    for name in ("lead", "area"):
+    scores = {
+        "class": classes,
+        "predicted_iou": ones,
+        "margin": ones,
+        "area": 9 * ones,
+        "rival_margin": -ones,
+        "missing": 0 * ones,
+    }
+    assert not Doubts.of(scores | {"margin": 1.0 * (np.arange(4000) > 200)}, 2).need_crops
+    for name in ("margin", "area"):
         hard = scores | {name: scores[name] * classes}
         chosen = (doubts := Doubts.of(hard, 2)).to_crop(hard, np.arange(4000) / 4000)
         assert (doubts.need_crops, chosen[classes == 0].sum(), chosen[classes == 1].sum()) == (True, 2000, 100)

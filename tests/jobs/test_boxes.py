@@ -110,7 +110,7 @@ def test_a_killed_audit_resumes_and_deleted_patches_are_made_again(source, box_s
 
 
 def test_doubtful_classes_are_judged_from_crops_which_are_stored(source, box_settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(crop_choice, "_MIN_LEAD", 9)
+    monkeypatch.setattr(crop_choice, "_MIN_MARGIN", 9)
     result = detection.audit(source, tmp_path / "out", box_settings)
     assert 40 <= result.run["audits"]["data"]["boxes"]["crops"] <= 50
     assert [key for key in suspects(result) if "wrong_label" in key] == [("001", "wrong_label")]

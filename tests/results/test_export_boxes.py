@@ -110,7 +110,7 @@ def test_decisions_reach_every_format_and_other_tools_load_it(box_settings, tmp_
             record = COCO(path)
             assert len(record.anns) == len(record.dataset["annotations"]) == 5
     assert warned.count("The copy keeps 1 undecided suspect of the set data unchanged.") == 4
-    assert "The decisions on the boxes of the set data are carried out: 1 added, 2 changed, 1 removed." in warned
+    assert "Boxes of the set data, by your decisions: 1 added, 2 changed, 1 removed." in warned
 
 
 def test_coco_keeps_ids_polygons_and_attributes_around_the_decisions(box_settings, tmp_path):
@@ -245,6 +245,27 @@ def test_a_list_of_suspects_goes_through_a_spreadsheet(box_audit, tmp_path, caps
             )
     with pytest.raises(InputError, match="decisions on boxes, which only export takes"):
         gric_ray.audit(tmp_path / "copy", out=tmp_path / "x", settings=gric_ray.Settings(decisions=table))
+
+
+def test_an_image_with_ambiguous_annotations_is_not_converted_to_a_background(box_settings, tmp_path):
+    record = detection.coco_record({"0.png": [(0, A)], "1.png": [(0, B)]})
+    files = dict(zip(["a/0.png", "b/0.png", "a/1.png"], PNGS, strict=False)) | {
+        "coco.json": json.dumps(record).encode()
+    }
+    detection.audit(data.write_folder(tmp_path / "data", files), tmp_path / "out", box_settings)
+    with pytest.raises(InputError, match=r"do not tell a/0\.png from another file"):
+        copy(tmp_path / "out", tmp_path / "copy", "yolo")
+    assert not (tmp_path / "copy").exists()
+
+
+def test_images_of_one_name_keep_their_own_boxes_in_a_flat_folder_in_a_bucket(box_settings, tmp_path, s3):
+    files = detection.files_of("yolo", {"000": SCENES["000"]}, "a") | detection.files_of(
+        "yolo", {"000": SCENES["001"]}, "b"
+    )
+    source = s3.upload(data.write_folder(tmp_path / "data", files), "boxes/data")
+    out = detection.audit(f"{source}/images", "s3://bucket/boxes/out", box_settings).folder
+    found = boxes_in(copy(out, "s3://bucket/boxes/copy", "voc"))
+    assert sorted(found.values()) == sorted(named(SCENES[stem][1]) for stem in ("000", "001"))
 
 
 def test_class_folders_have_no_detection_format(box_settings, tmp_path):

@@ -39,8 +39,8 @@ class ClassVerdicts:
     """For each box: the likeliest class, by how much it leads, and how far another class leads the box's own."""
 
     best: Array
-    lead: Array
-    against: Array  # from −1 to 1, or about so
+    margin: Array
+    rival_margin: Array  # from −1 to 1, or about so
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class ClassHead:
         scores = self.scores[fold](features)
         is_own = classes[:, None] == np.arange(scores.shape[1])
         second, first = np.sort(np.pad(scores, ((0, 0), (1, 0))), axis=1)[:, -2:].T
-        against = np.where(is_own, -np.inf, scores).max(axis=1, initial=0) - (scores * is_own).sum(axis=1)
-        return ClassVerdicts(scores.argmax(axis=1), first - second, against)
+        rival_margin = np.where(is_own, -np.inf, scores).max(axis=1, initial=0) - (scores * is_own).sum(axis=1)
+        return ClassVerdicts(scores.argmax(axis=1), first - second, rival_margin)
 
 
 @dataclass(frozen=True)

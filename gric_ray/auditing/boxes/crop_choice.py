@@ -9,9 +9,9 @@ from gric_ray.auditing.boxes.scoring import Columns
 from gric_ray.auditing.boxes.thresholds import MISSING_THRESHOLD
 from gric_ray.data.rows import Array
 
-MIN_FIT = 0.4  # a box that fits worse shows no object well enough to have a class
+MIN_IOU = 0.4  # a box that fits worse shows no object well enough to have a class
 
-_MIN_LEAD, _MIN_AREA = 0.4, 1  # the area is in patches
+_MIN_MARGIN, _MIN_AREA = 0.4, 1  # the area is in patches
 _MAX_DOUBTFUL_SHARE, _MIN_BOXES = 0.25, 8
 _EXAMPLES_PER_CLASS = 100
 
@@ -25,7 +25,7 @@ class Doubts:
 
     @classmethod
     def of(cls, scores: Columns, class_count: int) -> Self:
-        counted = (scores["class"] >= 0) & (scores["fit"] >= MIN_FIT)
+        counted = (scores["class"] >= 0) & (scores["predicted_iou"] >= MIN_IOU)
         masks = counted, counted & _is_doubtful(scores)
         return cls(*(np.bincount(scores["class"][mask], minlength=class_count) for mask in masks))
 
@@ -44,10 +44,12 @@ class Doubts:
         `draws` has a random number from 0 to 1 for each box.
         """
         is_example = draws * self.boxes[scores["class"]] < _EXAMPLES_PER_CLASS
-        of_given = (scores["fit"] >= MIN_FIT) & (_is_doubtful(scores) | (scores["against"] > 0) | is_example)
+        of_given = (scores["predicted_iou"] >= MIN_IOU) & (
+            _is_doubtful(scores) | (scores["rival_margin"] > 0) | is_example
+        )
         of_proposed = (scores["missing"] > MISSING_THRESHOLD) & _is_doubtful(scores)
         return np.where(scores["class"] >= 0, of_given, of_proposed)
 
 
 def _is_doubtful(scores: Columns) -> Array:
-    return np.asarray((scores["lead"] < _MIN_LEAD) | (scores["area"] < _MIN_AREA))
+    return np.asarray((scores["margin"] < _MIN_MARGIN) | (scores["area"] < _MIN_AREA))

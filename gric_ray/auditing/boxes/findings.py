@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gric_ray.auditing.boxes.geometry import GeometricFault, geometric_faults
+from gric_ray.auditing.boxes.geometry import GeometricFault, geometric_faults, overlaps_any
 from gric_ray.auditing.boxes.thresholds import MISSING_THRESHOLD
 from gric_ray.data.boxes import Corners, LabelledBox
 from gric_ray.data.rows import Array
@@ -30,6 +30,7 @@ ADD, CHANGE, REMOVE = "add", "change", "remove"
 EDGES = ("x0", "y0", "x1", "y1")
 SUGGESTED_EDGES = tuple(f"suggested_{edge}" for edge in EDGES)
 PROPOSED = "new-"  # starts the key of a box that the annotations do not have
+_TAKEN_IOU = 0.4
 
 BOX_FINDINGS = pa.schema(
     {"id": pa.string(), "box": pa.int32(), "label": pa.string(), "suggested_label": pa.string()}
@@ -86,7 +87,7 @@ def findings_of(
     thresholds: Mapping[str, Array],
 ) -> Iterator[Row]:
     """Yield one image's rows. `scored` has the scores of its boxes, with 0 as the `box` of a proposed one."""
-    by_number = {scores["box"]: scores for scores in scored}
+    by_number, taken = {scores["box"]: scores for scores in scored}, []
     for number, (box, key, fault) in enumerate(zip(boxes, box_keys(boxes), geometric_faults(boxes), strict=True), 1):
         row = _row(id_, key, box.corners) | {"box": number, "label": box.label, "is_crowd": box.is_crowd}
         scores, faults = by_number.get(number, {}), list(fault.faults)
@@ -94,8 +95,11 @@ def findings_of(
             row |= {f"{name}_score": scores[name] for name in thresholds}
             row["suggested_label"] = classes[scores["best"]] or None
             faults += _pixel_faults(scores, thresholds)
+        if "misplaced" in faults:
+            taken.append(scores["refined"])
         yield row | {"faults": faults} | _remedy(faults, fault, scores)
-    for scores in (scores for scores in scored if not scores["box"]):
+    # The object that a misplaced box should move to does not lack a box.
+    for scores in (one for one in scored if not (one["box"] or overlaps_any(one["corners"], taken, _TAKEN_IOU))):
         row = _row(
             id_, PROPOSED + tables.digest_of([f"{edge:.3f}" for edge in scores["corners"]])[:12], scores["corners"]
         )
@@ -124,5 +128,5 @@ def _remedy(faults: Sequence[str], geometric: GeometricFault, scores: Row) -> Ro
         return {}
     if {"spurious", "stray"}.intersection(faults) or (geometric.faults and not geometric.mended):
         return {"suggested_action": REMOVE}
-    corners = scores["better"] if "misplaced" in faults else geometric.mended
+    corners = scores["refined"] if "misplaced" in faults else geometric.mended
     return {"suggested_action": CHANGE} | dict(zip(SUGGESTED_EDGES, corners or (), strict=False))

@@ -42,6 +42,12 @@ def iou(some: Array, others: Array) -> Array:
     return np.asarray(shared / np.maximum(union, 1e-12))
 
 
+def overlaps_any(corners: Corners | None, others: Sequence[Corners | None], min_iou: float = 0.5) -> bool:
+    """Tell whether a box seems to be around the same object as any of some others."""
+    drawn = list(filter(None, others))
+    return bool(corners and drawn and (iou(np.array([corners]), np.array(drawn)) >= min_iou).any())
+
+
 def suppress(boxes: Array, scores: Array, max_iou: float, most: int) -> Array:
     """Apply non-maximum suppression. Returns the indices of at most `most` boxes, best first."""
     order, kept = np.argsort(-scores, kind="stable"), list[int]()

@@ -38,7 +38,7 @@ class AnnotatedImage:
 
     @cached_property
     def claimed(self) -> Array:
-        """Row i has those two maps of all boxes but box i. The last row has them of all boxes."""
+        """Each patch's largest coverage and centreness of any box or crowd. Row i leaves out box i."""
         best = self.box_maps.max(axis=0)
         second = np.partition(self.box_maps, -2, axis=0)[-2] if len(self.boxes) else best
         return np.maximum(np.where(self.box_maps >= best, second, best), self.crowded[:, None])

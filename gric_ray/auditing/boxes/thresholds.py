@@ -6,16 +6,15 @@ from typing import Self
 
 import numpy as np
 
-from gric_ray.auditing.boxes.scoring import MISPLACED_FLOOR
 from gric_ray.data.rows import Array
 
 MISSING_THRESHOLD = 0.52
 
-_FLOORS = {"wrong_label": 0.65, "misplaced": MISPLACED_FLOOR, "spurious": 0.6, "stray": 0.25}
+_FLOORS = {"wrong_label": 0.65, "misplaced": 0.18, "spurious": 0.6, "stray": 0.25}
 _BINS, _MIN_BOXES = 200, 30
 _STRAY_RATIO = 3.5  # sound boxes have a long tail of distances, so a stray must be this many times the median away
 _SURELY_WRONG = 0.7  # another class rarely leads this far by chance, however alike the classes are
-_SPREADS = 7  # the distance above the median, in distances from the lower quartile to the median
+_SPREADS = 7  # a threshold is the median + this × (median − lower quartile)
 
 
 @dataclass(frozen=True)

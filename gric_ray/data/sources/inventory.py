@@ -13,7 +13,7 @@ from gric_ray.data.exclusion import is_excluded
 from gric_ray.data.sources import file_lists
 from gric_ray.data.sources.annotations.image_tables import ImageTables
 from gric_ray.data.sources.annotations.label_files import LabelFiles
-from gric_ray.data.sources.annotations.records import AnnotationCounts, Mention
+from gric_ray.data.sources.annotations.records import AnnotationCounts, ProblemCount
 from gric_ray.data.sources.base import Index, LabelCounts, Shard, Skipped, printable
 from gric_ray.data.sources.file_ranges import FileRange
 from gric_ray.data.sources.kinds import CONTAINERS
@@ -115,15 +115,15 @@ class InventoryBuilder:
     def _is_excluded(self, name: str) -> bool:
         return is_excluded(name, self.options.exclude)
 
-    def _orphans(self, others: list[File], pictures: list[File]) -> Mention:
+    def _orphans(self, others: list[File], pictures: list[File]) -> ProblemCount:
         """Find the label files that have no image."""
         if not isinstance(labels := self.layout.annotations, LabelFiles) or labels.inner or self.resolved.is_pattern:
-            return Mention()
+            return ProblemCount()
         names = [
             file.name for file in others if labels.may_be_label_file(file.name) and not self._is_excluded(file.name)
         ]
         matched = ImageFinder(self.resolved.root, [file.name for file in pictures]).matches(names, labels.rules)
-        return Mention.of([printable(name) for name in names if name not in matched])
+        return ProblemCount.of([printable(name) for name in names if name not in matched])
 
     def _without_skipped(self, pictures: list[File]) -> tuple[list[File], Skipped]:
         """Leave out the excluded pictures and the masks. The mask of an excluded image is still a mask."""

@@ -19,9 +19,9 @@ from gric_ray.data.sources.annotations.records import (
     AnnotationCounts,
     Annotations,
     Entry,
-    Mention,
+    ProblemCount,
     main_label,
-    place,
+    normalise_boxes,
 )
 from gric_ray.data.sources.base import BOX, METADATA_COLUMN, Index, Item, printable, to_table
 from gric_ray.data.sources.folders import class_folder, folders_above_classes
@@ -132,15 +132,15 @@ class Layout:
         for file, entries in zip(images, self.annotations.entries_of(images), strict=True):
             name = printable(file.name)
             if isinstance(entries, AmbiguousError):
-                counts.ambiguous += Mention(1, name)
+                counts.ambiguous += ProblemCount(1, name)
                 yield file, []
             elif isinstance(entries, ValueError):
-                counts.unreadable += Mention(1, f"{name}: {entries}")
+                counts.unreadable += ProblemCount(1, f"{name}: {entries}")
                 yield file._replace(problem=str(entries)), []
             else:
                 are_drawn = [box.corners is not None for entry in entries for box in entry.boxes]
                 counts.boxes += sum(are_drawn)
-                counts.undrawn += Mention.of([name] * are_drawn.count(False))
+                counts.undrawn += ProblemCount.of([name] * are_drawn.count(False))
                 if isinstance(self.annotations, ImageTables):
                     counts.matched.update((entry.url, entry.position) for entry in entries)
                 yield file, entries
@@ -148,7 +148,7 @@ class Layout:
     def _boxes(self, image: tuple[File, list[Entry]]) -> list[LabelledBox]:
         file, entries = image
         has_work = self.options.needs_boxes and any(entry.boxes for entry in entries)
-        return [box for placed in place(entries, file) for box in placed.boxes] if has_work else []
+        return [box for placed in normalise_boxes(entries, file) for box in placed.boxes] if has_work else []
 
     def _items(self, file: File, entries: list[Entry], boxes: list[LabelledBox]) -> list[Item]:
         if self.only_annotated and not entries:

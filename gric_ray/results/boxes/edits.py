@@ -4,19 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-import numpy as np
-
 from gric_ray.auditing.boxes.findings import ADD, CHANGE, PROPOSED, REMOVE, box_keys
-from gric_ray.auditing.boxes.geometry import iou
-from gric_ray.data.boxes import Corners, LabelledBox
+from gric_ray.auditing.boxes.geometry import overlaps_any
+from gric_ray.data.boxes import LabelledBox
 from gric_ray.results.boxes.decisions import BoxDecision
-
-SAME_OBJECT_IOU = 0.5
 
 
 @dataclass(frozen=True)
 class BoxEdits:
-    """`changed` has, by a box's index, None to remove it, or else its new label and corners, where those change."""
+    """`changed` maps a box's index to its edit. None removes the box, and a field that is None stays as it is."""
 
     changed: Mapping[int, LabelledBox | None] = field(default_factory=dict)
     added: Sequence[LabelledBox] = ()
@@ -53,9 +49,3 @@ class BoxEdits:
                 box = box._replace(corners=new.corners, rescaled=None) if new.corners else box
                 result.append(box._replace(label=box.label if new.label is None else new.label))
         return [*result, *self.added]
-
-
-def overlaps_any(corners: Corners | None, others: Sequence[Corners | None]) -> bool:
-    """Tell whether a box seems to be around the same object as any of some others."""
-    drawn = np.reshape(list(filter(None, others)), (-1, 4))
-    return corners is not None and bool((iou(np.array([corners]), drawn) >= SAME_OBJECT_IOU).any())

@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gric_ray.auditing.boxes.findings import ADD, CHANGE, PROPOSED, REMOVE, SUGGESTED_EDGES, Row, corners_in
+from gric_ray.auditing.boxes.geometry import overlaps_any
 from gric_ray.errors import InputError
 from gric_ray.io import tables
 from gric_ray.results.boxes.decisions import BoxDecision, Standing
-from gric_ray.results.boxes.edits import overlaps_any
 from gric_ray.results.folder import ResultFolder, ResultSet
 from gric_ray.results.layout import BOXES
 from gric_ray.results.records import AuditRecord

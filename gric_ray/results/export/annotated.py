@@ -10,7 +10,7 @@ from typing import Self
 import pyarrow.compute as pc
 
 from gric_ray.data.boxes import LabelledBox
-from gric_ray.data.sources.annotations.records import AmbiguousError, Annotations, PlacedEntry, place
+from gric_ray.data.sources.annotations.records import AmbiguousError, Annotations, NormalisedEntry, normalise_boxes
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.discovery import SourceSpec
 from gric_ray.data.sources.layouts import LabelOptions
@@ -48,20 +48,21 @@ class AnnotatedItem:
     """An image's entries, and the edits to their boxes. The edits' indices run through all its entries."""
 
     item: Item
-    entries: Sequence[PlacedEntry]
+    entries: Sequence[NormalisedEntry]
     edits: BoxEdits
     is_new: bool = False  # whether its entry is made for the copy, because the source has none
+    is_ambiguous: bool = False  # whether it has no entry only because its name fits several
 
     @property
     def boxes(self) -> list[LabelledBox]:
         return [box for placed in self.entries for box in placed.boxes]
 
-    def edits_by_entry(self) -> Iterator[tuple[PlacedEntry, BoxEdits]]:
+    def edits_by_entry(self) -> Iterator[tuple[NormalisedEntry, BoxEdits]]:
         """Yield each entry with its own edits, in its own coordinates. Added boxes go to the first."""
         start, added = 0, self.edits.added
         for placed in self.entries:
 
-            def converted(box: LabelledBox, placed: PlacedEntry = placed) -> LabelledBox:
+            def converted(box: LabelledBox, placed: NormalisedEntry = placed) -> LabelledBox:
                 return box._replace(corners=box.corners and placed.canvas.from_shares(box.corners))
 
             own = range(start, start + len(placed.boxes))
@@ -92,13 +93,16 @@ class AnnotatedSet:
             item, file, entries = one
             if isinstance(entries, ValueError) and not isinstance(entries, AmbiguousError):
                 raise InputError(f"{file.url} has changed since the job: {entries}")
-            placed = place(entries, file) if isinstance(entries, list) else []
+            placed = normalise_boxes(entries, file) if isinstance(entries, list) else []
             boxes = [box for entry in placed for box in entry.boxes]
             edits, label = BoxEdits.of(boxes, decisions.get(item.id, {})), self.relabelled.get(item.id)
             if label and not any(entry.entry.label for entry in placed):
-                renamed = {at: LabelledBox(label, None) for at, box in enumerate(boxes) if box.label == item.label}
-                edits = replace(edits, changed=renamed | dict(edits.changed))
-            return AnnotatedItem(item, placed, edits)
+                changed = dict(edits.changed)
+                for at in (at for at, box in enumerate(boxes) if box.label == item.label):
+                    own = changed.get(at, LabelledBox(None, None))
+                    changed[at] = own and own._replace(label=own.label or label)
+                edits = replace(edits, changed=changed)
+            return AnnotatedItem(item, placed, edits, is_ambiguous=isinstance(entries, AmbiguousError))
 
         return files.map_requests(self.annotations.base, annotated, described)
 
@@ -115,10 +119,10 @@ class AnnotatedSet:
             counts.update(added=len(edits.added))
         if counts.total():
             done = ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items()) if count)
-            log.warning("The decisions on the boxes of the set %s are carried out: %s.", name, done)
+            log.warning("Boxes of the set %s, by your decisions: %s.", name, done)
         if unused := [id_ for id_, one in decided.items() for _ in range(one.edits.unused)]:
             log.warning(
-                "Not using %s on the set %s, such as in %s: those boxes were edited in the source since.",
+                "Not using %s on the set %s, such as in %s: the source no longer has those boxes, or has them already.",
                 *(counted(len(unused), "decision"), name, unused[0]),
             )
         if count := sum(1 for _ in undecided(self.selection.folder, self.result, self.selection.box_decisions[name])):

@@ -63,13 +63,14 @@ class Survey:
 
     selection: Selection
     sets: Mapping[str, SetCounts]
+    parallel_map: ParallelMap  # for a format that must go through the rows again before it can accept them
 
     @classmethod
     def of(cls, selection: Selection, parallel_map: ParallelMap) -> Self:
         sets, pieces = {result.name: SetCounts() for result in selection.sets}, pieces_of(selection)
         for piece, counts in zip(pieces, parallel_map(partial(_count, selection), pieces), strict=True):
             sets[piece.set].add(counts)
-        return cls(selection, sets)
+        return cls(selection, sets, parallel_map)
 
     @property
     def digest(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gric_ray.data.boxes import Corners, LabelledBox, bounds_of
-from gric_ray.data.sources.annotations.records import Entry, Mention, number_in, stated_size
+from gric_ray.data.sources.annotations.records import Entry, ProblemCount, number_in, stated_size
 from gric_ray.data.sources.folders import split_of
 from gric_ray.errors import InputError, first_line
 from gric_ray.io import files
@@ -54,10 +54,10 @@ class CocoRecord:
         return found
 
     @property
-    def without_image(self) -> Mention:
+    def without_image(self) -> ProblemCount:
         """The objects whose image_id the file does not list."""
         lost = self.objects.keys() - {str(image["id"]) for image in self.json["images"]}
-        return Mention(sum(len(self.objects[id_]) for id_ in lost), min(lost, default=None))
+        return ProblemCount(sum(len(self.objects[id_]) for id_ in lost), min(lost, default=None))
 
     def label_of(self, annotation: Json) -> str | None:
         category = annotation.get("category_id")

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from gric_ray.data.boxes import BOX_LIST, boxes_from
 from gric_ray.data.decoding.formats import is_image_by_name
 from gric_ray.data.sources.annotations.coco import coco_split
-from gric_ray.data.sources.annotations.records import AmbiguousError, Annotations, Entry, Mention
+from gric_ray.data.sources.annotations.records import AmbiguousError, Annotations, Entry, ProblemCount
 from gric_ray.data.sources.base import printable
 from gric_ray.data.sources.folders import split_of
 from gric_ray.data.sources.side_files import stem_of
@@ -27,7 +27,7 @@ _ENTRIES = pa.schema(
     | {"boxes": BOX_LIST, "size": pa.list_(pa.float64()), "position": pa.int64(), "has_corner_boxes": pa.bool_()}
 )
 
-_Fit = tuple[bool, int, bool, bool]
+_MatchRank = tuple[bool, int, bool, bool]
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,20 @@ class ImageTables(Annotations):
         for row in self.entries.filter(wanted).to_pylist():
             nested = {"boxes": boxes_from(row["boxes"]), "size": row["size"] and tuple(row["size"])}
             by_key.setdefault(row.pop("key"), []).append(Entry(**row | nested))
-        chosen, claims = [], dict[tuple[str, int], list[_Fit]]()
+        chosen, claims = [], dict[tuple[str, int], list[_MatchRank]]()
         for path in paths:
-            fits = [(_fit(path, entry), entry) for entry in by_key.get(_key(path), ()) if path.startswith(entry.scope)]
-            best = max((fit for fit, _ in fits), default=None)
-            chosen.append([(fit, entry) for fit, entry in fits if fit == best])
-            for fit, entry in chosen[-1]:
-                claims.setdefault((entry.url, entry.position), []).append(fit)
+            ranked = [
+                (_match_rank(path, entry), entry)
+                for entry in by_key.get(_key(path), ())
+                if path.startswith(entry.scope)
+            ]
+            best = max((rank for rank, _ in ranked), default=None)
+            chosen.append([(rank, entry) for rank, entry in ranked if rank == best])
+            for rank, entry in chosen[-1]:
+                claims.setdefault((entry.url, entry.position), []).append(rank)
         for path, some in zip(paths, chosen, strict=True):
-            rivals = [(fit, entry, claims[entry.url, entry.position]) for fit, entry in some]
-            own = [(entry, all_.count(fit)) for fit, entry, all_ in rivals if fit == max(all_)]
+            rivals = [(rank, entry, claims[entry.url, entry.position]) for rank, entry in some]
+            own = [(entry, all_.count(rank)) for rank, entry, all_ in rivals if rank == max(all_)]
             own = [(entry, ties) for entry, ties in own if not self._has_better_image(path, entry)]
             is_ambiguous = len({entry.name for entry, _ in own}) > 1 or any(ties > 1 for _, ties in own)
             yield AmbiguousError(path) if is_ambiguous else [entry for entry, _ in own]
@@ -86,19 +90,19 @@ class ImageTables(Annotations):
         name = path.removeprefix(scope) if "/" in own["name"][0].as_py() else posixpath.basename(path)
         return Entry(url, name=name, scope=scope, split=own["split"][0].as_py(), position=len(own))
 
-    def without_image(self, matched: set[tuple[str, int]]) -> Mention:
+    def without_image(self, matched: set[tuple[str, int]]) -> ProblemCount:
         """Count the entries that no image has taken."""
         columns = (self.entries[name].to_pylist() for name in ("url", "position", "name"))
-        return Mention.of(
+        return ProblemCount.of(
             [name for url, position, name in zip(*columns, strict=True) if (url, position) not in matched]
         )
 
     def _has_better_image(self, path: str, entry: Entry) -> bool:
         """Look for a file that suits the entry better, since it may be outside the images that are at hand."""
-        if (fit := _fit(path, entry))[0]:
+        if (rank := _match_rank(path, entry))[0]:
             return False
         others = (folder + posixpath.basename(entry.name) for folder in self.image_folders)
-        better = (other for other in others if other.startswith(entry.scope) and _fit(other, entry) > fit)
+        better = (other for other in others if other.startswith(entry.scope) and _match_rank(other, entry) > rank)
         return any(file_info(f"{self.base}/{other}") for other in better)
 
 
@@ -120,7 +124,7 @@ def _key(path: str) -> str:
     return stem_of(name) if is_image_by_name(name) else name
 
 
-def _fit(path: str, entry: Entry) -> _Fit:
+def _match_rank(path: str, entry: Entry) -> _MatchRank:
     """Rank how well an entry suits an image: by whole path, then shared last folders, then split, then file name."""
     (*folders, name), (*its_folders, its_name) = path.split("/"), entry.name.split("/")
     pairs = zip(reversed(folders), reversed(its_folders), strict=False)

@@ -40,7 +40,7 @@ class Probe:
 
     @cached_property
     def folders(self) -> list[str]:
-        """The folders to look into, from the top down: all with telling names, and a few of the others."""
+        """The folders to look into, from the top down: those named for splits, images or labels, and a few others."""
         found = [""]
         for folder in found:
             names = self.subfolders(folder) if folder.count("/") < _MAX_DEPTH + self.inner.count("/") else []

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     has_corner_boxes: bool = False  # whether the table gives right and bottom in the place of width and height
 
 
-class PlacedEntry(NamedTuple):
+class NormalisedEntry(NamedTuple):
     """An entry with its boxes as shares of the upright image, and the `canvas` that converts them back."""
 
     entry: Entry
@@ -41,18 +41,18 @@ class PlacedEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mention:
+class ProblemCount:
     """Counts the cases of one problem, and remembers the first for a note."""
 
     count: int = 0
     example: str | None = None
 
     @classmethod
-    def of(cls, names: Sequence[str]) -> "Mention":
+    def of(cls, names: Sequence[str]) -> "ProblemCount":
         return cls(len(names), names[0] if names else None)
 
-    def __add__(self, other: "Mention") -> "Mention":
-        return Mention(self.count + other.count, self.example or other.example)
+    def __add__(self, other: "ProblemCount") -> "ProblemCount":
+        return ProblemCount(self.count + other.count, self.example or other.example)
 
 
 @dataclass
@@ -61,10 +61,10 @@ class AnnotationCounts:
 
     boxes: int = 0
     matched: set[tuple[str, int]] = field(default_factory=set)  # the URL and position of each table entry in use
-    undrawn: Mention = Mention()
-    ambiguous: Mention = Mention()
-    orphans: Mention = Mention()  # label files that have no image
-    unreadable: Mention = Mention()
+    undrawn: ProblemCount = ProblemCount()
+    ambiguous: ProblemCount = ProblemCount()
+    orphans: ProblemCount = ProblemCount()  # label files that have no image
+    unreadable: ProblemCount = ProblemCount()
 
     def add(self, other: "AnnotationCounts") -> None:
         self.boxes += other.boxes
@@ -80,7 +80,7 @@ class AmbiguousError(ValueError):
 
 
 class Annotations(ABC):
-    """The annotations of a folder of images. They may lie in `base`, above it: `inner` is the path from there down."""
+    """The annotations of a folder of images. They lie in `base`, and `inner` is the images' folder relative to that."""
 
     base: str
     inner: str
@@ -139,7 +139,7 @@ def main_label(entries: Sequence[Entry]) -> str | None:
     return max(areas, key=areas.__getitem__, default=None)
 
 
-def place(entries: Sequence[Entry], image: File) -> list[PlacedEntry]:
+def normalise_boxes(entries: Sequence[Entry], image: File) -> list[NormalisedEntry]:
     """Convert the entries' boxes to shares of the upright image. This reads the image's header where it is needed."""
     needs_size = any(entry.in_pixels or any(map(_is_in_pixels, entry.boxes)) for entry in entries)
     size, placed = size_of_file(image) if needs_size else None, []
@@ -149,7 +149,7 @@ def place(entries: Sequence[Entry], image: File) -> list[PlacedEntry]:
             box._replace(corners=box.corners and canvas.to_shares(box.corners), rescaled=_rescaled(box, entry, size))
             for box in entry.boxes
         ]
-        placed.append(PlacedEntry(entry, canvas, boxes))
+        placed.append(NormalisedEntry(entry, canvas, boxes))
     return placed
 
 

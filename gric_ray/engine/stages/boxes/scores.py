@@ -24,7 +24,7 @@ def score_piece(heads: BoxHeads, classes: Mapping[str, int], piece: Piece) -> Do
     found = []
     for row, (image, numbers) in enumerate(piece.annotated(piece.read(), classes)):
         scores = heads.score(image)
-        count = len(scores["fit"])
+        count = len(scores["predicted_iou"])
         places = {"image": np.full(count, row), "fold": np.full(count, image.fold)}
         found.append(scores | places | {"box": np.array(numbers + [0] * (count - len(numbers)), np.int64)})
     joined = {name: np.concatenate([scores[name] for scores in found]) for name in found[0]}
@@ -47,7 +47,7 @@ def load_scores(piece: Piece, *, with_crops: bool = True) -> Columns:
     has_crops = with_crops and file_info(piece.url("crop scores"))
     table = tables.read_table(piece.url("crop scores" if has_crops else "scores"))
     scores = {name: values(table[name].combine_chunks()) for name in table.column_names}
-    return scores | {"wrong_label": wrong_label_scores(scores["against"], scores["fit"])}
+    return scores | {"wrong_label": wrong_label_scores(scores["rival_margin"], scores["predicted_iou"])}
 
 
 def count_scores(class_count: int, piece: Piece) -> ScoreCounts:

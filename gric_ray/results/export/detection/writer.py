@@ -36,11 +36,12 @@ class DetectionCopy:
     selection: Selection
     format_name: str
     sets: Mapping[str, AnnotatedSet]
+    labels: frozenset[str] = frozenset()
     clashing: frozenset[str] = frozenset()
 
     @classmethod
     def checked(cls, format_name: str, survey: Survey) -> Self:
-        """Refuse a set whose source has no boxes."""
+        """Refuse a set whose source has no boxes, or whose annotations are ambiguous."""
         selection, sets = survey.selection, {}
         for result in selection.sets:
             spec = source_spec(selection, result) if result.images.has_own_files else None
@@ -49,27 +50,19 @@ class DetectionCopy:
                 cause = "is boxes that --crop-boxes cut out" if found and found.has_boxes else "has no annotated boxes"
                 raise InputError(f"--format {format_name} is not possible: the set {result.name} {cause}")
             sets[result.name] = AnnotatedSet.of(selection, result, found)
-        return cls(selection, format_name, sets)
+        return cls(selection, format_name, sets)._surveyed(survey.parallel_map)
 
     def __call__(self, destination: Destination, parallel_map: ParallelMap) -> Tally:
-        pieces, labels, total, left_out = pieces_of(self.selection), set[str](), Tally(), Counter[str]()
-
-        def names() -> Iterator[pa.Table]:
-            for some_labels, some_names in parallel_map(self._survey, pieces):
-                labels.update(some_labels)
-                yield pa.table({"name": pa.array(some_names, pa.string())})
+        format, total, left_out = DETECTION_FORMATS[self.format_name](self._numbers()), Tally(), Counter[str]()
 
         def written() -> Iterator[Written]:
-            for tally, images, some in parallel_map(partial(copy._copy, format, destination), pieces):
+            for tally, images, some in parallel_map(
+                partial(self._copy, format, destination), pieces_of(self.selection)
+            ):
                 total.add(tally)
                 left_out.update(some)
                 yield from images
 
-        ordered = (
-            name for table in external_sort(names(), [("name", "ascending")]) for name in table["name"].to_pylist()
-        )
-        copy = replace(self, clashing=frozenset(a for a, b in itertools.pairwise(ordered) if a == b))
-        format = DETECTION_FORMATS[self.format_name](self._numbers(labels))
         format.finish(destination, written())
         for one in self.sets.values():
             one.report(one.decided())
@@ -79,12 +72,27 @@ class DetectionCopy:
         log.warning("The copy has only boxes and classes; --format same would keep polygons, keypoints and attributes.")
         return total
 
-    def _numbers(self, labels: set[str]) -> dict[str, int]:
+    def _surveyed(self, parallel_map: ParallelMap) -> Self:
+        """Read every annotation, to learn the classes and which names clash. The names are sorted on disk."""
+        labels = set[str]()
+
+        def names() -> Iterator[pa.Table]:
+            for some_labels, some_names in parallel_map(self._survey, pieces_of(self.selection)):
+                labels.update(some_labels)
+                yield pa.table({"name": pa.array(some_names, pa.string())})
+
+        ordered = (
+            name for rows in external_sort(names(), [("name", "ascending")]) for name in rows["name"].to_pylist()
+        )
+        clashing = frozenset(a for a, b in itertools.pairwise(ordered) if a == b)
+        return replace(self, labels=frozenset(labels), clashing=clashing)
+
+    def _numbers(self) -> dict[str, int]:
         """Number the classes: the declared ones in their order, and classes that are bare numbers as themselves."""
         declared = [name for one in self.sets.values() for name in one.annotations.class_names]
-        numbers = [int(label) for label in labels if label.isdecimal() and len(label) < 5]
+        numbers = [int(label) for label in self.labels if label.isdecimal() and len(label) < 5]
         bare = () if declared else map(str, range(max(numbers, default=-1) + 1))
-        return {name: number for number, name in enumerate(dict.fromkeys([*declared, *bare, *sorted(labels)]))}
+        return {name: number for number, name in enumerate(dict.fromkeys([*declared, *bare, *sorted(self.labels)]))}
 
     def _annotated(self, piece: Piece) -> list[tuple[Sample, AnnotatedItem]]:
         """Read a piece's annotations. A lone set keeps its own splits, as its folders or its COCO files name them."""
@@ -96,6 +104,11 @@ class DetectionCopy:
 
     def _survey(self, piece: Piece) -> tuple[set[str], list[str]]:
         annotated = self._annotated(piece)
+        if unsure := [sample.item.id for sample, one in annotated if one.is_ambiguous]:
+            raise InputError(
+                f"the annotations do not tell {unsure[0]} from another file of that name, so the copy would show it "
+                "as having no objects; give them fuller paths, or leave it out with --exclude"
+            )
         labels = {box.label for _, one in annotated for box in one.edits.applied_to(one.boxes) if box.label}
         return labels, [_name_key(sample) for sample, _ in annotated]
 

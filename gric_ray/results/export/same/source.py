@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NoReturn, Self
 
 from gric_ray.data.sources.annotations.label_files import USUAL_YOLO_RULE, LabelFiles
-from gric_ray.data.sources.annotations.records import Entry, place, size_of_file
+from gric_ray.data.sources.annotations.records import Entry, normalise_boxes, size_of_file
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.discovery import SourceSpec
 from gric_ray.data.sources.folders import split_of
@@ -76,7 +76,7 @@ class SetSource:
                 entry = self.annotated.annotations.new_entry(file := file_of(one.item))
                 size, added[entry.url] = size_of_file(file), added[entry.url] + 1
                 entry = entry._replace(position=entry.position + added[entry.url] - 1, size=size and size.upright)
-                found[id_] = replace(one, entries=place([entry], file), is_new=True)
+                found[id_] = replace(one, entries=normalise_boxes([entry], file), is_new=True)
         return found
 
     @cached_property
