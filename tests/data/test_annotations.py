@@ -45,7 +45,7 @@ def notes(source):
     ("image", "others"),
     [
         ("obj_train_data/0.png", {"obj_train_data/0.txt": YOLO, "obj.names": NAME_LIST, "train.txt": b"data/0.png"}),
-        ("0.png", {"0.txt": YOLO, "classes.txt": NAME_LIST}),
+        ("0.png", {"0.txt": YOLO, "classes.txt": NAME_LIST, "job.yaml": b"namespace: a\n---\nb: c"}),
         ("train/0.png", {"train/0.txt": YOLO, "train/_darknet.labels": NAME_LIST}),
         ("images/0.png", {"labels/0.txt": YOLO, "labels/classes.txt": NAME_LIST}),
         ("0.png", {"labels/0.txt": YOLO, "labels/classes.txt": NAME_LIST}),

@@ -101,7 +101,8 @@ class AnnotatedSet:
                 for at in (at for at, box in enumerate(boxes) if box.label == item.label):
                     own = changed.get(at, LabelledBox(None, None))
                     changed[at] = own and own._replace(label=own.label or label)
-                edits = replace(edits, changed=changed)
+                is_unused = all(box.label != item.label for box in boxes)
+                edits = replace(edits, changed=changed, unused=edits.unused + is_unused)
             return AnnotatedItem(item, placed, edits, is_ambiguous=isinstance(entries, AmbiguousError))
 
         return files.map_requests(self.annotations.base, annotated, described)

@@ -14,6 +14,7 @@ from gric_ray.io import files, text
 
 YAML = (".yaml", ".yml")
 
+_NAMES_KEY = re.compile(rb"\bnames['\"]?\s*:")
 _NAME_LIST = re.compile(r"(?i)(classes|labels|class_?names|names)\.txt|.*\.(names|labels)")
 
 
@@ -39,7 +40,7 @@ class Yolo:
         """Read a data.yaml, or a list with a name on each line. Returns None for YAML that names no classes."""
         if not url.lower().endswith(YAML):
             return cls(names, url) if (names := dict(enumerate(text.lines(text.Text.at(url))))) else None
-        if b"names" not in (data := files.read(url)).replace(b"\0", b""):
+        if not _NAMES_KEY.search((data := files.read(url)).replace(b"\0", b"")):  # other YAML need not even parse
             return None
         try:
             record = yaml.load(data, yaml.BaseLoader)  # keeps values as text, even a class called "no"
