@@ -150,6 +150,14 @@ def test_yolo_keeps_keypoints_and_polygons(box_settings, tmp_path, lines, expect
     assert yaml.safe_load((top / "data.yaml").read_text())["nc"] == 4
 
 
+def test_two_coco_files_of_the_same_images_double_nothing_and_are_both_mended(box_settings, tmp_path):
+    files = detection.files_of("coco", SCENES)
+    files["annotations/instances_trainval.json"] = files["annotations/instances_all.json"]
+    top = copy(reviewed(tmp_path, box_settings, files), tmp_path / "copy", "same")
+    assert by_stem(boxes_in(top)) == MENDED
+    assert len({path.read_bytes() for path in top.glob("annotations/*")}) == 1
+
+
 def test_voc_keeps_comments_and_attributes(box_settings, tmp_path):
     top = copy(reviewed(tmp_path, box_settings, detection.files_of("voc", SCENES)), tmp_path / "copy", "same")
     assert "<!-- drawn twice -->" in (text := (top / "Annotations/000.xml").read_text())

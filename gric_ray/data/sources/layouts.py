@@ -20,6 +20,7 @@ from gric_ray.data.sources.annotations.records import (
     Annotations,
     Entry,
     ProblemCount,
+    boxes_of,
     main_label,
     normalise_boxes,
 )
@@ -148,7 +149,7 @@ class Layout:
     def _boxes(self, image: tuple[File, list[Entry]]) -> list[LabelledBox]:
         file, entries = image
         has_work = self.options.needs_boxes and any(entry.boxes for entry in entries)
-        return [box for placed in normalise_boxes(entries, file) for box in placed.boxes] if has_work else []
+        return boxes_of(normalise_boxes(entries, file)) if has_work else []
 
     def _items(self, file: File, entries: list[Entry], boxes: list[LabelledBox]) -> list[Item]:
         if self.only_annotated and not entries:

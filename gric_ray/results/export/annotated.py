@@ -10,7 +10,13 @@ from typing import Self
 import pyarrow.compute as pc
 
 from gric_ray.data.boxes import LabelledBox
-from gric_ray.data.sources.annotations.records import AmbiguousError, Annotations, NormalisedEntry, normalise_boxes
+from gric_ray.data.sources.annotations.records import (
+    AmbiguousError,
+    Annotations,
+    NormalisedEntry,
+    boxes_of,
+    normalise_boxes,
+)
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.discovery import SourceSpec
 from gric_ray.data.sources.layouts import LabelOptions
@@ -55,20 +61,19 @@ class AnnotatedItem:
 
     @property
     def boxes(self) -> list[LabelledBox]:
-        return [box for placed in self.entries for box in placed.boxes]
+        return boxes_of(self.entries)
 
     def edits_by_entry(self) -> Iterator[tuple[NormalisedEntry, BoxEdits]]:
-        """Yield each entry with its own edits, in its own coordinates. Added boxes go to the first."""
-        start, added = 0, self.edits.added
+        """Yield each entry with its own edits, in its own coordinates. Added boxes go to the first and its repeats."""
         for placed in self.entries:
 
             def converted(box: LabelledBox, placed: NormalisedEntry = placed) -> LabelledBox:
                 return box._replace(corners=box.corners and placed.canvas.from_shares(box.corners))
 
-            own = range(start, start + len(placed.boxes))
-            changed = {at - start: box and converted(box) for at, box in self.edits.changed.items() if at in own}
-            yield placed, BoxEdits(changed, list(map(converted, added)))
-            start, added = own.stop, ()
+            own = range(placed.start, placed.start + len(placed.boxes))
+            changed = {at - own.start: box and converted(box) for at, box in self.edits.changed.items() if at in own}
+            is_first = placed is self.entries[0] or (placed.start, placed.boxes) == (0, self.entries[0].boxes)
+            yield placed, BoxEdits(changed, list(map(converted, self.edits.added if is_first else ())))
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class AnnotatedSet:
             if isinstance(entries, ValueError) and not isinstance(entries, AmbiguousError):
                 raise InputError(f"{file.url} has changed since the job: {entries}")
             placed = normalise_boxes(entries, file) if isinstance(entries, list) else []
-            boxes = [box for entry in placed for box in entry.boxes]
+            boxes = boxes_of(placed)
             edits, label = BoxEdits.of(boxes, decisions.get(item.id, {})), self.relabelled.get(item.id)
             if label and not any(entry.entry.label for entry in placed):
                 changed = dict(edits.changed)

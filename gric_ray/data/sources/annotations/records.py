@@ -38,6 +38,7 @@ class NormalisedEntry(NamedTuple):
     entry: Entry
     canvas: Canvas
     boxes: list[LabelledBox]
+    start: int  # where its boxes start among all of the image's
 
 
 @dataclass(frozen=True)
@@ -142,15 +143,22 @@ def main_label(entries: Sequence[Entry]) -> str | None:
 def normalise_boxes(entries: Sequence[Entry], image: File) -> list[NormalisedEntry]:
     """Convert the entries' boxes to shares of the upright image. This reads the image's header where it is needed."""
     needs_size = any(entry.in_pixels or any(map(_is_in_pixels, entry.boxes)) for entry in entries)
-    size, placed = size_of_file(image) if needs_size else None, []
+    size, placed = size_of_file(image) if needs_size else None, list[NormalisedEntry]()
     for entry in entries:
         canvas = Canvas.of_pixels(entry.size, size) if entry.in_pixels else Canvas()
         boxes = [
             box._replace(corners=box.corners and canvas.to_shares(box.corners), rescaled=_rescaled(box, entry, size))
             for box in entry.boxes
         ]
-        placed.append(NormalisedEntry(entry, canvas, boxes))
+        # Where two files give the same boxes, as train.json and trainval.json do, those are not doubled.
+        repeated = (one.start for one in placed if one.entry.url != entry.url and one.boxes == boxes)
+        placed.append(NormalisedEntry(entry, canvas, boxes, next(repeated, len(boxes_of(placed)))))
     return placed
+
+
+def boxes_of(entries: Sequence[NormalisedEntry]) -> list[LabelledBox]:
+    """Return all of an image's boxes."""
+    return list({at: box for one in entries for at, box in enumerate(one.boxes, one.start)}.values())
 
 
 def _is_in_pixels(box: LabelledBox) -> bool:

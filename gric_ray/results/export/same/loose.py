@@ -1,109 +1,29 @@
 """Copies sources of loose files: each image with its side files, and then the tables and annotations that name them."""
 
 import itertools
-import posixpath
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gric_ray.data.sources.annotations import metadata
 from gric_ray.data.sources.annotations.image_tables import ImageTables
-from gric_ray.data.sources.annotations.label_files import LabelFiles
 from gric_ray.data.sources.annotations.yolo import YAML
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.side_files import SideFile, stem_of
 from gric_ray.io import files
 from gric_ray.io.parallel import ParallelMap
-from gric_ray.results.boxes.suspects import box_classes
 from gric_ray.results.export.annotated import file_of
 from gric_ray.results.export.destination import Destination
 from gric_ray.results.export.same import coco, listing_tables
 from gric_ray.results.export.same.coco import CocoFile
 from gric_ray.results.export.same.label_files import LabelFileCopier
 from gric_ray.results.export.same.listing_tables import ImageTable
+from gric_ray.results.export.same.loose_source import LooseSource, metadata_table, name_in
 from gric_ray.results.export.same.other_files import OtherFiles, place_of
 from gric_ray.results.export.same.placements import Placement, Placements, annotation_key, stem_key
-from gric_ray.results.export.same.source import SetSource, new_label, refuse, refuse_label, require_same_kind
+from gric_ray.results.export.same.source import SetSource, new_label
 from gric_ray.results.export.same.split_lists import write_list_of_split
-from gric_ray.results.export.same.yolo import YoloEditor
 from gric_ray.results.export.samples import Piece, Sample, Tally, load, pieces_of, samples_of
 from gric_ray.results.export.survey import Survey
-
-
-@dataclass(frozen=True)
-class LooseSource:
-    """A source of loose files, with the tables, COCO files or label files that label them."""
-
-    source: SetSource
-    tables: Sequence[ImageTable]
-    coco_files: Sequence[CocoFile]
-    label_files: LabelFileCopier | None
-
-    @classmethod
-    def checked(cls, source: SetSource, box_labels: Collection[str]) -> "LooseSource":
-        """Find a source's annotations, and refuse new labels that they cannot hold.
-
-        `box_labels` are the classes that decisions give to boxes in any set, so that all sets number new ones alike.
-        """
-        spec, found, tables, coco_files = source.spec, source.spec.layout.annotations, [], []
-        if spec.is_list:
-            name = posixpath.basename(files.without_query(spec.url))
-            name = "list" + posixpath.splitext(name)[1] if source.selection.is_split else name
-            tables.append(ImageTable(source, spec.url, "", name))
-        for url, scope in found.tables if isinstance(found, ImageTables) else ():
-            if url.endswith(metadata.NAMES):
-                tables.append(_metadata(source, url))
-            else:
-                is_renamed = source.selection.is_split or source.has_annotations_above
-                coco_files.append(
-                    CocoFile(source, url, scope, "annotations.json" if is_renamed else _name_in(source, url))
-                )
-        _require_known_labels(source)
-        _require_room_in_metadata(source)
-        copier = LabelFileCopier.of(source, found, box_labels) if isinstance(found, LabelFiles) else None
-        return cls(source, tables, coco_files, copier)
-
-    @property
-    def yolo(self) -> YoloEditor | None:
-        return self.label_files.yolo if self.label_files else None
-
-    @property
-    def form(self) -> object:
-        """What two sources must share for their images to be pooled."""
-        tables, names = sorted({table.form for table in self.tables}), self.yolo and self.yolo.names
-        return self.source.spec.is_list, tables, bool(self.coco_files), bool(self.label_files), names
-
-    @property
-    def rewritten(self) -> set[str]:
-        """The URLs of the files that are not copied as they are."""
-        names_file = self.yolo.yolo.url if self.yolo else None
-        return {*(t.url for t in self.tables), *(f.url for f in self.coco_files), *filter(None, [names_file])}
-
-
-def _require_known_labels(source: SetSource) -> None:
-    """Refuse a new label for a whole image that its source has no place for."""
-    declared = source.annotated.annotations.class_names if source.annotated else []
-    for item, label in source.relabelled:
-        if source.has_class_folders:
-            source.require_class_folders(item, label)
-        elif source.annotated and item.label is None:
-            refuse_label(item, label, "it has no box to take that label")
-        elif declared and label not in declared:
-            is_yolo = isinstance(source.spec.layout.annotations, LabelFiles)
-            refuse_label(item, label, ("YOLO's names" if is_yolo else "COCO's categories") + " lack that class")
-        elif not declared:
-            require_same_kind(item, label)
-
-
-def _require_room_in_metadata(source: SetSource) -> None:
-    """Refuse a box for an image that has no row, and a class name where the rows number their classes."""
-    are_numbers = all(map(str.isdecimal, box_classes(source.result) or [""]))
-    for one in source.decided.values():
-        if any(placed.entry.url.endswith(metadata.NAMES) for placed in one.entries):
-            if one.is_new:
-                refuse(f"a box was added to {one.item.id}, but its metadata file has no row for that image")
-            if are_numbers and (names := [label for label in one.edits.labels if not label.isdecimal()]):
-                refuse(f"a box of {one.item.id} was given the class {names[0]!r}, but its source numbers its classes")
 
 
 def copy_loose_files(
@@ -190,18 +110,6 @@ class _PieceCopier:
                 yield Placement(sample.set, file.id, sample.part, file.id, name)
 
 
-def _name_in(source: SetSource, url: str) -> str:
-    """Return a file's path from the source's root. One from above the source goes to the root."""
-    root = source.spec.root
-    return url[len(root) + 1 :] if url.startswith(f"{root}/") else posixpath.basename(url)
-
-
-def _metadata(source: SetSource, url: str) -> ImageTable:
-    name = _name_in(source, url)
-    folder, slash, base = name.rpartition("/")
-    return ImageTable(source, url, folder + slash, base if source.selection.is_split else name)
-
-
 def _write_annotations(
     sources: Sequence[LooseSource],
     others: Mapping[str, OtherFiles],
@@ -215,7 +123,7 @@ def _write_annotations(
         here = [one for one in sources if survey.selection.is_split or part in survey.sets[one.source.name].parts]
         lists = [(one.source, file) for one in here for file in others[one.source.name].lists]
         tables = [table for one in here for table in one.tables]
-        tables += [_metadata(source, file.url) for source, file in lists if file.name.endswith(".parquet")]
+        tables += [metadata_table(source, file.url) for source, file in lists if file.name.endswith(".parquet")]
         for name, some in itertools.groupby(sorted(tables, key=_name), _name):
             listing_tables.write_joined(destination.url(part, name), list(some), part, placements)
         for name, same in itertools.groupby(sorted((f for one in here for f in one.coco_files), key=_name), _name):
@@ -233,7 +141,7 @@ def _write_class_names(sources: Sequence[LooseSource], parts: Sequence[str], des
     for source, editor in editors:
         url, root = editor.yolo.url, source.spec.root
         if url and url.startswith(f"{root}/") and not (source.selection.is_split and url.lower().endswith(YAML)):
-            files.write(destination.url(place_of(source, _name_in(source, url))), editor.relocated_names(root))
+            files.write(destination.url(place_of(source, name_in(source, url))), editor.relocated_names(root))
         if source.selection.is_split or (url and not url.startswith(f"{root}/")):
             folder, own = ("", parts) if is_shared else (source.name, [""])
             files.write(destination.url(folder, "data.yaml"), editor.yaml_of_parts(own))

@@ -8,7 +8,8 @@ from typing import Self
 from gric_ray.io.parallel import ParallelMap
 from gric_ray.results.export.destination import Destination
 from gric_ray.results.export.same import containers
-from gric_ray.results.export.same.loose import LooseSource, copy_loose_files
+from gric_ray.results.export.same.loose import copy_loose_files
+from gric_ray.results.export.same.loose_source import LooseSource
 from gric_ray.results.export.same.other_files import copy_other_files
 from gric_ray.results.export.same.source import SetSource, refuse
 from gric_ray.results.export.samples import Tally
