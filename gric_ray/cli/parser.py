@@ -15,14 +15,14 @@ _SOURCES = (
 )
 _FORMAT_HELP = (
     "of --copy-to: class folders (the default), the same layout as the source, "
-    "a detection format, WebDataset tars or Parquet"
+    "WebDataset tars, Parquet, or a detection format"
 )
 EXPERIMENTS = ("k", "temperature", "class-masks", "masking", "prompts")
 KINDS = (
     "stray wrong_label duplicate same_scene leak label_conflict quality blank dark overexposed blurred tiny odd_shape"
 ).split()
 BOX_FAULTS = "missing wrong_label misplaced spurious stray doubled empty outside wrong_unit".split()
-FORMATS = ("folders", "same", "yolo", "coco", "voc", "webdataset", "parquet")
+FORMATS = ("folders", "same", "webdataset", "parquet", "yolo", "coco", "voc")
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 

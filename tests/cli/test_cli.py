@@ -135,3 +135,10 @@ def test_the_flags_offer_every_kind_and_format():
     from gric_ray.results.export.copying import FORMATS
 
     assert (list(KINDS), tuple(FORMATS)) == (parser.KINDS, parser.FORMATS)
+
+
+def test_the_flags_offer_every_box_fault():
+    from gric_ray.auditing.boxes.findings import FAULTS
+    from gric_ray.cli.parser import BOX_FAULTS
+
+    assert list(FAULTS) == BOX_FAULTS

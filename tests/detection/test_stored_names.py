@@ -19,7 +19,8 @@ STORED = {
     "Dice": "head",
     "DiceReact": "head ceiling",
     "EncoderSpec": (
-        "model revision fingerprint has_text dimensions preprocessing precision levels recipe float_layers decoding"
+        "model revision fingerprint has_text dimensions preprocessing precision levels recipe float_layers decoding "
+        "for_boxes"
     ),
     "Energy": "head",
     "FileSample": "formats numbers",
