@@ -1,5 +1,6 @@
 """`gric-ray review`: serves a page on 127.0.0.1 in which a person goes through a result and decides on its images."""
 
+import contextlib
 import logging
 import os
 import secrets
@@ -42,7 +43,9 @@ class Review:
 
     def close(self) -> None:
         self._server.task_dispatcher.shutdown()
-        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
+        # If a request wakes the loop first, it closes the trigger before this call has written to it.
+        with contextlib.suppress(OSError):
+            self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
         self._thread.join()
         self._session.close()
 

@@ -48,7 +48,9 @@ def centre(locator):
 
 
 def test_quick_keys_mend_every_suspect_and_undo_goes_back(page, out):
-    page.keyboard.type("aaaaaaru")
+    page.keyboard.type("aaaaaar")
+    expect(page.locator("#standing")).to_contain_text("7 of 7")
+    page.keyboard.type("u")
     expect(page.locator("#standing")).to_have_text("6 of 7 suspects decided")
     page.keyboard.type("a")
     expect(page.locator("#standing")).to_contain_text("7 of 7")
