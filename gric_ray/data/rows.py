@@ -57,9 +57,12 @@ class Batch:
         return len(self.ids)
 
     def __getitem__(self, rows: Array | slice) -> "Batch":
-        chosen = np.arange(len(self))[rows]
-        is_all = np.array_equal(chosen, np.arange(len(self)))  # then the columns, which may be large, need no copy
-        columns = self.columns if self.columns is None or is_all else self.columns.take(chosen)
+        columns = self.columns
+        if columns is not None:
+            every = np.arange(len(self))
+            chosen = every[rows]
+            if not np.array_equal(chosen, every):  # the columns may be large, so they are copied only if they must be
+                columns = columns.take(chosen)
         return Batch(self.ids[rows], self.labels[rows], self.features[rows], columns)
 
     def with_features(self, features: Array) -> "Batch":

@@ -105,7 +105,7 @@ class _PieceCopier:
             # Where boxes give an image its label, they have taken the new one.
             label = None if id_ in decided and decided[id_].edits else new_label(sample)
             for key in {id_, stem_key(id_), *keys}:
-                yield Placement(sample.set, key, sample.part, id_, image, sample.item.label, label)
+                yield Placement(sample.set, key, sample.part, id_, image, label)
             for file, name in zip(sample.masks, sides, strict=True):
                 yield Placement(sample.set, file.id, sample.part, file.id, name)
 

@@ -19,7 +19,6 @@ class Placement(NamedTuple):
     part: str
     id: str  # its path in the source
     name: str
-    old_label: str | None = None
     new_label: str | None = None  # None unless a decision changed it
 
 
@@ -31,12 +30,12 @@ class Placements:
     @contextlib.contextmanager
     def temporary(cls) -> Iterator[Self]:
         with contextlib.closing(sqlite3.connect("")) as database:  # SQLite spills this one to a temporary file
-            database.execute("CREATE TABLE places (source, key, part, id, name, old_label, new_label)")
+            database.execute("CREATE TABLE places (source, key, part, id, name, new_label)")
             database.execute("CREATE INDEX by_key ON places (source, key)")
             yield cls(database)
 
     def add(self, placements: Iterable[Placement]) -> None:
-        self._database.executemany("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?, ?)", placements)
+        self._database.executemany("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?)", placements)
 
     def find(self, set_name: str, part: str, *keys: str) -> list[Placement]:
         """Return the files of a part that have the first of `keys` that any has."""
