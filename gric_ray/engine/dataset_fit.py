@@ -35,6 +35,7 @@ from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.selection import choose_encoding
 from gric_ray.engine.stages.altered_copies import Copies, CopyEmbedder, altering_decoder, embed_on_a_worker
 from gric_ray.errors import InputError
+from gric_ray.models.choice import describe_model
 from gric_ray.models.fit_setup import FitSetup
 from gric_ray.settings import NONE, Settings
 
@@ -56,7 +57,7 @@ def fit_dataset(dataset: Dataset, *, image_column: str = "image", settings: Sett
     vocabulary, described_model, spec = Vocabulary(settings), None, None
     has_images = "embedding" not in dataset.columns()
     if has_images or settings.model not in (None, NONE):
-        described_model = model.describe_model(settings, None)
+        described_model = describe_model(settings, None)
         encoding = choose_encoding(described_model, settings, None, binding=False)
         spec = encoding.spec
     if has_images:

@@ -1,6 +1,6 @@
 """Embeds and scores a Ray Dataset, as steps of the user's own pipeline in the user's Ray session."""
 
-import logging
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,38 +10,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray
-from PIL import Image
 from ray.data import Dataset
 
-from gric_ray.data.decoding.alteration import altered
-from gric_ray.data.decoding.decode import to_rgb
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.decoding.image_stats import content_digest
-from gric_ray.data.decoding.levels import Levels, NoWindowError, merge_levels
-from gric_ray.data.decoding.resize import resize
-from gric_ray.data.embeddings.columns import (
-    embedding_array,
-    vectors_of,
-)
+from gric_ray.data.embeddings.columns import embedding_array, vectors_of
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.cluster import resources
-from gric_ray.engine.encode import model
 from gric_ray.engine.encode.actor import (
     EncodingActor,
-    Outcome,
     actor_options,
-    as_columns,
     as_pixel_columns,
     from_pixel_columns,
-    with_retries,
 )
 from gric_ray.engine.encode.config import EncodingConfig
-from gric_ray.engine.encode.selection import choose_encoding
+from gric_ray.engine.encode.selection import choose_encoding, encoding_for_detector
 from gric_ray.engine.timer import StageTimer
-from gric_ray.errors import BadImageError, InputError
+from gric_ray.errors import InputError
+from gric_ray.models.choice import describe_model
+from gric_ray.models.embedding import Outcome, as_columns, decode_in_memory
+from gric_ray.models.pipeline import for_single_images, with_null_rows
 from gric_ray.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _CPU_BATCH = 32
 _INTERNAL_PREFIX = "__gric_ray_"  # marks the columns that only pass from one of our steps to the next
@@ -50,11 +38,11 @@ _INTERNAL_PREFIX = "__gric_ray_"  # marks the columns that only pass from one of
 def embed_dataset(dataset: Dataset, *, image_column: str = "image", settings: Settings | None = None) -> Dataset:
     """Embed a dataset's images, adding the columns `embedding` and `error`.
 
-    An image is a file's bytes, a {bytes, path} struct or a uint8 array. No row is dropped: one that fails has its
+    An image is a file's bytes, a {bytes, path} struct or an array. No row is dropped: one that fails has its
     reason in `error`, and an embedding of zeros.
     """
     settings = settings or Settings()
-    described_model = model.describe_model(settings, None)
+    described_model = describe_model(settings, None)
     return with_embeddings(dataset, image_column, choose_encoding(described_model, settings, None, binding=False))
 
 
@@ -66,25 +54,9 @@ def score_dataset(
     A row that fails has null scores, and its reason in `error`.
     """
     settings = settings or Settings()
-    if settings.adapt or settings.false_discovery_rate:
-        raise InputError("adapt and false_discovery_rate need the whole set: use a job, or Detector.judge")
-    detector = replace(detector, false_alarm_rate=settings.false_alarm_rate or detector.false_alarm_rate)
+    detector = for_single_images(detector, settings)
     if "embedding" not in dataset.columns():
-        spec = detector.encoder
-        if spec is None and settings.model is None:
-            raise InputError(
-                "the detector was fitted on embeddings of an unknown model; name it in Settings(model=...)"
-            )
-        encoding = choose_encoding(model.describe_model(settings, spec), settings, spec, binding=False)
-        encoding = (
-            encoding.with_levels(
-                merge_levels(spec.levels, encoding.spec.levels or Levels(), "the settings do not suit the detector")
-            )
-            if spec
-            else encoding
-        )
-        if spec and (note := model.check_compatible(spec, encoding.spec, "The dataset")):
-            log.warning(note)
+        encoding = encoding_for_detector(detector.encoder, settings)
         dataset = with_embeddings(dataset, image_column, encoding)
     return dataset.map_batches(partial(_score, detector_ref=ray.put(detector)), batch_size=None, batch_format="pyarrow")
 
@@ -113,7 +85,7 @@ def with_embeddings(dataset: Dataset, column: str, encoding: EncodingConfig) -> 
 
 def decoded(column: pa.ChunkedArray, decoder: Decoder) -> Iterator[Outcome]:
     """Yield the model's pixels for each value of an image column, or the error that says why there are none."""
-    return (with_retries(partial(_decode_value, value, decoder), "decoding") for value in column)
+    return (decode_in_memory(decoder, image_value(value)) for value in column)
 
 
 def _decode_column(column: str, decoder: Decoder, table: pa.Table) -> pa.Table:
@@ -135,27 +107,10 @@ def _embed_column(column: str, dimensions: int, table: pa.Table, actor: Encoding
 def image_value(scalar: pa.Scalar) -> object:
     """Return a file's bytes or an array of pixels, if that is what a value of the image column holds."""
     value = scalar.to_numpy() if isinstance(scalar, pa.FixedShapeTensorScalar) else scalar.as_py()
+    if isinstance(value, list):  # a column of nested lists
+        with contextlib.suppress(ValueError):
+            return np.array(value)
     return value.get("bytes") if isinstance(value, dict) else value
-
-
-def _decode_value(scalar: pa.Scalar, decoder: Decoder) -> Outcome:
-    """Decode and resize one value of the image column, or return the error that says why it is unusable."""
-    value = image_value(scalar)
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
-        image = to_rgb(Image.fromarray(value))
-        image = altered(image, decoder.preprocessing.side, content_digest(value.tobytes())) if decoder.alters else image
-        return resize(image, decoder.preprocessing, fast=decoder.fast)
-    if not isinstance(value, bytes):
-        return BadImageError(f"neither a file's bytes nor a uint8 array: {type(value).__name__}")
-    try:
-        return decoder(value)
-    except NoWindowError as missing_window:
-        levels = decoder.levels or Levels()
-        if levels.given is None:
-            return BadImageError(f"{missing_window}: set value_range")
-        return _decode_value(scalar, replace(decoder, levels=levels.with_window(missing_window.args[1], [(0, 255)])))
-    except BadImageError as error:
-        return error
 
 
 def _with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
@@ -165,8 +120,8 @@ def _with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
 def _score(table: pa.Table, detector_ref: ray.ObjectRef) -> pa.Table:
     detector: Detector = ray.get(detector_ref)
     vectors, reasons = vectors_of(table["embedding"].combine_chunks(), detector.dimensions)
-    good = ~reasons.astype(bool)
-    scores = detector.score(vectors[good]).take(pa.array(np.cumsum(good) - 1, mask=~good))
+    is_usable = ~reasons.astype(bool)
+    scores = with_null_rows(detector.score(vectors[is_usable]), is_usable)
     earlier = table["error"].to_pylist() if "error" in table.column_names else [None] * len(table)
     errors = pa.array([first or second for first, second in zip(earlier, reasons, strict=True)], pa.string())
     return _with_columns(table, dict(zip(scores.column_names, scores.columns, strict=True)) | {"error": errors})

@@ -4,10 +4,10 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Batch, hash_vectors
 from gric_ray.detection.fitting.nuisance import AlteredCopies
 from gric_ray.engine.encode.config import EncodingConfig
-from gric_ray.engine.encode.model import describe_model
 from gric_ray.engine.stages.altered_copies import Copies, CopyEmbedder, embed_from_files
 from gric_ray.errors import GricRayError
 from gric_ray.jobs.context import JobContext
+from gric_ray.models.choice import describe_model
 from gric_ray.results.altered_copies import as_table, read_altered_copies
 from gric_ray.results.layout import ID
 

@@ -14,11 +14,11 @@ from gric_ray.data.rows import Array, hash_ids
 from gric_ray.data.sources.parquet_embeddings import FoundEmbeddings
 from gric_ray.detection.fitting.feedback import MAX_EXAMPLES, Feedback
 from gric_ray.engine.cluster.reduce import DistributedRows
-from gric_ray.engine.encode.model import check_compatible
 from gric_ray.engine.encode.targets import EmbeddedSet
 from gric_ray.errors import InputError
 from gric_ray.jobs.context import JobContext
 from gric_ray.jobs.decisions import JobDecisions
+from gric_ray.models.choice import check_compatible
 from gric_ray.reporting.similarity import fetch
 from gric_ray.results.decisions import REMOVE
 from gric_ray.results.folder import ResultSet

@@ -13,10 +13,11 @@ from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.data.vocabulary.classes import Vocabulary
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.methods import choose
-from gric_ray.engine.encode.model import describe_model, fit_setup_for
+from gric_ray.engine.encode.model import fit_setup_for
 from gric_ray.jobs.context import JobContext
 from gric_ray.jobs.encoding import KeptLabels
 from gric_ray.jobs.model_choice import check_sets, trusted_spec
+from gric_ray.models.choice import describe_model
 from gric_ray.models.fit_setup import FitSetup, fit_setup_for_unknown_model
 from gric_ray.results.layout import ID, ID_TEST
 from gric_ray.settings import NONE, Settings

@@ -8,9 +8,9 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.encode.config import EncodingConfig
-from gric_ray.engine.encode.model import check_compatible, describe_model
 from gric_ray.engine.encode.selection import choose_encoding
 from gric_ray.errors import InputError
+from gric_ray.models.choice import check_compatible, describe_model, require_known_model
 from gric_ray.models.model import Model
 from gric_ray.results.folder import ResultFolder
 from gric_ray.settings import DEFAULT_MODEL, DEFAULT_MODEL_DIMENSIONS, NONE, Settings
@@ -41,8 +41,8 @@ def choose_model(
         *(f.embeddings.encoder for f in found.values() if f.embeddings),
     ]
     recorded, stored = next(filter(None, on_record), None), output.bound_encoder()
-    if has_images and detector and detector.encoder is None and settings.model is None:
-        raise InputError("the detector was fitted on embeddings of an unknown model; name it with --model")
+    if has_images and detector:
+        require_known_model(detector.encoder, settings)
     model = describe_model(settings, recorded) if has_images or settings.model not in (None, NONE) else None
     if model and has_images and stored:
         spec = model.spec

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MAX_THREADS = 16  # for a model that has a machine to itself
+
 
 class Runtime(Protocol):
     """A started model that embeds images."""

@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 
 from gric_ray.data.decoding.preprocessing import Preprocessing
+from gric_ray.data.decoding.thumbnails import Painter
 from gric_ray.data.rows import Array
 from gric_ray.data.sources.parquet_embeddings import stored_embeddings
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.methods import PatchKnn
 from gric_ray.io import tables
-from gric_ray.reporting.pictures import Painter
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.layout import EMBEDDINGS_DIR, FolderLayout, pixel_score_folders
 

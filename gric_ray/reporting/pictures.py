@@ -2,27 +2,21 @@
 
 import base64
 import contextlib
-import io
-from collections.abc import Callable, Collection, Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
-from gric_ray.data.decoding.decode import decode
-from gric_ray.data.decoding.levels import Levels, NoWindowError
+from gric_ray.data.decoding.thumbnails import REPORT_SIDE, SAVED_SIDE, Painter, thumbnail
 from gric_ray.data.sources.base import Item
 from gric_ray.data.sources.columns import PATH
 from gric_ray.errors import BadImageError, GricRayError
-from gric_ray.io import tables
+from gric_ray.io import files, tables
 from gric_ray.results.folder import ResultSet
 from gric_ray.results.images import ImageSet
-from gric_ray.settings import Settings
 
-SIDE = 144
-SAVED_PICTURES, _SAVED_SIDE = 200, 256
-
-Painter = Callable[[Image.Image], Image.Image]
+SAVED_PICTURES = 200
 
 
 def paths_of(result: ResultSet, ids: Collection[str]) -> dict[str, str | None]:
@@ -43,7 +37,7 @@ def thumbnails(
     images, items = result.images, dict[str, Item]()
     with contextlib.suppress(GricRayError, OSError):
         items = images.locate(paths_of(result, ids))
-    jpegs = pictures_of(images, {id_: items.get(id_) for id_ in ids}, SIDE, painters)
+    jpegs = pictures_of(images, {id_: items.get(id_) for id_ in ids}, REPORT_SIDE, painters)
     return {id_: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode() for id_, jpeg in jpegs}
 
 
@@ -64,21 +58,8 @@ def pictures_to_save(result: ResultSet) -> pa.Table | None:
     for table in result.tables(["id", "ood_score"]):
         worst = [pa.concat_tables([*worst, table]).sort_by([("ood_score", "descending")])[:SAVED_PICTURES]]
     items = result.images.locate(paths_of(result, worst[0]["id"].to_pylist()))
-    jpegs = dict(pictures_of(result.images, items, _SAVED_SIDE))
+    jpegs = dict(pictures_of(result.images, items, SAVED_SIDE))
     return pa.table({"id": list(jpegs), "jpeg": list(jpegs.values())}) if jpegs else None
-
-
-def thumbnail(data: bytes, side: int, levels: Levels | None, paint: Painter | None = None) -> bytes:
-    """Shrink an image file to a JPEG whose longer side is at most `side`."""
-    try:
-        image = decode(data, side=side, max_pixels=Settings.max_pixels, levels=levels)
-    except NoWindowError as error:  # it was encoded elsewhere
-        return thumbnail(data, side, Levels().with_window(error.args[1], [error.args[2] or (0, 1)]), paint)
-    image.thumbnail((side, side))
-    image = paint(image) if paint else image
-    jpeg = io.BytesIO()
-    image.save(jpeg, "JPEG", quality=70 if side == SIDE else 85, optimize=True, comment=b"")
-    return jpeg.getvalue()
 
 
 def _contents(images: ImageSet, items: Mapping[str, Item | None]) -> Iterator[tuple[str, bytes]]:
@@ -95,6 +76,15 @@ def _contents(images: ImageSet, items: Mapping[str, Item | None]) -> Iterator[tu
 
 
 def _saved(images: ImageSet, ids: list[str]) -> Iterator[tuple[str, bytes]]:
-    for table in tables.read_parts(images.thumbnails) if ids else ():
-        some = table.filter(pc.is_in(table["id"], pa.array(ids, pa.string())))
-        yield from zip(some["id"].to_pylist(), some["jpeg"].to_pylist(), strict=True)
+    """Yield the saved thumbnails of these images. A service saves many files of them, so ids are read first."""
+    wanted = pa.array(ids, pa.string())
+
+    def read(part: tuple[str, int]) -> list[tuple[str, bytes]]:
+        stored = tables.read_unless_damaged(*part, ["id"])
+        if stored is None or not pc.any(is_wanted := pc.is_in(stored["id"], wanted)).as_py():
+            return []
+        rows = tables.read_table(part[0]).filter(is_wanted)
+        return list(zip(rows["id"].to_pylist(), rows["jpeg"].to_pylist(), strict=True))
+
+    parts = tables.parts(images.thumbnails) if ids else {}
+    return itertools.chain.from_iterable(files.map_requests(images.thumbnails, read, parts.items()))

@@ -25,9 +25,10 @@ from gric_ray import GricRayError, InputError, Settings, StorageError
 from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.engine.cluster import faults
 from gric_ray.engine.cluster.session import session
-from gric_ray.engine.encode.actor import EncodingActor, MachineFaultError
+from gric_ray.engine.encode.actor import EncodingActor
 from gric_ray.engine.timer import StageTimer
 from gric_ray.io import files
+from gric_ray.models.embedding import MachineFaultError
 from tests.support import data, processes
 from tests.support.data import assert_same_scores
 

@@ -12,7 +12,7 @@ from gric_ray.cli import demo, main
 from gric_ray.cli.parser import build_parser
 from gric_ray.data.vocabulary import wordnet
 from gric_ray.detection.methods import METHODS
-from gric_ray.engine.encode import model
+from gric_ray.models import choice
 from tests.support import data, detection
 from tests.support.data import ROOT
 
@@ -31,13 +31,13 @@ def commands(page):
 
 def test_the_examples_run(in_process, images, clip, box_settings, tmp_path, monkeypatch):
     """In one folder and in reading order, with a tiny model as the default."""
-    monkeypatch.setattr(model, "DEFAULT_MODEL", clip)
+    monkeypatch.setattr(choice, "DEFAULT_MODEL", clip)
     monkeypatch.setattr(wordnet, "lexicon", lambda: ["lemon", "sky", "wall"])
     monkeypatch.setattr(demo, "_FIT", 8)
     monkeypatch.chdir(tmp_path)
     for name, source in {"photos": "id", "trusted": "id", "held-out": "id_test", "incoming": "new"}.items():
         shutil.copytree(images / source, name)
-    monkeypatch.setattr(model, "DEFAULT_BOX_MODEL", box_settings.model)
+    monkeypatch.setattr(choice, "DEFAULT_BOX_MODEL", box_settings.model)
     data.write_folder(tmp_path / "smears", detection.files_of("yolo", detection.with_faults(24)))
     ran = 0
     for page in sorted(PAGES, key=lambda page: (page.name != "README.md", page.name != "inputs-and-outputs.md")):

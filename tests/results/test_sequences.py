@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 
 import gric_ray
 from gric_ray import InputError
-from gric_ray.reporting.pictures import thumbnail
+from gric_ray.data.decoding.thumbnails import thumbnail
 from tests.support import data, folders
 from tests.support.folders import Reviewer, contents, ids
 

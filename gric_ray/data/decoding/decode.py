@@ -2,18 +2,18 @@
 
 import contextlib
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gric_ray.data.decoding import jpeg_ends
 from gric_ray.data.decoding.deep_jpeg import is_deep_jpeg
 from gric_ray.data.decoding.formats import TIFF_MAGIC, decodable_formats, has_heif_support, is_dicom, is_heif
 from gric_ray.data.decoding.levels import Levels, NoWindowError, Raster, Span
 from gric_ray.data.decoding.limits import Limits
+from gric_ray.data.decoding.pillow_limits import pillow_limits
 from gric_ray.data.decoding.rasters import raster_of
 from gric_ray.data.decoding.tiff_pages import without_thumbnail
 from gric_ray.errors import BadImageError, first_line
@@ -54,9 +54,7 @@ def decode(
     """
     box = data.box if isinstance(data, Region) else None
     picture, size, orientation = load(data, None if box else side, Limits(max_pixels, max_bytes), levels)
-    if isinstance(picture, Raster):
-        picture = picture.to_image(_window_of(picture, levels), levels.bands if levels and picture.needs_window else ())
-    image = to_rgb(picture if orientation is None else picture.transpose(orientation))
+    image = as_shown(picture, orientation, levels)
     if box:
         left, top, right, bottom = (
             round(fraction * length) for fraction, length in zip(box, image.size * 2, strict=True)
@@ -65,6 +63,13 @@ def decode(
         image = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
     image.info["size"] = image.size if box else size
     return image
+
+
+def as_shown(picture: Image.Image | Raster, orientation: Image.Transpose | None, levels: Levels | None) -> Image.Image:
+    """Turn what `load` gives into an upright RGB image."""
+    if isinstance(picture, Raster):
+        picture = picture.to_image(_window_of(picture, levels), levels.bands if levels and picture.needs_window else ())
+    return to_rgb(picture if orientation is None else picture.transpose(orientation))
 
 
 def load(
@@ -95,7 +100,12 @@ def _load_first_image(
     if found:
         return found[0], (found[0].values.shape[1], found[0].values.shape[0]), EXIF_TRANSPOSES.get(found[1])
     image, size, orientation = _load_with_pillow(data, side, limits.pixels)
-    return Raster(np.asarray(image)[:, :, None]) if _is_high_bit_depth(image) else image, size, orientation
+    return raster_if_deep(image), size, orientation
+
+
+def raster_if_deep(image: Image.Image) -> Image.Image | Raster:
+    """Return the raw values of an image of high bit depth, which need a window, and any other image as it is."""
+    return Raster(np.asarray(image)[:, :, None]) if _is_high_bit_depth(image) else image
 
 
 def _load_with_pillow(
@@ -166,11 +176,8 @@ def _decoding_guard(data: bytes, max_pixels: int) -> Iterator[None]:
     """Apply our size limits to Pillow within the block, and turn its errors into `BadImageError`."""
     if not data:
         raise BadImageError("the file is empty")
-    # Real cameras and editors exceed Pillow's limits. Those are global, so ours replace them for this image only.
-    pillow_limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, PngImagePlugin.MAX_TEXT_MEMORY
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with pillow_limits(max_pixels):
             yield
     except Image.DecompressionBombError as error:
         raise BadImageError(f"too many pixels: more than --max-pixels {max_pixels}") from error
@@ -184,8 +191,6 @@ def _decoding_guard(data: bytes, max_pixels: int) -> Iterator[None]:
         if "out of memory" in str(error).lower():  # how Pillow reports a codec's failed allocation
             raise MemoryError(first_line(error)) from error
         raise BadImageError(f"damaged image: {first_line(error)}") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = pillow_limits
 
 
 def exif_transpose(image: Image.Image) -> Image.Transpose | None:

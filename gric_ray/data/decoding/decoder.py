@@ -1,7 +1,7 @@
 """Turns an image file into the model's input, within the job's limits."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -10,7 +10,9 @@ from gric_ray.data.decoding.alteration import altered
 from gric_ray.data.decoding.decode import decode, is_plain_jpeg
 from gric_ray.data.decoding.formats import decodable_formats, installed_codecs
 from gric_ray.data.decoding.image_stats import content_digest, measure
-from gric_ray.data.decoding.levels import Levels
+from gric_ray.data.decoding.in_memory import rgb_of
+from gric_ray.data.decoding.levels import Levels, NoWindowError
+from gric_ray.data.decoding.limits import Limits
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.data.decoding.resize import resize
 from gric_ray.data.rows import Array
@@ -63,11 +65,27 @@ class Decoder:
     def on_cpu(self, data: bytes) -> Array:
         return resize(self._image(data), self.preprocessing, fast=self.fast)
 
+    def from_memory(self, image: object) -> Array:
+        """Return the pixels of a file's bytes, a Pillow image or an array, outside a job that could measure windows."""
+        try:
+            return self(image) if isinstance(image, bytes) else self._of_decoded(image)
+        except NoWindowError as error:
+            levels, kind = self.levels or Levels(), error.args[1]
+            if levels.given is None and not kind.startswith("uint8"):
+                raise BadImageError(f"{error}: set --value-range to the values that are black and white") from error
+            return replace(self, levels=levels.with_window(kind, [(0, 255)])).from_memory(image)
+
     def with_stats(self, data: bytes) -> tuple[Array, bytes]:
         """Return the pixels, and the image statistics for an audit."""
         image = self._image(data)
         image_stats = measure(image, image.info["size"], data)
         return resize(image, self.preprocessing, fast=self.fast), image_stats
+
+    def _of_decoded(self, value: object) -> Array:
+        image = rgb_of(value, Limits(self.max_pixels, self.max_bytes), self.levels)
+        if self.alters:
+            image = altered(image, self.preprocessing.side, content_digest(np.asarray(value).tobytes()))
+        return resize(image, self.preprocessing, fast=self.fast)
 
     def _image(self, data: bytes) -> Image.Image:
         side = self.preprocessing.side if self.fast else None

@@ -10,4 +10,5 @@ SOURCES: dict[str, Source] = {
     source.name: source for source in (LooseFiles(), Tars(), ParquetImages(), Zips(), Arrays())
 }
 CONTAINERS = {name: source for name, source in SOURCES.items() if isinstance(source, Container)}
-EMBEDDINGS = "embeddings"
+# Two kinds of set have no image files: a user's own embeddings, and what a service has logged.
+EMBEDDINGS, SERVED = WITHOUT_FILES = ("embeddings", "served")

@@ -1,59 +1,33 @@
 """Defines the Ray actor that holds the model and embeds images, both for jobs and for a user's own Dataset."""
 
-import gc
 import itertools
 import logging
 import signal
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 
 from gric_ray.data.decoding.decoder import Decoder
-from gric_ray.data.embeddings.columns import unusable
-from gric_ray.data.rows import Array
 from gric_ray.engine.cluster.resources import Pool
 from gric_ray.engine.encode.batcher import Batcher
 from gric_ray.engine.encode.binary_columns import binary_column, views_of
 from gric_ray.engine.timer import StageTimer
-from gric_ray.errors import BadImageError, GricRayError, first_line
+from gric_ray.errors import BadImageError
+from gric_ray.models.embedding import Outcome, embed_batch, reasons_of, replace_images, with_retries
 from gric_ray.models.encoder import Runtime
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-Outcome = Array | BadImageError  # an image's pixels, JPEG bytes or embedding, or why it failed
 Feed = Callable[[pa.Table, "EncodingActor"], pa.Table]
 
 _EXIT_SECONDS = 10
 _GPU_CONCURRENCY = 8
-_RETRY_PAUSES = (0.0, 1.0)  # seconds before each further try
-
-
-class MachineFaultError(GricRayError):
-    """Memory or the device kept failing, through no fault of any image."""
-
-
-def with_retries(action: Callable[[], T], what: str, faults: type[Exception] = MemoryError) -> T:
-    """Run `action`, retrying on `faults`. Raises `MachineFaultError`, which names `what`, if they persist."""
-    for pause in (*_RETRY_PAUSES, None):
-        try:
-            return action()
-        except GricRayError:
-            raise
-        except faults as error:
-            reason = first_line(error)
-        if pause is not None:
-            gc.collect()  # outside the handler, whose traceback would keep what failed
-            time.sleep(pause)
-    raise MachineFaultError(f"{what} keeps failing ({reason})")
 
 
 def actor_options(pool: Pool, cpus: float, *, queues: bool = True) -> dict[str, Any]:
@@ -121,27 +95,18 @@ class EncodingActor:
             outcomes = list(waiting)
             vectors, seconds = self._batcher([image for image in outcomes if isinstance(image, np.ndarray)])
             timer.seconds["model"] += seconds
-            return _replace_images(outcomes, vectors)
+            return replace_images(outcomes, vectors)
         while batch := list(itertools.islice(waiting, runtime.batch_size)):
             with timer("model"):
                 outcomes += self._embed(runtime, batch)
         return outcomes
 
     def _embed(self, runtime: Runtime, batch: Sequence[Outcome]) -> list[Outcome]:
-        images = [image for image in batch if isinstance(image, np.ndarray)]
-        if not images:
-            return list(batch)
         try:
-            # Each runtime has errors of its own for a device that fails.
-            vectors = with_retries(lambda: runtime(images), "the model", Exception)
+            return embed_batch(runtime, batch)
         except BadImageError:  # the device's JPEG decoder cannot tell its own faults from the file's
             log.warning("The GPU failed to decode some JPEGs, so their batches were decoded on the CPU (--gpu-decode).")
-            return self._embed(runtime, [self.decode_on_cpu(image) for image in batch])
-        if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):  # once more, in case it was the device
-            vectors = with_retries(lambda: runtime(images), "the model", Exception)
-            reasons = zip(vectors, unusable(vectors), strict=True)
-            return _replace_images(batch, (BadImageError(why) if why else vector for vector, why in reasons))
-        return _replace_images(batch, vectors)
+            return embed_batch(runtime, [self.decode_on_cpu(image) for image in batch])
 
     def decode_on_cpu(self, image: Outcome) -> Outcome:
         """Decode on the CPU a JPEG that was left for the GPU. Anything else is returned as it is."""
@@ -153,16 +118,10 @@ class EncodingActor:
             return error
 
 
-def _replace_images(outcomes: Sequence[Outcome], results: Iterable[Outcome]) -> list[Outcome]:
-    """Replace each image in `outcomes` with its result, leaving the errors where they are."""
-    results = iter(results)
-    return [next(results) if isinstance(outcome, np.ndarray) else outcome for outcome in outcomes]
-
-
 def as_pixel_columns(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """Pack decoded images, undecoded JPEGs and errors into Arrow columns, to send to a GPU actor."""
     return {
-        "problem": _reasons(outcomes),
+        "problem": reasons_of(outcomes),
         "pixels": binary_column([np.empty(0, np.uint8) if isinstance(o, Exception) else o for o in outcomes]),
         "is_jpeg": pa.array([isinstance(o, np.ndarray) and o.ndim == 1 for o in outcomes], pa.bool_()),
     }
@@ -177,15 +136,3 @@ def from_pixel_columns(columns: Mapping[str, Any], decoder: Decoder) -> Iterator
             yield BadImageError(problem)
         else:
             yield np.frombuffer(pixels, np.uint8).reshape(-1 if is_jpeg else shape)
-
-
-def as_columns(outcomes: Sequence[Outcome], dimensions: int) -> tuple[Array, pa.Array]:
-    """Split outcomes into a matrix of embeddings, with zeros for failed images, and a column of error reasons."""
-    vectors = np.zeros((len(outcomes), dimensions), np.float32)
-    if good := [row for row, outcome in enumerate(outcomes) if isinstance(outcome, np.ndarray)]:
-        vectors[good] = np.array([outcomes[row] for row in good])
-    return vectors, _reasons(outcomes)
-
-
-def _reasons(outcomes: Sequence[Outcome]) -> pa.Array:
-    return pa.array([str(o) if isinstance(o, Exception) else None for o in outcomes], pa.string())

@@ -22,12 +22,8 @@ from gric_ray.data.sources.base import UNREADABLE, Contents, Item, to_items
 from gric_ray.data.sources.loose_files import LooseFiles
 from gric_ray.engine.encode.actor import (
     EncodingActor,
-    MachineFaultError,
-    Outcome,
-    as_columns,
     as_pixel_columns,
     from_pixel_columns,
-    with_retries,
 )
 from gric_ray.engine.encode.attempts import Attempt
 from gric_ray.engine.encode.binary_columns import views_of
@@ -36,6 +32,7 @@ from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import BadImageError
 from gric_ray.io import tables
 from gric_ray.models.box_runtime import BoxRuntime
+from gric_ray.models.embedding import MachineFaultError, Outcome, as_columns, with_retries
 from gric_ray.models.encoder import Runtime
 
 

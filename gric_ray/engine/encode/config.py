@@ -10,13 +10,12 @@ from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.engine.cluster import worker_warnings
 from gric_ray.engine.cluster.resources import Cluster, Pool
 from gric_ray.models.devices import CPU, CUDA
+from gric_ray.models.embedding import decoder_for
 from gric_ray.models.encoder import Encoder, Runtime
 from gric_ray.settings import Settings
 
 # torch.compile takes about a minute, which a GPU earns back over some million images.
 MIN_IMAGES_PER_ACTOR_TO_COMPILE = 2_000_000
-
-SMALL_MODEL_BYTES = 20 << 20  # below this, decoding an image costs about as much as embedding it
 
 
 @dataclass(frozen=True)
@@ -33,17 +32,8 @@ class EncodingConfig:
 
     @property
     def decoder(self) -> Decoder:
-        settings = self.settings
-        return Decoder(
-            self.spec.preprocessing,
-            settings.max_pixels,
-            settings.max_bytes,
-            leave_jpegs=bool(settings.gpu_decode and self.device == CUDA and not self.spec.preprocessing.patch),
-            fast=self.spec.decoding == "fast",
-            timeout=settings.decode_timeout,
-            measures=self.measures,
-            levels=self.spec.levels,
-        )
+        leave_jpegs = bool(self.settings.gpu_decode and self.device == CUDA and not self.spec.preprocessing.patch)
+        return replace(decoder_for(self.spec, self.settings), leave_jpegs=leave_jpegs, measures=self.measures)
 
     def with_levels(self, levels: Levels | None) -> "EncodingConfig":
         return replace(self, spec=replace(self.spec, levels=levels))

@@ -12,10 +12,11 @@ from gric_ray.data.decoding.decoder import Decoder
 from gric_ray.data.rows import Array, Batch, hash_vectors
 from gric_ray.detection.fitting.nuisance import AlteredCopies
 from gric_ray.engine.cluster.tasks import run_on_worker
-from gric_ray.engine.encode.config import SMALL_MODEL_BYTES, EncodingConfig
+from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.selection import gpus_for_one_task, threads_for_one_task
 from gric_ray.errors import BadImageError
 from gric_ray.models.encoder import Encoder
+from gric_ray.models.spec_choice import SMALL_MODEL_BYTES
 from gric_ray.results.images import ImageSet
 from gric_ray.wording import counted
 

@@ -1,7 +1,6 @@
 """Runs the methods that need pixels, as a second encoding pass whose "embeddings" start with their scores."""
 
 import operator
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,14 +13,13 @@ from gric_ray.data.sources.discovery import DiscoveredSet
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.fitting.folds import FOLDS
 from gric_ray.detection.fitting.held_out import HeldOut
-from gric_ray.detection.methods import Method, pixel_method_of
-from gric_ray.detection.methods.masked import Masked
+from gric_ray.detection.methods import pixel_method_of
 from gric_ray.engine.cluster.reduce import DistributedRows
 from gric_ray.engine.encode.config import EncodingConfig
 from gric_ray.engine.encode.targets import EncodeTarget
 from gric_ray.engine.stages.encode import encode_sets
 from gric_ray.io import tables
-from gric_ray.models.encoder import Encoder, Runtime
+from gric_ray.models.pixel_methods import start_pixel_method
 from gric_ray.results.layout import pixel_score_folders
 from gric_ray.results.lease import Lease
 
@@ -79,7 +77,7 @@ def score_pixels(
     scores: dict[str, PixelScores] = {}
     settings = replace(encoding.settings, gpu_decode=False)
     for name, subfolder in pixel_score_folders(detector).items():
-        again = replace(encoding, settings=settings, start=partial(_start, detector.methods[name]))
+        again = replace(encoding, settings=settings, start=partial(start_pixel_method, detector.methods[name]))
         targets = [(target, _listed(found)) for target, found in targets_in(subfolder)]
         for set_name, done in encode_sets(targets, again, lease)[0].items():
             by_shard = scores.setdefault(set_name, PixelScores({})).parts[name] = {}
@@ -91,10 +89,3 @@ def score_pixels(
 def _listed(found: DiscoveredSet) -> DiscoveredSet:
     """Mark every shard as listed, since the first pass has read every tar."""
     return replace(found, shards=[replace(shard, unlisted=None) for shard in found.shards])
-
-
-def _start(method: Method, encoder: Encoder) -> Runtime:
-    """Start the runtime that the method declares. It is imported here, on the worker, because it imports torch."""
-    name = (method.inner if isinstance(method, Masked) else method).name
-    runtime: Runtime = pkgutil.resolve_name(pixel_method_of(name).runtime)(encoder, method)
-    return runtime
