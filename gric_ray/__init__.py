@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from gric_ray.jobs.search import search
     from gric_ray.jobs.select import select
     from gric_ray.jobs.split import split
-    from gric_ray.reporting import report
+    from gric_ray.models.scorer import Scorer
+    from gric_ray.readers import history, report, review
     from gric_ray.results.clean import clean
-    from gric_ray.results.daily import history
-    from gric_ray.reviewing import review
+    from gric_ray.serving.service import serve
 
 __all__ = [
     "AbnormalError",
@@ -30,6 +30,7 @@ __all__ = [
     "InputError",
     "OutlierDetector",
     "Result",
+    "Scorer",
     "Settings",
     "StorageError",
     "TooManyFailuresError",
@@ -50,6 +51,7 @@ __all__ = [
     "score_dataset",
     "search",
     "select",
+    "serve",
     "split",
 ]
 
@@ -63,11 +65,11 @@ _HOMES = {
     "jobs.search": ("search",),
     "jobs.select": ("select",),
     "jobs.split": ("split",),
-    "results.daily": ("history",),
-    "reviewing": ("review",),
+    "models.scorer": ("Scorer",),
+    "readers": ("history", "report", "review"),
+    "serving.service": ("serve",),
     "engine.datasets": ("embed_dataset", "score_dataset"),
     "engine.dataset_fit": ("fit_dataset",),
-    "reporting": ("report",),
     "detection.verdicts.whole_set": ("Verdict",),
 }
 

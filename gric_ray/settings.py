@@ -14,6 +14,7 @@ DEFAULT_MODEL_DIMENSIONS = 768
 DEFAULT_BOX_MODEL = "facebook/dinov2-small"
 DEFAULT_DECODE_TIMEOUT = 60.0
 DEFAULT_STALL_TIMEOUT = 1800.0
+DEFAULT_PORT, DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE = 8000, 50_000_000, 64  # of a service
 NONE = "none"
 
 # A command takes the flags of the stages it runs.

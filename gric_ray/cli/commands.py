@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import shlex
+import signal
 import sys
 import webbrowser
 from argparse import Namespace
@@ -110,6 +112,22 @@ def review(arguments: Namespace) -> None:
             webbrowser.open(server.url)
         with contextlib.suppress(KeyboardInterrupt):
             server.wait()
+
+
+def serve(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in "host port out token max_body_bytes max_queue".split()}
+    with gric_ray.serve(arguments.detector, settings=_settings(arguments), **options) as service:
+        # Only now, since Ray sets a handler of its own. A script's `&` would have SIGINT ignored.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            print(f"Serving at {service.url}; Ctrl-C stops it. To score an image:")
+            header = ' -H "Authorization: Bearer $GRIC_RAY_TOKEN"' * service.needs_token
+            print(f"  curl{header} --data-binary @photo.jpg {service.url}/score", flush=True)
+            service.wait()
+        print("Stopping, once the images that have arrived are answered.", file=sys.stderr)
+    if arguments.out:
+        print(f"Review: gric-ray review {shlex.quote(arguments.out)}")
 
 
 def history(arguments: Namespace) -> None:

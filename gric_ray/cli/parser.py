@@ -4,9 +4,22 @@ import argparse
 import dataclasses
 import os
 import re
+from collections.abc import Container
 from typing import Any, NoReturn
 
-from gric_ray.settings import BOXES, CLASSES, ENCODE, FIT, MODEL, SCORE, VERDICT, Settings
+from gric_ray.settings import (
+    BOXES,
+    CLASSES,
+    DEFAULT_MAX_BODY_BYTES,
+    DEFAULT_MAX_QUEUE,
+    DEFAULT_PORT,
+    ENCODE,
+    FIT,
+    MODEL,
+    SCORE,
+    VERDICT,
+    Settings,
+)
 from gric_ray.version import __version__
 
 _SOURCES = (
@@ -23,6 +36,10 @@ KINDS = (
 ).split()
 BOX_FAULTS = "missing wrong_label misplaced spurious stray doubled empty outside wrong_unit".split()
 FORMATS = ("folders", "same", "webdataset", "parquet", "yolo", "coco", "voc")
+_SERVICE_SETTINGS = (
+    "false_alarm_rate model precision decoding value_range bands max_pixels decode_timeout stall_timeout address "
+    "gpus_per_actor batch_size"
+).split()
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 
@@ -64,17 +81,39 @@ def _ratios(text: str) -> dict[str, float]:
     return ratios
 
 
-def _add_settings(parser: argparse.ArgumentParser, *stages: str) -> None:
+def _add_settings(parser: argparse.ArgumentParser, *stages: str, only: Container[str] | None = None) -> None:
     for stage in stages:
         group = parser.add_argument_group(stage)
         for field in dataclasses.fields(Settings):
             options = dict(field.metadata)
-            if options.pop("stage") == stage:
+            if options.pop("stage") == stage and (only is None or field.name in only):
                 if field.default is False:
                     options["action"] = "store_true"
                 elif field.default:
                     options["help"] += f" (default: {field.default})"
                 group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
+
+
+def _add_service_options(serve: argparse.ArgumentParser) -> None:
+    serve.add_argument("detector", metavar="DIR", help="the output folder of a fit; a new fit there is taken up")
+    serve.add_argument("--host", default="127.0.0.1", help="any other than 127.0.0.1, the default, needs a token")
+    serve.add_argument("--port", type=int, default=DEFAULT_PORT, metavar="N", help="0 for any (default: %(default)s)")
+    serve.add_argument("--out", metavar="DIR2", help="log the answers there, as a set for each day")
+    serve.add_argument("--token", help="what clients send as Authorization: Bearer TOKEN (default: $GRIC_RAY_TOKEN)")
+    serve.add_argument(
+        "--replicas",
+        "--actors",
+        dest="actors",
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help="copies of the model: a number, or MIN:MAX to autoscale (default: fill this machine; one on a cluster)",
+    )
+    for flag, default, what in (
+        ("--max-body-bytes", DEFAULT_MAX_BODY_BYTES, "answer 413 to a larger request"),
+        ("--max-queue", DEFAULT_MAX_QUEUE, "answer 503 while so many images wait"),
+    ):
+        serve.add_argument(flag, type=int, default=default, metavar="N", help=f"{what} (default: {default})")
+    _add_settings(serve, VERDICT, MODEL, ENCODE, only=_SERVICE_SETTINGS)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -113,6 +152,10 @@ def build_parser() -> argparse.ArgumentParser:
     score.add_argument("detector", metavar="DETECTOR", help="DIR/detector of an earlier job")
     for command in (score, job("embed", "only encode images")):
         command.add_argument("sets", nargs="+", type=_named_source, metavar="NAME=SRC")
+
+    text = "score uploaded images over HTTP, with Ray Serve"
+    routes = "Its routes are POST /score, GET /status and GET /metrics."
+    _add_service_options(commands.add_parser("serve", help=text, description=text, epilog=routes))
 
     job(
         "demo",

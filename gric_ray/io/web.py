@@ -3,6 +3,7 @@
 fsspec's HTTP file system is not used: it reports any failure as a missing file, and assumes that servers honour Range.
 """
 
+import ipaddress
 import os
 import re
 import tempfile
@@ -81,3 +82,11 @@ class Web:
                 if len(self._downloads) > _CACHED_DOWNLOADS:
                     self._downloads.popitem(last=False)
         return file
+
+
+def is_loopback(host: str) -> bool:
+    """Tell whether a host name or address can be reached only from this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -9,6 +9,7 @@ from gric_ray.data.rows import UNLABELLED
 from gric_ray.data.sources.base import LabelCounts
 from gric_ray.data.sources.columns import Columns
 from gric_ray.data.sources.discovery import DiscoveredSet, SourceSpec
+from gric_ray.data.sources.kinds import SERVED
 from gric_ray.data.sources.layouts import LabelOptions
 from gric_ray.data.vocabulary.classes import Vocabulary
 from gric_ray.detection.detector import Detector
@@ -118,6 +119,7 @@ def open_job(
         writer = stack.enter_context(FolderWriter.open(out))
         if detector and writer.manifest.fitted_with and not holds_fit(writer.folder, detector):
             raise InputError(f"{out} holds another detector, fitted there; choose another --out")
+        _require_names_not_served(urls, writer.folder)
         with log.timer("model"):
             choice = choose_model(small, detector, writer.folder, settings) if len(small) == len(urls) else None
         with log.timer("starting Ray"):
@@ -171,6 +173,13 @@ def _links(urls: Mapping[str, str], output: ResultFolder, *, audits: bool) -> di
                 f"{link.audit.source}, or else choose another --out"
             )
     return links
+
+
+def _require_names_not_served(names: Iterable[str], output: ResultFolder) -> None:
+    """Refuse a set's name that a service has logged under, since those images cannot be had again."""
+    for name, images in output.manifest.listed.items():
+        if images.kind == SERVED and name in names:
+            raise InputError(f"the set {name} of {output.root} holds what a service scored; choose another name")
 
 
 def _require_links_to_survive(sets: Mapping[str, InputSet], out: str) -> None:

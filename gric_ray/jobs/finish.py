@@ -46,8 +46,7 @@ def finish_job(
     writer.record_sets(records)
     manifest = writer.manifest
     run = RunRecord(
-        versions={"gric-ray": __version__, "python": platform.python_version()}
-        | {n: metadata.version(n) for n in _LIBRARIES},
+        versions=installed_versions(),
         settings=asdict(job.settings),
         encoder=job.encoding.spec if job.encoding else encoder,
         latest=tuple(records),
@@ -61,9 +60,8 @@ def finish_job(
     rows += sum(record.audited for record in manifest.audits.values())
     detector = Detector.load(writer.layout.detector) if manifest.scored else None
     if detector:
-        earlier_rate = next(filter(None, (record.false_discovery_rate for record in manifest.scored.values())), None)
         with job.timer("metrics"):
-            rate = job.settings.false_discovery_rate if has_scored else earlier_rate
+            rate = job.settings.false_discovery_rate if has_scored else manifest.false_discovery_rate
             judge_sets(writer, detector, rate, job.settings.max_pixels)
             metrics = _metrics(job, rows)
         run = replace(run, metrics=metrics, detector=DetectorSummary.of(detector), encoder=detector.encoder)
@@ -77,6 +75,12 @@ def finish_job(
             run_here_or_on_worker(rows, partial(write_report, folder, detector, DistributedRows))
     timings = dict(job.timer.seconds) | {"total": time.time() - job.log.started_at}
     writer.finish(replace(run, notes=tuple(job.log.notes), timings=timings))
+
+
+def installed_versions() -> dict[str, str]:
+    """Return the versions that run.json records."""
+    libraries = {name: metadata.version(name) for name in _LIBRARIES}
+    return {"gric-ray": __version__, "python": platform.python_version()} | libraries
 
 
 def _metrics(job: JobContext, rows: int) -> tuple[Json, ...]:

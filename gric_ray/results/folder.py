@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gric_ray.data.decoding.levels import Levels
 from gric_ray.data.embeddings.spec import EncoderSpec
-from gric_ray.data.sources.kinds import EMBEDDINGS
+from gric_ray.data.sources.kinds import EMBEDDINGS, WITHOUT_FILES
 from gric_ray.data.sources.listings import Listings
 from gric_ray.data.sources.walk import file_info
 from gric_ray.errors import GricRayError, InputError
@@ -137,7 +137,7 @@ class ResultFolder:
             date=date,
             set_version=images,
             source=self.manifest.sources[images.source_key],
-            listings=None if images.kind == EMBEDDINGS else Listings(self.owner.place_of(LISTING_DIR, images)),
+            listings=None if images.kind in WITHOUT_FILES else Listings(self.owner.place_of(LISTING_DIR, images)),
             store=FolderLayout(images.folder) if images.folder else store.layout,
             is_current=is_current or (images.kind == EMBEDDINGS and not (self.parent and date)),
             thumbnails=self.owner.layout.of_version("thumbnails", images.version or ""),

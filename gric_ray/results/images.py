@@ -44,7 +44,8 @@ CHANGED = "the file has changed since this result was made"
 class ImageSet:
     """Gives access to the files that one result was made from, and never to others of the same name.
 
-    A set of the user's own embeddings has no `listings`. Its pictures are known only where a row has a `path`.
+    A set of the user's own embeddings has no `listings`. Its pictures are known only where a row has a `path`. Nor has
+    a set that a service logged, whose only pictures are its `thumbnails`.
     """
 
     name: str

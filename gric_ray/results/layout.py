@@ -19,6 +19,7 @@ SCORES, AUDIT, EMBEDDINGS_DIR, ERRORS_DIR, LISTING_DIR = "scores", "audit", "emb
 HISTORY, SET_ASIDE, VERSIONS, PIXEL_SCORES = "history", "set-aside", "versions", "pixel_scores"
 ASSIGNMENTS_DIR = "assignments"
 BOXES, PATCHES, CROPS = "boxes", "patches", "crops"
+JOURNAL = "journal"
 
 
 def pixel_score_folders(detector: Detector) -> dict[str, str]:
@@ -71,6 +72,11 @@ class FolderLayout:
     @property
     def altered_copies(self) -> str:
         return f"{self.root}/altered"
+
+    @property
+    def journal(self) -> str:
+        """Where a service writes what it has answered, until that is added to the day's set."""
+        return f"{self.root}/{JOURNAL}"
 
     @property
     def work(self) -> str:

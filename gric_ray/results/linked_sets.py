@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gric_ray.data.sources.kinds import EMBEDDINGS
+from gric_ray.data.sources.kinds import WITHOUT_FILES
 from gric_ray.errors import InputError
 from gric_ray.results.layout import AUDIT, EMBEDDINGS_DIR, FolderLayout
 from gric_ray.results.manifest import Manifest
@@ -43,7 +43,7 @@ def resolve_link(source: str, manifest_at: Callable[[str], Manifest | None]) -> 
         return None
     if part == EMBEDDINGS_DIR:
         images = manifest.listed.get(str(name))
-        if images is None or images.kind == EMBEDDINGS:  # any files there are left from an earlier set of that name
+        if images is None or images.kind in WITHOUT_FILES:  # whatever is there is read as plain embeddings
             return None
         return Link(root, str(name), images, manifest.sources[images.source_key], None)
     if not (manifest.audits or manifest.is_audit_unfinished):

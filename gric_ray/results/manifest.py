@@ -101,6 +101,11 @@ class Manifest:
         return {part: records for part, records in parts.items() if records}
 
     @property
+    def false_discovery_rate(self) -> float | None:
+        """The rate by which the folder's sets are flagged, if they are flagged by one."""
+        return next(filter(None, (record.false_discovery_rate for record in self.scored.values())), None)
+
+    @property
     def daily_verdicts(self) -> list[DayRecord]:
         """A row for each checked set and date, in order of date, including those that an earlier detector scored."""
         fit = self.run.detector.fit if self.run.detector else None

@@ -15,7 +15,7 @@ Path = str | os.PathLike[str]
 _OWN_ENTRIES = {
     *(layout.SCORES, layout.AUDIT, layout.EMBEDDINGS_DIR, layout.ERRORS_DIR, layout.LISTING_DIR, layout.HISTORY),
     *(layout.SET_ASIDE, layout.VERSIONS, layout.PIXEL_SCORES, layout.ASSIGNMENTS_DIR, MARKER),
-    *(layout.BOXES, layout.PATCHES, layout.CROPS),
+    *(layout.BOXES, layout.PATCHES, layout.CROPS, layout.JOURNAL),
     *"altered box_decisions detector decisions kinds work run.json metrics.parquet report.html".split(),
 }
 

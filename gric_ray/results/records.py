@@ -39,7 +39,7 @@ class SetVersion:
 
     source_key: str
     version: str | None  # changes with any file or label; None where an earlier release left too little to tell
-    kind: str  # how the images are packed, or "embeddings" where the user gave only those
+    kind: str  # how the images are packed; "embeddings" where the user gave only those; "served" for a service's log
     set: str
     folder: str | None = None
     exclude: tuple[str, ...] = ()  # the patterns with which the source was listed

@@ -72,11 +72,7 @@ class FolderWriter:
     @contextlib.contextmanager
     def open(cls, root: str) -> Iterator[Self]:
         """Take the folder for one command, and refuse it if another command has it or it is someone else's."""
-        layout = FolderLayout(root)
-        if not file_info(layout.manifest):
-            for url in filter(file_info, (layout.run, layout.metrics, layout.report)):
-                name = url.rpartition("/")[2]
-                raise InputError(f"{root} holds a {name} that gric-ray did not write; choose another --out")
+        cls.require_own(root)
         with leased(root) as lease:
             writer = cls(ResultFolder.open(root), lease)
             try:
@@ -84,6 +80,15 @@ class FolderWriter:
             except InputError:  # a refusal leaves nothing behind; after a crash, the rerun reuses the listings
                 writer._discard_staged()
                 raise
+
+    @staticmethod
+    def require_own(root: str) -> None:
+        """Refuse a folder in which another program has written files under our names."""
+        layout = FolderLayout(root)
+        if not file_info(layout.manifest):
+            for url in filter(file_info, (layout.run, layout.metrics, layout.report)):
+                name = url.rpartition("/")[2]
+                raise InputError(f"{root} holds a {name} that gric-ray did not write; choose another --out")
 
     @staticmethod
     def add_decisions(folder: ResultFolder, log: DecisionLog) -> None:
@@ -145,6 +150,11 @@ class FolderWriter:
         self._discard_staged()
         self._save(self.manifest, listed=listed | {n: new.images for n, new in sets.items() if not new.linked_listing})
         tables.remove_leftovers(self.layout.root)
+
+    def add_served_set(self, images: SetVersion, source: SourceRecord) -> None:
+        """Reserve a name for what a service logs, which `results/traffic/days.py` then adds to."""
+        manifest = with_sources(self.manifest, {images.source_key: source})
+        self._save(manifest, listed={**manifest.listed, images.set: images})
 
     def set_encoder(self, encoder: EncoderSpec) -> None:
         self._save(self.manifest, encoder=encoder)

@@ -54,8 +54,3 @@ class Review:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def review(folder: str | os.PathLike[str], *, port: int = 0) -> Review:
-    """Start serving a finished result, in the background."""
-    return Review(folder, port)

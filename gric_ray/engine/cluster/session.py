@@ -15,6 +15,7 @@ import ray
 
 from gric_ray.engine.cluster.fast_start import nothing, quick_start, replaced
 from gric_ray.engine.cluster.faults import disk_monitor, require_ray_disk_space, translating_ray_errors
+from gric_ray.engine.cluster.resources import is_local
 from gric_ray.engine.cluster.start_errors import guarded_local_start, join_error
 from gric_ray.errors import InputError
 
@@ -31,6 +32,11 @@ def cluster_address(address: str | None) -> str | None:
     """Return the address of the cluster to join, or None for a local Ray. `ray job submit` sets RAY_ADDRESS."""
     address = address or os.environ.get("RAY_ADDRESS")
     return None if address in (None, "", "local") else address
+
+
+def joins_cluster(address: str | None) -> bool:
+    """Tell whether `session` would use a Ray that this process has not started, and whose head may be elsewhere."""
+    return not is_local() if ray.is_initialized() else cluster_address(address) is not None
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import ctypes
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -21,6 +23,8 @@ MAX_DRIVER_ROWS = 8192  # the driver finishes this many before a worker would ha
 
 _RETRIES = 8
 _TASKS_PER_CPU = 3
+
+_is_kept_here = ContextVar("is_kept_here", default=False)
 
 
 @functools.cache
@@ -43,7 +47,7 @@ def map_on_workers(action: Callable[[T], R], work: Iterable[T], /) -> Iterator[R
 
 def parallel_map_for(rows: int) -> ParallelMap:
     """Choose a `ParallelMap` for this many rows: serial for a few, and on the cluster otherwise."""
-    return serially if rows <= MAX_DRIVER_ROWS else map_on_workers
+    return serially if _runs_here(rows) else map_on_workers
 
 
 def run_on_worker(action: Callable[[], R], *, gpus: float = 0, alone: bool = False) -> R:
@@ -68,7 +72,21 @@ def wait_for_a_worker(*, gpus: float = 0) -> None:
 
 def run_here_or_on_worker(rows: int, action: Callable[[], R]) -> R:
     """Run `action` here if it covers few rows, and otherwise on a worker, to keep the driver's memory small."""
-    return action() if rows <= MAX_DRIVER_ROWS else run_on_worker(action)
+    return action() if _runs_here(rows) else run_on_worker(action)
+
+
+@contextmanager
+def in_this_process() -> Iterator[None]:
+    """Keep the steps that choose their place in this process, however many rows they have. The block needs no Ray."""
+    token = _is_kept_here.set(True)
+    try:
+        yield
+    finally:
+        _is_kept_here.reset(token)
+
+
+def _runs_here(rows: int) -> bool:
+    return rows <= MAX_DRIVER_ROWS or _is_kept_here.get()
 
 
 def _apply(action: Callable[[T], R], piece: T) -> tuple[R, list[str]]:

@@ -1,0 +1,111 @@
+"""Starts Ray Serve, deploys the application on it, and takes it down again."""
+
+import contextlib
+import io
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.constants import SERVE_LOGGER_NAME
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from gric_ray.engine.serve.application import LOGGING, Application
+from gric_ray.errors import GricRayError, InputError, first_line
+
+log = logging.getLogger(__name__)
+
+_NAME = "gric-ray"
+_POLL_SECONDS, _QUIET_SECONDS = 0.1, 60
+_NOTES_TIMEOUT_SECONDS, _LATE_MESSAGE_SECONDS = 2, 0.5
+
+
+class Deployed:
+    """The running application, as the process that deployed it sees it."""
+
+    def __init__(self, ingress: DeploymentHandle) -> None:
+        self._ingress: Any = ingress
+
+    def take_notes(self) -> list[str]:
+        """Return what the service has to tell its operator since the last call. Nothing, while the ingress restarts."""
+        with contextlib.suppress(RayError, RayServeException, TimeoutError):
+            return list(self._ingress.take_notes.remote().result(timeout_s=_NOTES_TIMEOUT_SECONDS))
+        return []
+
+    def drain(self) -> None:
+        """Have the ingress refuse new images, answer those that it has, and finish its log."""
+        self._ingress.close.remote().result()
+
+
+@contextlib.contextmanager
+def deployed(application: Application, host: str, port: int, timeout: float) -> Iterator[Deployed]:
+    """Serve the application within the block. A Ray Serve that was running already is left running."""
+    with contextlib.ExitStack() as stack:
+        serve_log = logging.getLogger(SERVE_LOGGER_NAME)
+        stack.callback(serve_log.setLevel, serve_log.level)
+        serve_log.setLevel(logging.ERROR)
+        if client := _get_global_client(raise_if_no_controller_running=False):
+            _make_room(client, host, port)
+            stack.callback(serve.delete, _NAME)
+        else:
+            stack.callback(_shut_down)
+            _start(host, port)
+        target = serve.RunTarget(application, name=_NAME, route_prefix="/")
+        (ingress,) = serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_running(timeout)
+        yield Deployed(ingress)
+
+
+def _start(host: str, port: int) -> None:
+    try:
+        serve.start("HeadOnly", http_options={"host": host, "port": port}, logging_config=LOGGING)
+    except (RayError, TimeoutError) as error:
+        raise InputError(f"Ray Serve cannot listen on {host}:{port} ({_last_line(error)})") from error
+
+
+def _shut_down() -> None:
+    """Remove the application, and Ray Serve with it unless someone has given it other work meanwhile."""
+    if serve.status().applications.keys() - {_NAME}:
+        serve.delete(_NAME)
+        return
+    with contextlib.redirect_stdout(io.StringIO()):  # Ray prints the orderly end of Serve's controller as an error
+        serve.shutdown()
+        time.sleep(_LATE_MESSAGE_SECONDS)
+
+
+def _make_room(client: ServeControllerClient, host: str, port: int) -> None:
+    """Prepare a running Ray Serve. It would ignore the address that was asked for, and might so expose the service."""
+    if ((theirs := client.http_config).host, theirs.port) != (host, port):
+        raise InputError(
+            f"Ray Serve is running on this cluster already, at {theirs.host}:{theirs.port}; give that --host and --port"
+        )
+    if _NAME in serve.status().applications:
+        log.warning("This replaces the gric-ray service that is running on the cluster.")
+        serve.delete(_NAME)
+    for name, details in client.get_serve_details()["applications"].items():
+        if details["route_prefix"] == "/":
+            raise InputError(f"the Ray Serve application {name} has the route /, which this service needs")
+
+
+def _wait_until_running(timeout: float) -> None:
+    started = said = time.monotonic()
+    while (status := serve.status().applications[_NAME]).status != "RUNNING":
+        message = next(filter(None, (one.message for one in status.deployments.values())), status.message)
+        if status.status == "DEPLOY_FAILED":
+            raise GricRayError(f"the service failed to start: {_last_line(message)}")
+        if (now := time.monotonic()) > started + timeout:
+            raise GricRayError(f"the service did not start within {timeout:g} s: {first_line(message)}")
+        if now > said + _QUIET_SECONDS:
+            said = now
+            log.info("Waiting for the replicas to start. %s", first_line(message) if message else "")
+        time.sleep(_POLL_SECONDS)
+
+
+def _last_line(error: BaseException | str) -> str:
+    """Return the end of a message that holds a traceback, where the cause is."""
+    return first_line(str(error).strip().rpartition("\n")[2])
