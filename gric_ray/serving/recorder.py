@@ -18,7 +18,7 @@ WRITE_SECONDS = 2  # what a kill can lose
 MAX_UNWRITTEN = 10_000
 
 # Each publication starts a process and adds files to the set, so they grow rarer.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 300
 
 
 class Recorder:

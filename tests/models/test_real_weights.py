@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from gric_ray import Settings
 from gric_ray.data.decoding.decoder import Decoder
@@ -45,3 +46,14 @@ def test_quicker_precisions_keep_their_cosine_on_photos(real_model, precision, l
     recipe = NATIVE_INT8 if precision == "int8" else FIRST_RECIPE
     found = Encoder(spec=replace(real_model.spec, precision=precision, recipe=recipe), threads=2).start()(images)
     assert (l2_normalise(found) * l2_normalise(rows.features)).sum(axis=1).min() > least
+
+
+@needs_shared
+def test_int8_gives_the_same_embedding_with_any_number_of_threads(real_model):
+    """A job's workers have one thread each, and a Scorer has all."""
+    spec, found = replace(real_model.spec, precision="int8", recipe=NATIVE_INT8), []
+    image = Decoder(spec.preprocessing, 10**8, 10**8)((SHARED / "data/grocery/fit/Anjou/Anjou_001.jpg").read_bytes())
+    for threads in (1, 2):
+        with threadpool_limits(threads, user_api="blas"):
+            found.append(Encoder(spec=spec, threads=threads).start()([image]))
+    np.testing.assert_allclose(*found, atol=1e-5)

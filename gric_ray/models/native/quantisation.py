@@ -16,6 +16,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
@@ -49,7 +50,20 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
-    """Return a tower's int8 weights, named as `onnx_graph.py` expects. `probes` are inputs to the stem."""
+    """Return a tower's int8 weights, named as `onnx_graph.py` expects. `probes` are inputs to the stem.
+
+    It uses one thread, as a Ray worker does, so that the weights are the same whichever process first needs them.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            return _quantise(tower, probes)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
     rotation = _random_rotation(tower.stem.positions.shape[1])
     quantisers = [_BlockQuantiser(block, tower.shape, rotation) for block in tower.blocks]
     BlockStack(replace(tower.shape, pooled=None), quantisers, scaled_dot_product_attention)(
