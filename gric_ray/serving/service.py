@@ -1,5 +1,6 @@
 """Starts a service from this process, and stops it cleanly."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -36,6 +37,7 @@ class Service:
             application = application_for(options, detector)
             self._deployed = stack.enter_context(deployed(application, host, port, options.settings.stall_timeout))
             self._running = stack.pop_all()
+        atexit.register(self.close)  # which runs before Ray's own handler ends the replicas
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.needs_token = bool(options.token_hash)
         self._log_notes()
@@ -49,6 +51,7 @@ class Service:
         """Stop taking images, answer those that were taken, finish the log, and shut down."""
         if not self._closed.is_set():
             self._closed.set()
+            atexit.unregister(self.close)
             with self._running:
                 self._deployed.drain()
                 self._log_notes()

@@ -37,14 +37,20 @@ class WordKnn(Method):
     def refit(self, fit_inputs: FitInputs) -> Self:
         refitted = replace(self, bank=fit_inputs.sample.features[:WORD_COSINE_ROWS])
         object.__setattr__(refitted, "_bank_roots", _sqrt_softmax(fit_inputs.word_cosines))
+        object.__setattr__(refitted, "_wide_words", self._wide_words)
         return refitted
 
     @cached_property
+    def _wide_words(self) -> Array:
+        """The words in float64. Converting them anew would take most of the time that a single image needs."""
+        return self.words.astype(np.float64)
+
+    @cached_property
     def _bank_roots(self) -> Array:
-        return _sqrt_softmax(self.bank.astype(np.float64) @ self.words.T)
+        return _sqrt_softmax(self.bank.astype(np.float64) @ self._wide_words.T)
 
     def score(self, h: Array) -> Array:
-        overlaps = _sqrt_softmax(h @ self.words.T) @ self._bank_roots.T
+        overlaps = _sqrt_softmax(h @ self._wide_words.T) @ self._bank_roots.T
         count = min(NEIGHBOURS, overlaps.shape[1])
         return -np.log(np.partition(overlaps, -count, axis=1)[:, -count:].mean(axis=1))
 

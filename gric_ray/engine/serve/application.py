@@ -24,7 +24,7 @@ LOGGING = {"enable_access_log": False}  # a line for each request costs time, an
 
 _CPU_THREADS = 4  # of a replica; more would speed up one image less and less
 _DECODING_THREADS = 8  # of a replica with a GPU
-_CPU_BATCH = 4
+_CPU_BATCH = 8
 _SPARE_REQUESTS = 512  # that the ingress takes beyond its queue, to refuse them or to answer /status
 _STOP_SECONDS = 300
 
@@ -89,7 +89,7 @@ def build_application(
         name="encoder",
         # On one machine nothing is reserved, so that a fit in the same Ray session finds CPUs.
         ray_actor_options={"num_cpus": 0 if cluster.local else 1 if pool.gpus else pool.cpus, "num_gpus": pool.gpus},
-        max_ongoing_requests=max(8 * _CPU_BATCH, 2 * batch_size),
+        max_ongoing_requests=max(4 * _CPU_BATCH, 2 * batch_size),
         graceful_shutdown_wait_loop_s=0.1,
         **count | shared,
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve._private.client import ServeControllerClient
@@ -34,11 +35,14 @@ class Deployed:
     def take_notes(self) -> list[str]:
         """Return what the service has to tell its operator since the last call. Nothing, while the ingress restarts."""
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            return list(self._ingress.take_notes.remote().result(timeout_s=_NOTES_TIMEOUT_SECONDS))
+            if ray.is_initialized():
+                return list(self._ingress.take_notes.remote().result(timeout_s=_NOTES_TIMEOUT_SECONDS))
         return []
 
     def drain(self) -> None:
         """Have the ingress refuse new images, answer those that it has, and finish its log."""
+        if not ray.is_initialized():
+            raise GricRayError("Ray was shut down before the service was closed, so its last answers may not be logged")
         self._ingress.close.remote().result()
 
 
@@ -51,9 +55,9 @@ def deployed(application: Application, host: str, port: int, timeout: float) -> 
         serve_log.setLevel(logging.ERROR)
         if client := _get_global_client(raise_if_no_controller_running=False):
             _make_room(client, host, port)
-            stack.callback(serve.delete, _NAME)
+            stack.callback(_remove, with_serve=False)
         else:
-            stack.callback(_shut_down)
+            stack.callback(_remove, with_serve=True)
             _start(host, port)
         target = serve.RunTarget(application, name=_NAME, route_prefix="/")
         (ingress,) = serve.run_many([target], wait_for_applications_running=False)
@@ -68,9 +72,11 @@ def _start(host: str, port: int) -> None:
         raise InputError(f"Ray Serve cannot listen on {host}:{port} ({_last_line(error)})") from error
 
 
-def _shut_down() -> None:
-    """Remove the application, and Ray Serve with it unless someone has given it other work meanwhile."""
-    if serve.status().applications.keys() - {_NAME}:
+def _remove(*, with_serve: bool) -> None:
+    """Remove the application; and `with_serve` Ray Serve too, unless someone has given it other work meanwhile."""
+    if not ray.is_initialized():  # any call of Ray Serve would now start a new Ray, with none of our settings
+        return
+    if not with_serve or serve.status().applications.keys() - {_NAME}:
         serve.delete(_NAME)
         return
     with contextlib.redirect_stdout(io.StringIO()):  # Ray prints the orderly end of Serve's controller as an error
