@@ -55,7 +55,7 @@ setup_commands:
   - rm -rf /tmp/gric-ray && cp -r /home/ray/gric-ray /tmp/gric-ray
   # The autoscaler needs boto3. One call, so that it and s3fs agree on botocore; the `aws` extra gives its version.
   # torchvision is for --gpu-decode. The head needs it too, because a job checks there before it asks for GPU nodes.
-  - pip install torch==2.13.0 torchvision==0.28.0 boto3 "/tmp/gric-ray[aws,codecs,heic]"
+  - pip install torch==2.13.0 torchvision==0.28.0 boto3 "/tmp/gric-ray[aws,codecs,heic,serve]"
 head_setup_commands: []
 worker_setup_commands: []
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from gric_ray.errors import GricRayError, first_line
+from gric_ray.data.sources.walk import file_info
+from gric_ray.errors import GricRayError, InputError, first_line
 from gric_ray.io import files
 from gric_ray.results import daily
 from gric_ray.results.layout import FolderLayout
@@ -46,11 +47,15 @@ def report(folder: Path) -> str:
 
 def _catch_up(folder: Path) -> None:
     """Add what a running or a killed service has left in the journal. If that fails, the rest can still be read."""
-    root = files.normalise_path(folder)
-    if not files.is_web(root) and waiting_files(FolderLayout(root)):
+    layout = FolderLayout(files.normalise_path(folder))
+    if files.is_web(layout.root) or not files.sizes(layout.journal):
+        return
+    if waiting_files(layout):
         from gric_ray.jobs.traffic import publish
 
         try:
-            publish(root)
+            publish(layout.root)
         except (GricRayError, OSError) as error:
             log.warning("The service's latest images are not shown: %s.", first_line(error))
+    elif not file_info(layout.manifest):
+        raise InputError(f"the service has logged no image in {layout.root} yet")

@@ -14,7 +14,8 @@ DEFAULT_MODEL_DIMENSIONS = 768
 DEFAULT_BOX_MODEL = "facebook/dinov2-small"
 DEFAULT_DECODE_TIMEOUT = 60.0
 DEFAULT_STALL_TIMEOUT = 1800.0
-DEFAULT_PORT, DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE = 8000, 50_000_000, 64  # of a service
+# A service's defaults. Its pixel limit is lower than a job's, since a 60 kB upload can unpack to 5 GB at that one.
+DEFAULT_PORT, DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE, DEFAULT_UPLOAD_PIXELS = 8000, 50_000_000, 64, 100_000_000
 NONE = "none"
 
 # A command takes the flags of the stages it runs.

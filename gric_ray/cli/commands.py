@@ -115,7 +115,8 @@ def review(arguments: Namespace) -> None:
 
 
 def serve(arguments: Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in "host port out token max_body_bytes max_queue".split()}
+    own = "host port out token max_body_bytes max_queue max_pixels".split()
+    options = {name: getattr(arguments, name) for name in own}
     with gric_ray.serve(arguments.detector, settings=_settings(arguments), **options) as service:
         # Only now, since Ray sets a handler of its own. A script's `&` would have SIGINT ignored.
         for stop in (signal.SIGINT, signal.SIGTERM):

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import os
 import re
-from collections.abc import Container
 from typing import Any, NoReturn
 
 from gric_ray.settings import (
@@ -13,6 +12,7 @@ from gric_ray.settings import (
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_MAX_QUEUE,
     DEFAULT_PORT,
+    DEFAULT_UPLOAD_PIXELS,
     ENCODE,
     FIT,
     MODEL,
@@ -36,10 +36,15 @@ KINDS = (
 ).split()
 BOX_FAULTS = "missing wrong_label misplaced spurious stray doubled empty outside wrong_unit".split()
 FORMATS = ("folders", "same", "webdataset", "parquet", "yolo", "coco", "voc")
-_SERVICE_SETTINGS = (
-    "false_alarm_rate model precision decoding value_range bands max_pixels decode_timeout stall_timeout address "
-    "gpus_per_actor batch_size"
-).split()
+# The settings that `serve` takes, with its own help where a job's would mislead.
+_SERVICE_SETTINGS = dict.fromkeys("false_alarm_rate decode_timeout address gpus_per_actor batch_size".split()) | {
+    "model": "hub name, folder or URL, if the detector names no model or it has moved (default: the detector's)",
+    "precision": "any other than the detector's makes the false-alarm rate approximate (default: the detector's)",
+    "decoding": "as for --precision (default: the detector's)",
+    "value_range": "the values that are black and white in deep images of a kind that the fit never met",
+    "bands": "one or three bands of such images, from 1",
+    "stall_timeout": f"give up if the service takes longer to start (default: {Settings.stall_timeout:g})",
+}
 IMAGENET_OOD_SETS = ("inaturalist", "sun", "places", "textures")
 
 
@@ -81,17 +86,23 @@ def _ratios(text: str) -> dict[str, float]:
     return ratios
 
 
-def _add_settings(parser: argparse.ArgumentParser, *stages: str, only: Container[str] | None = None) -> None:
+def _add_settings(parser: argparse.ArgumentParser, *stages: str) -> None:
     for stage in stages:
         group = parser.add_argument_group(stage)
         for field in dataclasses.fields(Settings):
-            options = dict(field.metadata)
-            if options.pop("stage") == stage and (only is None or field.name in only):
-                if field.default is False:
-                    options["action"] = "store_true"
-                elif field.default:
-                    options["help"] += f" (default: {field.default})"
-                group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
+            if field.metadata["stage"] == stage:
+                _add_setting(group, field)
+
+
+def _add_setting(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], text: str | None = None) -> None:
+    options = {name: value for name, value in field.metadata.items() if name != "stage"}
+    if text:
+        options["help"] = text
+    elif field.default is False:
+        options["action"] = "store_true"
+    elif field.default:
+        options["help"] += f" (default: {field.default})"
+    group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, **options)
 
 
 def _add_service_options(serve: argparse.ArgumentParser) -> None:
@@ -111,9 +122,13 @@ def _add_service_options(serve: argparse.ArgumentParser) -> None:
     for flag, default, what in (
         ("--max-body-bytes", DEFAULT_MAX_BODY_BYTES, "answer 413 to a larger request"),
         ("--max-queue", DEFAULT_MAX_QUEUE, "answer 503 while so many images wait"),
+        ("--max-pixels", DEFAULT_UPLOAD_PIXELS, "give a larger image an error row"),
     ):
         serve.add_argument(flag, type=int, default=default, metavar="N", help=f"{what} (default: {default})")
-    _add_settings(serve, VERDICT, MODEL, ENCODE, only=_SERVICE_SETTINGS)
+    group = serve.add_argument_group("encoding and scoring")
+    for field in dataclasses.fields(Settings):
+        if field.name in _SERVICE_SETTINGS:
+            _add_setting(group, field, _SERVICE_SETTINGS[field.name])
 
 
 def build_parser() -> argparse.ArgumentParser:

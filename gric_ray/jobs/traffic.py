@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict
 
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.cluster.tasks import in_this_process
@@ -27,8 +27,8 @@ def require_no_fit(folder: ResultFolder) -> None:
         raise InputError(f"a detector was fitted in {folder.root}; give the service's log a folder of its own")
 
 
-def publish(root: str, detector_from: str | None = None) -> None:
-    """Move everything in the folder's journal to its day's set. `detector_from` is the folder of the detector's fit.
+def publish(root: str) -> None:
+    """Move everything in the folder's journal to its day's set.
 
     It holds the folder only meanwhile, so jobs can use it in between. If it is killed, the next call finishes the work.
     """
@@ -39,10 +39,10 @@ def publish(root: str, detector_from: str | None = None) -> None:
         waiting, present_fit = waiting_files(writer.layout), writer.manifest.detector
         # The present detector's answers come first, because those of another move its sets to history/.
         for journal in sorted(waiting, key=lambda journal: journal.fit != present_fit):
-            _publish(writer, journal, waiting[journal], detector_from)
+            _publish(writer, journal, waiting[journal])
 
 
-def _publish(writer: FolderWriter, journal: Journal, urls: Sequence[str], detector_from: str | None) -> None:
+def _publish(writer: FolderWriter, journal: Journal, urls: Sequence[str]) -> None:
     started, detector, days = time.time(), journal.detector(), dict[str, ServedDay]()
     _switch_to(detector, writer)
     for rows in read_entries(urls):
@@ -54,14 +54,16 @@ def _publish(writer: FolderWriter, journal: Journal, urls: Sequence[str], detect
     judge_sets(writer, detector, writer.manifest.false_discovery_rate, Settings.max_pixels)
     run = RunRecord(
         versions=installed_versions(),
+        settings=asdict(Settings()),
         encoder=detector.encoder,
         latest=tuple(records),
         started_at=started,
-        detector_from=detector_from or writer.manifest.run.detector_from,
+        detector_from=journal.detector_from(),
         metrics=writer.manifest.run.metrics,
         detector=DetectorSummary.of(detector),
+        timings={"total": time.time() - started},
     )
-    writer.finish(replace(run, timings={"total": time.time() - started}))
+    writer.finish(run)
     list(files.map_requests(journal.folder, files.remove, urls))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import joblib
+import numpy as np
 import pyarrow as pa
 
 from gric_ray.data.decoding.in_memory import is_array
@@ -90,7 +91,8 @@ class Scorer:
 def _one_by_one(images: Any) -> Iterator[Any]:
     """Iterate over several images, or yield a single one. Many kinds of single image can be iterated over too."""
     if is_array(images):
-        is_single = len(images.shape) in (0, 2, 3)
+        is_column = len(images.shape) == 1 and np.asarray(images[:0]).dtype.kind in "OUS"  # of paths, say
+        is_single = len(images.shape) != 4 and not is_column
     else:
         is_file = isinstance(images, str | bytes | bytearray | memoryview | Mapping) or hasattr(images, "read")
         is_single = is_file or not isinstance(images, Iterable)

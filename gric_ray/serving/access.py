@@ -1,5 +1,6 @@
 """Who may use the service: the holder of its token; or without one, any program on this machine but a web page."""
 
+import re
 import secrets
 
 from starlette.exceptions import HTTPException
@@ -16,5 +17,10 @@ def require_access(request: Request, token_hash: bytes | None) -> None:
         if scheme.lower() != "bearer" or not secrets.compare_digest(hash_of(token.strip()), token_hash):
             raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
     # Any site that is open in a browser can post to 127.0.0.1, or point its own name there.
-    elif "origin" in request.headers or not is_loopback(request.url.hostname or ""):
+    elif "origin" in request.headers or not is_loopback(_host_of(request)):
         raise HTTPException(403, "a web page, or a request for another host name, needs a service that has a token")
+
+
+def _host_of(request: Request) -> str:
+    """Return the host that the client asked for. `request.url` puts our own in the place of an unusual one."""
+    return re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]")

@@ -13,12 +13,12 @@ from gric_ray.jobs.traffic import require_no_fit
 from gric_ray.models.checkpoints import is_folder
 from gric_ray.models.pipeline import check_encoder, for_single_images
 from gric_ray.results.folder import ResultFolder
-from gric_ray.results.layout import FolderLayout
-from gric_ray.results.traffic.journal import Journal
 from gric_ray.results.writer import FolderWriter
 from gric_ray.serving.gateway import Gateway
 from gric_ray.serving.options import TOKEN_VARIABLE, ServiceOptions
 from gric_ray.settings import Settings
+
+_OWN_ARGS = ("detector", "out", "max_body_bytes", "max_queue", "max_pixels")  # the others are settings
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -28,7 +28,7 @@ def build(args: dict[str, Any]) -> Application:
     """
     given = {name.replace("-", "_"): value for name, value in args.items()}
     given |= {"actors": given.pop("replicas")} if "replicas" in given else {}
-    own = {name: given.pop(name) for name in ("detector", "out", "max_body_bytes", "max_queue") if name in given}
+    own = {name: given.pop(name) for name in _OWN_ARGS if name in given}
     if unknown := given.keys() - {field.name for field in fields(Settings)}:
         raise InputError(f"the application's args have {min(unknown)!r}, which is no option of the service")
     if "detector" not in own:
@@ -55,8 +55,8 @@ def application_for(options: ServiceOptions, detector: Detector) -> Application:
     """Build the application for the cluster that this process has joined."""
     model = options.settings.model or (detector.encoder.model if detector.encoder else "")
     shared = [options.detector, *[model] * is_folder(model)]
-    if options.out:
-        shared.append(Journal.create(FolderLayout(options.out), detector).folder)
+    if journal := options.journal_for(detector):
+        shared.append(journal.folder)
     require_shared(shared)
     return build_application(
         partial(Gateway, options),

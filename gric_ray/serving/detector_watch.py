@@ -11,7 +11,6 @@ from gric_ray.engine.serve.messages import Prepared, SharedDetector
 from gric_ray.errors import first_line
 from gric_ray.models.pipeline import for_single_images
 from gric_ray.results.fingerprints import state_at
-from gric_ray.results.layout import FolderLayout
 from gric_ray.results.same_fit import fit_digest
 from gric_ray.results.traffic.journal import Journal
 from gric_ray.serving.monitor import Monitor
@@ -71,8 +70,7 @@ class DetectorWatch:
 
     async def _serve(self, detector: Detector, name: str) -> ServedDetector:
         shared, prepared = await self._encoders.prepare(detector)
-        out, rate = self._options.out, detector.false_alarm_rate
-        journal = await asyncio.to_thread(Journal.create, FolderLayout(out), detector) if out else None
+        journal, rate = await asyncio.to_thread(self._options.journal_for, detector), detector.false_alarm_rate
         self._notices.note(f"Answering with the detector {name}, at a false-alarm rate of {rate:g}.")
         for note in filter(None, [*prepared.notes, shortfall(len(detector.calibration[detector.verdict]), rate)]):
             self._notices.note(note)

@@ -1,6 +1,7 @@
 """Answers the service's routes: POST /score, GET /status and GET /metrics."""
 
 import asyncio
+import re
 import secrets
 import time
 from datetime import UTC, datetime
@@ -43,7 +44,7 @@ class Gateway:
         await self._watch.start()
         self._watching = asyncio.create_task(self._watch.run())
         if out := self._options.out:
-            self._recorder = Recorder(out, self._options.fit_folder, self._notices)
+            self._recorder = Recorder(out, self._notices)
 
     async def close(self) -> None:
         """Refuse new images, answer those that were admitted, and finish the log. It may be called again."""
@@ -124,7 +125,7 @@ class Gateway:
     def _record(self, detector: ServedDetector, upload: Upload, answer: Answer) -> dict[str, Any]:
         """Count and log one answer, and return its row."""
         now, test = datetime.now(UTC), detector.monitor.test
-        id_, was_abnormal = f"{now:%Y%m%dT%H%M%S}-{secrets.token_hex(6)}", test.is_abnormal
+        id_, was_abnormal = _new_id(now, upload.name), test.is_abnormal
         detector.monitor.add(answer.row)
         if test.is_abnormal != was_abnormal:
             self._notices.note(f"{now:%F %T} UTC: the latest images are {'normal' if was_abnormal else 'ABNORMAL'}.")
@@ -139,6 +140,11 @@ class Gateway:
             await asyncio.sleep(0.05)
         if self._recorder:
             await self._recorder.close()
+
+
+def _new_id(now: datetime, name: str | None) -> str:
+    """Make a unique id that a reviewer can recognise. Lists of paths show it, so it has no slash, space or quote."""
+    return f"{now:%H%M%S}-{secrets.token_hex(6)}" + ("-" + re.sub(r"[^\w.-]", "_", name)[-60:] if name else "")
 
 
 def _unavailable(reason: str) -> HTTPException:

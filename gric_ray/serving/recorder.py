@@ -24,8 +24,8 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 300
 class Recorder:
     """Keeps answers in memory until they are written. While the store fails, they wait there."""
 
-    def __init__(self, out: str, fit_folder: str, notices: Notices) -> None:
-        self._out, self._fit_folder, self._notices = out, fit_folder, notices
+    def __init__(self, out: str, notices: Notices) -> None:
+        self._out, self._notices = out, notices
         self._unwritten: deque[tuple[ServedDetector, Entry]] = deque()
         self._closing = asyncio.Event()
         self._loops = [asyncio.create_task(loop) for loop in (self._keep_writing(), self._keep_publishing())]
@@ -75,7 +75,7 @@ class Recorder:
                     await asyncio.to_thread(detector.journal.write, entries, schema, encoder)
                     for _ in entries:
                         self._unwritten.popleft()
-        except (GricRayError, OSError) as error:
+        except Exception as error:  # nothing may end the loop, and the service stops answering if it keeps failing
             self._notices.set_problem("journal", f"The log cannot be written: {first_line(error)}.")
         else:
             self._notices.set_problem("journal", None)
@@ -84,7 +84,7 @@ class Recorder:
         """Add the journal to the days' sets. Returns whether there was anything to add."""
         try:
             if has_rows := bool(await asyncio.to_thread(waiting_files, FolderLayout(self._out))):
-                await run_aside(partial(publish, self._out, self._fit_folder))
+                await run_aside(partial(publish, self._out))
         except (GricRayError, OSError) as error:
             self._notices.set_problem("sets", f"The latest answers wait in the journal: {first_line(error)}.")
             return True

@@ -12,7 +12,7 @@ from typing import Self
 from gric_ray.errors import InputError
 from gric_ray.io.web import is_loopback
 from gric_ray.serving.options import TOKEN_VARIABLE, ServiceOptions
-from gric_ray.settings import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE, DEFAULT_PORT, Settings
+from gric_ray.settings import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE, DEFAULT_PORT, DEFAULT_UPLOAD_PIXELS, Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Service:
     def __init__(self, options: ServiceOptions, host: str, port: int) -> None:
         # Only now, since Ray Serve is an extra.
         from gric_ray.engine.cluster import session
-        from gric_ray.engine.serve.hosting import deployed
+        from gric_ray.engine.serve.hosting import apart_from_our_signals, deployed
         from gric_ray.serving.application import application_for, checked_detector
 
         address, self._closed = options.settings.address, threading.Event()
@@ -33,7 +33,8 @@ class Service:
             detector = checked_detector(options)
             if not port or not session.joins_cluster(address):
                 port = _free_port(host, port)
-            stack.enter_context(session.session(address))
+            with apart_from_our_signals():
+                stack.enter_context(session.session(address))
             application = application_for(options, detector)
             self._deployed = stack.enter_context(deployed(application, host, port, options.settings.stall_timeout))
             self._running = stack.pop_all()
@@ -76,6 +77,7 @@ def serve(
     token: str | None = None,
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     max_queue: int = DEFAULT_MAX_QUEUE,
+    max_pixels: int = DEFAULT_UPLOAD_PIXELS,
     settings: Settings | None = None,
 ) -> Service:
     """Start scoring images over HTTP in the background, and return once the service answers.
@@ -84,7 +86,7 @@ def serve(
     in which each day's images become a set. Any `host` but a loopback address needs a `token`, which defaults to
     $GRIC_RAY_TOKEN. Port 0 is any free one.
     """
-    limits = {"max_body_bytes": max_body_bytes, "max_queue": max_queue}
+    limits = {"max_body_bytes": max_body_bytes, "max_queue": max_queue, "max_pixels": max_pixels}
     options = ServiceOptions.of(detector, settings or Settings(), out=out, token=token, **limits)
     if not (options.token_hash or is_loopback(host)):
         raise InputError(

@@ -93,6 +93,10 @@ def test_every_form_of_one_image_gives_one_score(scorer, tmp_path):
     for form in [*forms, Image.open(path), COLOUR, tensor]:
         assert scorer.score(form).to_pylist() == [expected], type(form)
     assert len(scorer.score(torch.stack([tensor] * 5))) == len(scorer.score(COLOUR for _ in range(5))) == 5
+    assert scorer.score(np.array([str(path)] * 2))["ood_score"].to_pylist() == pytest.approx(
+        [expected["ood_score"]] * 2
+    )
+    assert len(scorer.score(np.frombuffer(contents, np.uint8))) == 1
     assert scorer.score([]).schema == scorer.score([path]).schema == scorer.score([b""]).schema
 
 

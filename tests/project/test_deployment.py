@@ -1,4 +1,4 @@
-"""cluster.yaml on a simulated AWS, and the Dockerfile and rayjob.yaml as far as they can be checked with no engine."""
+"""cluster.yaml on a simulated AWS, and the Dockerfile and KubeRay's files as far as they can be checked here."""
 
 import json
 import os
@@ -13,10 +13,12 @@ import zipfile
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from ray.serve.schema import ServeDeploySchema
 
 from gric_ray.cli.parser import build_parser
 from gric_ray.engine.cluster import autoscaling
-from tests.support import processes
+from gric_ray.serving.options import TOKEN_VARIABLE
+from tests.support import processes, rayservice
 from tests.support.data import ROOT, SHARED
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -24,6 +26,8 @@ CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 ACCOUNT, JOB = yaml.safe_load_all((ROOT / "rayjob.yaml").read_text())
 PODS = JOB["spec"]["rayClusterSpec"]
+SERVICE_ACCOUNT, SERVICE = yaml.safe_load_all((ROOT / "rayservice.yaml").read_text())
+SERVICE_PODS = SERVICE["spec"]["rayClusterConfig"]
 HEAD, GPU = (CLUSTER["available_node_types"][name]["node_config"]["InstanceType"] for name in ("head", "gpu"))
 TORCHVISION_FOR = {"torch==2.13.0": "torchvision==0.28.0"}  # from the requirements in torchvision's wheel
 
@@ -92,13 +96,13 @@ def test_every_file_names_the_same_ray_torch_and_extras():
     (oldest,) = ray.specifier
     assert re.findall(r"^FROM (.*)", DOCKERFILE, re.MULTILINE) == [CLUSTER["docker"]["image"]]
     assert CLUSTER["docker"]["image"].startswith(f"rayproject/ray:{oldest.version}-")
-    assert PODS["rayVersion"] == oldest.version
+    assert PODS["rayVersion"] == SERVICE_PODS["rayVersion"] == oldest.version
 
     (torch,) = re.findall(r"torch==[\d.]+", (ROOT / "scripts/with-venv").read_text())
     for text in (DOCKERFILE, CLUSTER["setup_commands"][-1]):
         (extras,) = re.findall(r'\[([\w,-]+)\]"', text)
         assert {torch, TORCHVISION_FOR[torch]} <= set(text.split())
-        assert {"aws"} <= set(extras.split(",")) <= PROJECT["optional-dependencies"].keys()
+        assert {"aws", "serve"} <= set(extras.split(",")) <= PROJECT["optional-dependencies"].keys()
 
 
 def test_the_wheel_builds_from_what_the_dockerfile_copies(tmp_path):
@@ -124,15 +128,31 @@ def test_the_ray_job_asks_for_the_gpus_that_its_autoscaler_can_add():
     program, *words = shlex.split(JOB["spec"]["entrypoint"])
     flags = build_parser().parse_args(words)
     assert program in PROJECT["scripts"]
+    assert JOB["spec"]["shutdownAfterJobFinishes"]
     assert (flags.gpus_per_actor, flags.actors) == (1, f"1:{gpu['max_workers'] * gpu['resources']['GPU']}")
 
 
-def test_every_pod_has_the_account_and_room_for_the_object_store():
-    assert (PODS["authOptions"]["mode"], JOB["spec"]["shutdownAfterJobFinishes"]) == ("token", True)
-    for group in (PODS["headGroupSpec"], *PODS["workerGroupSpecs"]):
+def test_the_ray_service_asks_for_the_gpus_that_it_can_get_and_gives_every_pod_the_token():
+    config, (workers,) = ServeDeploySchema(**rayservice.serve_config()), SERVICE_PODS["workerGroupSpecs"]
+    args = config.applications[0].args
+    assert (args["gpus_per_actor"], args["replicas"]) == (1, f"{workers['minReplicas']}:{workers['maxReplicas']}")
+    flags = [word for name, value in args.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    assert build_parser().parse_args(["serve", *flags[1:]]).detector == args["detector"]
+    (head,), (worker,) = (group["template"]["spec"]["containers"] for group in (SERVICE_PODS["headGroupSpec"], workers))
+    assert [variable["name"] for variable in head["env"] + worker["env"]] == [TOKEN_VARIABLE] * 2
+    assert config.http_options.host == "0.0.0.0"
+    assert {"name": "serve", "containerPort": config.http_options.port} in head["ports"]
+
+
+@pytest.mark.parametrize(
+    ("account", "pods"), [(ACCOUNT, PODS), (SERVICE_ACCOUNT, SERVICE_PODS)], ids=["job", "service"]
+)
+def test_every_pod_has_the_account_and_room_for_the_object_store(account, pods):
+    assert pods["authOptions"]["mode"] == "token"
+    for group in (pods["headGroupSpec"], *pods["workerGroupSpecs"]):
         pod = group["template"]["spec"]
         (container,), (volume,) = pod["containers"], pod["volumes"]
-        assert (pod["serviceAccountName"], pod["restartPolicy"]) == (ACCOUNT["metadata"]["name"], "Never")
+        assert (pod["serviceAccountName"], pod["restartPolicy"]) == (account["metadata"]["name"], "Never")
         assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
         shared, memory = volume["emptyDir"]["sizeLimit"], container["resources"]["limits"]["memory"]
         assert int(shared.removesuffix("Gi")) > 0.3 * int(memory.removesuffix("Gi"))

@@ -18,6 +18,7 @@ from tests.support.data import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_LOCAL = ("s3://", "gric-ray imagenet", "--model openai", "--model microsoft", "--address", "gric-ray review")
+NOT_LOCAL += ("gric-ray serve",)  # it runs until it is stopped
 
 
 def blocks(page, language):

@@ -23,7 +23,7 @@ case "$1 $2" in
 *) exec "{sys.executable}" -I -S "$@" ;;
 esac
 """
-PLAIN, DEV = "[codecs,heic]", "[dev]"
+PLAIN, DEV = "[codecs,heic,serve]", "[dev]"
 
 
 class Checkout:

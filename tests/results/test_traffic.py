@@ -18,6 +18,7 @@ from gric_ray.engine.cluster import tasks
 from gric_ray.io import tables
 from gric_ray.jobs.traffic import publish
 from gric_ray.models.embedding import decode_in_memory
+from gric_ray.results.embeddings import trusted_set
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.layout import FolderLayout
 from gric_ray.results.lease import leased
@@ -38,7 +39,7 @@ def scorers(reference):
     return [gric_ray.Scorer.load(detector) for detector in (reference.detector, other)]
 
 
-def answer(out, scorer, files, day=2, times=1):
+def answer(out, scorer, files, day=2, times=1, origin=None):
     """Write to the journal as a service does. Returns the rows, by id."""
     pipeline = scorer._pipeline
     table, vectors = pipeline.score([decode_in_memory(pipeline.decoder, contents) for contents in files.values()])
@@ -48,7 +49,8 @@ def answer(out, scorer, files, day=2, times=1):
         for (name, contents), row, vector in zip(files.items(), table.to_pylist(), vectors, strict=True)
     ]
     for _ in range(times):
-        Journal.create(FolderLayout(str(out)), scorer.detector).write(entries, pipeline.schema, pipeline.spec)
+        journal = Journal.create(FolderLayout(str(out)), scorer.detector, origin)
+        journal.write(entries, pipeline.schema, pipeline.spec)
     return {entry.id: entry.answer | {"name": entry.name} for entry in entries}
 
 
@@ -92,16 +94,17 @@ def test_a_review_goes_on_while_the_set_grows_and_a_fit_learns_from_it_after_a_m
     scorers, reference, settings, tmp_path
 ):
     out = tmp_path / "live"
-    answers = answer(out, scorers[0], NORMAL | STRAYS)
-    publish(str(out), reference.folder)
+    answers = answer(out, scorers[0], NORMAL | STRAYS, origin=reference.folder)
+    publish(str(out))
     reviewer = folders.Reviewer(out)
     shown = reviewer.get("images", part="scores", set=MONDAY)["images"]
-    answers |= answer(out, scorers[0], STRAYS)
+    answers |= answer(out, scorers[0], STRAYS, origin=reference.folder)
     publish(str(out))
     strays = [row["id"] for row in shown if answers[row["id"]]["name"] in STRAYS]
     assert Image.open(io.BytesIO(reviewer.picture("scores", MONDAY, strays[0]))).size == (48, 40)
     assert {row["version"] for row in reviewer.get("images", part="scores")["images"]} == {shown[0]["version"]}
-    assert reviewer.get("beside", part="scores", set=MONDAY, id=strays[0])
+    assert trusted_set(ResultFolder.open(out))[0].root == reference.folder
+    assert len(gric_ray.search(out, text="yellow", count=2)) == 2
     reviewer.decide("scores", MONDAY, dict.fromkeys(strays, "remove"))
 
     moved = out.rename(tmp_path / "moved")
@@ -152,6 +155,9 @@ def test_a_large_day_has_several_files_of_scores_and_needs_no_ray(scorers, tmp_p
 
 
 def test_a_day_of_only_bad_images_is_recorded_and_can_still_get_good_ones(scorers, tmp_path):
+    Journal.create(FolderLayout(str(tmp_path)), scorers[0].detector, None)
+    with pytest.raises(InputError, match="has logged no image"):
+        gric_ray.history(tmp_path)
     answers = answer(tmp_path, scorers[0], {"bad.png": b"?"})
     assert (len(gric_ray.history(tmp_path)), len(gric_ray.Result(tmp_path).errors(MONDAY))) == (0, 1)
     answers |= answer(tmp_path, scorers[0], STRAYS)
@@ -170,7 +176,7 @@ def test_jobs_share_the_folder_but_not_the_services_sets(scorers, reference, ima
         gric_ray.score(reference.folder, {MONDAY: images / "new"}, out=tmp_path)
     gric_ray.score(reference.folder, {"batch": images / "new"}, out=tmp_path)
     assert gric_ray.history(tmp_path)["scored"].to_pylist() == [24, 42]
-    with pytest.raises(InputError, match="could not"):
+    with pytest.raises(InputError, match="keeps no files"):
         gric_ray.export(tmp_path, sets=[MONDAY], copy_to=tmp_path.parent / "copy")
 
 

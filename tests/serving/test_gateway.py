@@ -10,6 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import ActorDiedError
 from requests import Request as Prepared
@@ -116,6 +117,7 @@ async def test_a_body_or_a_form_gets_the_scorers_rows_in_order(reference, images
         assert {name: row[name] for name in right} == pytest.approx(right)
         assert row["detector"] == reference.run["detector"]["fit"]
     assert [row["name"] for row in [*rows, alone]] == [*(name for name, _ in files), "one.png"]
+    assert rows[1]["id"].endswith("-.._bad.png")
     assert path["error"].startswith("not an image")
     assert services.logged(tmp_path) == services.as_logged([*rows, alone, path])
 
@@ -134,11 +136,18 @@ async def test_a_request_that_is_refused_says_why(reference):
             ({"method": "GET"}, 405, "takes POST"),
             ({"route": "/"}, 404, "POST /score"),
             ({"data": NORMAL[0], "headers": {"Origin": "https://example.com"}}, 403, "a web page"),
-            ({"data": NORMAL[0], "headers": {"Host": "example.com:8000"}}, 403, "another host name"),
+            ({"data": NORMAL[0], "headers": {"Host": "an_odd.example.com:8000"}}, 403, "another host name"),
         ]:
             code, body = await rig.call(**options)
             assert (code, message in body["error"]) == (status, True), body
         assert [(await rig.status())[count] for count in ("scored", "failed", "queued")] == [0, 0, 0]
+
+
+async def test_an_upload_has_a_lower_pixel_limit_than_a_jobs_image(reference):
+    bomb = data.encoded(Image.new("1", (10_001, 10_000)))
+    async with running(reference.folder) as rig:
+        assert (await rig.call(data=bomb))[1][0]["error"] == "too many pixels: more than --max-pixels 100000000"
+    assert ServiceOptions.of(reference.folder, Settings(max_pixels=10**9)).settings.max_pixels == 10**9
 
 
 async def test_every_route_needs_the_token_if_there_is_one(reference):

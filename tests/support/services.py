@@ -1,6 +1,7 @@
 """Starts `gric-ray serve`, calls it, and reads its log."""
 
 import contextlib
+import os
 import re
 import signal
 import threading
@@ -37,7 +38,8 @@ class Client:
 @contextlib.contextmanager
 def serving(folder, *flags, token=None, **options):
     """Yield the command's process, and a client once it answers."""
-    with processes.started([*processes.GRIC_RAY, "serve", folder, "--port", "0", *flags], **options) as process:
+    command = [*processes.GRIC_RAY, "serve", folder, "--port", "0", *flags]
+    with processes.started(command, process_group=0, **options) as process:
         line = process.stdout.readline()
         address = re.search(r"http://[\d.:]+", line)
         assert address, (line, process.communicate())
@@ -45,8 +47,8 @@ def serving(folder, *flags, token=None, **options):
 
 
 def stop(process):
-    """Stop it as a process manager does. Returns its exit code, and the rest of its output and of its messages."""
-    process.send_signal(signal.SIGTERM)
+    """Stop it as `kill %1` does. Returns its exit code, and the rest of its output and of its messages."""
+    os.killpg(process.pid, signal.SIGTERM)
     out, err = process.communicate(timeout=240)
     return process.returncode, out, err
 

@@ -21,12 +21,12 @@ from gric_ray.settings import Settings
 Application = serve.Application
 
 LOGGING = {"enable_access_log": False}  # a line for each request costs time, and /metrics counts them
+STOP_SECONDS = 300  # for the ingress to give its last answers and finish its log
 
 _CPU_THREADS = 4  # of a replica; more would speed up one image less and less
 _DECODING_THREADS = 8  # of a replica with a GPU
 _CPU_BATCH = 8
 _SPARE_REQUESTS = 512  # that the ingress takes beyond its queue, to refuse them or to answer /status
-_STOP_SECONDS = 300
 
 
 class Gateway(Protocol):
@@ -96,11 +96,12 @@ def build_application(
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options={"num_cpus": 0},
+        # On the head, which is never scaled down, since the ingress has the state.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
         max_ongoing_requests=max_queue + _SPARE_REQUESTS,
         max_queued_requests=max_queue,  # while it restarts
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=_STOP_SECONDS,
+        graceful_shutdown_timeout_s=STOP_SECONDS,
         **shared,
     )
     return ingress.bind(make_gateway, encoders.bind(config))

@@ -3,20 +3,24 @@
 import contextlib
 import io
 import logging
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray._private import services
+from ray.exceptions import RayActorError, RayError
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.constants import SERVE_LOGGER_NAME
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from gric_ray.engine.serve.application import LOGGING, Application
+from gric_ray.engine.cluster.fast_start import replaced
+from gric_ray.engine.serve.application import LOGGING, STOP_SECONDS, Application
 from gric_ray.errors import GricRayError, InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -34,16 +38,33 @@ class Deployed:
 
     def take_notes(self) -> list[str]:
         """Return what the service has to tell its operator since the last call. Nothing, while the ingress restarts."""
-        with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            if ray.is_initialized():
-                return list(self._ingress.take_notes.remote().result(timeout_s=_NOTES_TIMEOUT_SECONDS))
+        with contextlib.suppress(RayError, GricRayError):
+            return list(self._call("take_notes", _NOTES_TIMEOUT_SECONDS))
         return []
 
     def drain(self) -> None:
         """Have the ingress refuse new images, answer those that it has, and finish its log."""
+        self._call("close", STOP_SECONDS)
+
+    def _call(self, method: str, timeout: float) -> Any:
         if not ray.is_initialized():
-            raise GricRayError("Ray was shut down before the service was closed, so its last answers may not be logged")
-        self._ingress.close.remote().result()
+            raise GricRayError("Ray was shut down before the service, so its last answers may not be in the log")
+        response = self._ingress.options(method_name=method).remote()
+        try:
+            return response.result(timeout_s=timeout)
+        except (TimeoutError, RayActorError, RayServeException) as error:
+            response.cancel()
+            raise GricRayError("the service does not respond, so its last answers may not be in the log") from error
+
+
+def apart_from_our_signals() -> contextlib.AbstractContextManager[None]:
+    """Give a Ray that starts within the block process groups of its own, so that it outlives `kill %1` or `timeout`.
+
+    The service needs it to finish its log. Only on Linux do Ray's processes then still end with this one.
+    """
+    if sys.platform != "linux":
+        return contextlib.nullcontext()
+    return replaced(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
 
 
 @contextlib.contextmanager

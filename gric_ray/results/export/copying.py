@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from gric_ray.data.sources.kinds import SERVED
 from gric_ray.errors import InputError
 from gric_ray.io import files, tables
 from gric_ray.io.parallel import ParallelMap
@@ -47,6 +48,8 @@ def copy_images(
     """
     require_shared([selection.folder.root])
     for result in selection.sets:
+        if result.record.kind == SERVED:
+            raise InputError(f"the set {result.name} cannot be copied: a service keeps no files; list it with --to")
         result.images.locate({})  # this reads the listing's index once, and every task then gets it
     survey = Survey.of(selection, parallel_map)
     destination = Destination.checked(root, selection, tables.digest_of([survey.digest, format]))

@@ -22,11 +22,13 @@ from gric_ray.data.sources.walk import file_info
 from gric_ray.detection.detector import Detector
 from gric_ray.errors import StorageError
 from gric_ray.io import files, tables
+from gric_ray.io.serialisation import read_json, write_json
 from gric_ray.results.layout import FolderLayout
 from gric_ray.results.same_fit import fit_digest
 
 MAX_ROWS = 4096  # of one file, and of the pieces in which the journal is read
 
+_FORMAT = 1
 _ABOUT = pa.schema({"id": pa.string(), "time": pa.timestamp("us", "UTC"), "name": pa.string(), "jpeg": pa.binary()})
 
 
@@ -48,10 +50,12 @@ class Journal:
     folder: str
 
     @classmethod
-    def create(cls, layout: FolderLayout, detector: Detector) -> Self:
+    def create(cls, layout: FolderLayout, detector: Detector, detector_from: str | None) -> Self:
+        """Start or reopen a detector's journal. `detector_from` is the folder of its fit."""
         folder = f"{layout.journal}/{fit_digest(detector)}-{detector.false_alarm_rate}"
         if not file_info(f"{folder}/detector/detector.json"):
             detector.save(f"{folder}/detector")
+        write_json(f"{folder}/journal.json", {"detector_from": detector_from}, _FORMAT)
         return cls(folder)
 
     @property
@@ -61,6 +65,9 @@ class Journal:
 
     def detector(self) -> Detector:
         return Detector.load(self.folder)
+
+    def detector_from(self) -> str | None:
+        return (read_json(f"{self.folder}/journal.json", _FORMAT) or {}).get("detector_from")
 
     def write(self, entries: Sequence[Entry], answers: pa.Schema, encoder: EncoderSpec) -> None:
         """Store up to `MAX_ROWS` entries, whose answers have this schema, in a new file that sorts last."""
