@@ -106,7 +106,7 @@ def _add_setting(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], 
 
 
 def _add_service_options(serve: argparse.ArgumentParser) -> None:
-    serve.add_argument("detector", metavar="DIR", help="the output folder of a fit; a new fit there is taken up")
+    serve.add_argument("detector", metavar="DIR", help="the output folder of a fit; it switches to any new fit there")
     serve.add_argument("--host", default="127.0.0.1", help="any other than 127.0.0.1, the default, needs a token")
     serve.add_argument("--port", type=int, default=DEFAULT_PORT, metavar="N", help="0 for any (default: %(default)s)")
     serve.add_argument("--out", metavar="DIR2", help="log the answers there, as a set for each day")

@@ -54,8 +54,8 @@ def check_encoder(detector: Detector, settings: Settings) -> None:
     """Refuse settings with which no machine could embed images for this detector. It runs no model."""
     model = model_of_detector(detector.encoder, settings)
     may_use_gpu(settings, detector.encoder)
-    untried = SpecChooser(model, settings, CPU, lambda _: ("fp32", None), lambda _: ((), None), warn=log.debug)
-    _require_dimensions(detector, untried.for_detector(detector.encoder))
+    no_trials = SpecChooser(model, settings, CPU, lambda _: ("fp32", None), lambda _: ((), None), warn=log.debug)
+    _require_dimensions(detector, no_trials.for_detector(detector.encoder))
 
 
 def _require_dimensions(detector: Detector, spec: EncoderSpec) -> None:

@@ -18,7 +18,7 @@ def require_access(request: Request, token_hash: bytes | None) -> None:
             raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
     # Any site that is open in a browser can post to 127.0.0.1, or point its own name there.
     elif "origin" in request.headers or not is_loopback(_host_of(request)):
-        raise HTTPException(403, "a web page, or a request for another host name, needs a service that has a token")
+        raise HTTPException(403, "requests from a web page, or to a name other than localhost, need a --token")
 
 
 def _host_of(request: Request) -> str:

@@ -1,4 +1,4 @@
-"""Holds the detector that answers, and takes up a new one when its file changes."""
+"""Holds the detector that answers, and switches to a new one when its file changes."""
 
 import asyncio
 import time
@@ -52,13 +52,13 @@ class DetectorWatch:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
-                await self._take_up_any_change()
+                await self._switch_if_changed()
             except Exception as error:  # whatever is wrong with the new one, the old one must go on answering
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
                 problem = f"Still answering with the detector {self.current.name}: {first_line(error)}."
                 self._notices.set_problem("detector", problem)
 
-    async def _take_up_any_change(self) -> None:
+    async def _switch_if_changed(self) -> None:
         state = await asyncio.to_thread(self._state_now)
         if state == self._state and time.monotonic() < self._retry_at:
             return

@@ -19,7 +19,7 @@ class Metrics:
         self._seconds = Histogram("request_seconds", "Time to answer a request with scores", buckets=_SECONDS, **own)
         self._detector = Info("detector", "The detector that answers", **own)
         self._abnormal = Gauge("abnormal", "1 while the latest images are abnormal", **own)
-        self._evidence = Gauge("evidence", "Evidence for strays; an alarm takes 1", **own)
+        self._evidence = Gauge("evidence", "Evidence for strays; 1 or more is an alarm", **own)
         self._queued = Gauge("queued_images", "Images that wait for their answer", **own)
         self._problems = Gauge("problems", "Problems with the detector or the log, which /status names", **own)
         for outcome in _OUTCOMES:

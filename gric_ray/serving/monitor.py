@@ -10,7 +10,7 @@ from gric_ray.detection.verdicts.sequential import LEVEL, SequentialTest
 
 _RECENT_IMAGES = 1000
 _GUARANTEE = (
-    f"If images are independent and like the trusted ones, the chance of ever being called abnormal is at most "
+    f"If images are independent and like the calibration images, the chance of ever being called abnormal is at most "
     f"{LEVEL:.0%} for each detector and start of the service, however often this is read."
 )
 

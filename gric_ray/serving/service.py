@@ -25,15 +25,15 @@ class Service:
     def __init__(self, options: ServiceOptions, host: str, port: int) -> None:
         # Only now, since Ray Serve is an extra.
         from gric_ray.engine.cluster import session
-        from gric_ray.engine.serve.hosting import apart_from_our_signals, deployed
+        from gric_ray.engine.serve.hosting import deployed, in_own_process_groups
         from gric_ray.serving.application import application_for, checked_detector
 
         address, self._closed = options.settings.address, threading.Event()
         with contextlib.ExitStack() as stack, session.environment(address):
             detector = checked_detector(options)
             if not port or not session.joins_cluster(address):
-                port = _free_port(host, port)
-            with apart_from_our_signals():
+                port = _available_port(host, port)
+            with in_own_process_groups():
                 stack.enter_context(session.session(address))
             application = application_for(options, detector)
             self._deployed = stack.enter_context(deployed(application, host, port, options.settings.stall_timeout))
@@ -82,8 +82,8 @@ def serve(
 ) -> Service:
     """Start scoring images over HTTP in the background, and return once the service answers.
 
-    `detector` is the output folder of a fit, or a saved detector; a new fit there is taken up. `out` is a result folder
-    in which each day's images become a set. Any `host` but a loopback address needs a `token`, which defaults to
+    `detector` is the output folder of a fit, or a saved detector; it switches to any new fit there. `out` is a result
+    folder in which each day's images become a set. Any `host` but a loopback address needs a `token`, which defaults to
     $GRIC_RAY_TOKEN. Port 0 is any free one.
     """
     limits = {"max_body_bytes": max_body_bytes, "max_queue": max_queue, "max_pixels": max_pixels}
@@ -99,7 +99,7 @@ def serve(
     return Service(options, host, port)
 
 
-def _free_port(host: str, port: int) -> int:
+def _available_port(host: str, port: int) -> int:
     """Return the port, or any for 0, if it is free. Ray Serve would share it with another service, and say nothing."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:

@@ -31,6 +31,7 @@ ARRAYS = {
     "grey with alpha": (WITH_ALPHA[:, :, 1:3], WITH_ALPHA[:, :, 1:3]),
     "a batch of one": (COLOUR.transpose(2, 0, 1)[None], COLOUR),
     "floats to 1": (COLOUR.transpose(2, 0, 1) / np.float32(255), COLOUR),
+    "floats that overshoot": (np.where(GREY > 200, 1.04, -0.03), (GREY > 200) * np.uint8(255)),
     "floats to 255": (COLOUR.astype(np.float64), COLOUR),
     "int64": (COLOUR.astype(np.int64), COLOUR),
     "booleans": (GREY > 200, (GREY > 200) * np.uint8(255)),
@@ -138,6 +139,7 @@ def test_a_bad_image_gives_a_row_with_its_reason(reference, tmp_path):
         (np.full((8, 8), "x"), "not an image"),
         (torch.ones(3, 8, 8, requires_grad=True), "not an image"),
         (COLOUR / 127.5 - 1, "no window is known"),  # normalised for some model
+        (GREY / 100, "no window is known"),  # the same, of a bright image
         (np.full((8, 8), np.nan), "no window is known"),
         (GREY.astype(np.uint16), "no window is known"),
         (np.zeros((9, 40, 48), np.uint8), "too many bands"),

@@ -154,6 +154,18 @@ def test_a_large_day_has_several_files_of_scores_and_needs_no_ray(scorers, tmp_p
     assert scores["stray_group"].is_valid() == scores["is_ood"]
 
 
+def test_a_damaged_file_is_named_and_the_day_goes_on_without_it(scorers, tmp_path):
+    answer(out := tmp_path / "live", scorers[0], NORMAL)
+    publish(str(out))
+    (damaged := next(out.glob("embeddings/*/*.parquet"))).write_bytes(b"?")
+    answers = answer(out, scorers[0], STRAYS)
+    with pytest.raises(gric_ray.StorageError, match=f"{damaged.name} is damaged"):
+        publish(str(out))
+    damaged.rename(tmp_path / "damaged")
+    publish(str(out))
+    assert_logged_once(out, answers)
+
+
 def test_a_day_of_only_bad_images_is_recorded_and_can_still_get_good_ones(scorers, tmp_path):
     Journal.create(FolderLayout(str(tmp_path)), scorers[0].detector, None)
     with pytest.raises(InputError, match="has logged no image"):

@@ -136,7 +136,7 @@ async def test_a_request_that_is_refused_says_why(reference):
             ({"method": "GET"}, 405, "takes POST"),
             ({"route": "/"}, 404, "POST /score"),
             ({"data": NORMAL[0], "headers": {"Origin": "https://example.com"}}, 403, "a web page"),
-            ({"data": NORMAL[0], "headers": {"Host": "an_odd.example.com:8000"}}, 403, "another host name"),
+            ({"data": NORMAL[0], "headers": {"Host": "an_odd.example.com:8000"}}, 403, "other than localhost"),
         ]:
             code, body = await rig.call(**options)
             assert (code, message in body["error"]) == (status, True), body
@@ -238,6 +238,19 @@ async def test_an_image_that_kills_or_hangs_a_replica_fails_alone(reference, mon
             await rig.replica.check_health()
     causes = [row["error"] and row["error"].partition(":")[0] for row in rows]
     assert causes == [None, None, None, "crashed its encoder", "the image hangs its decoder"]
+
+
+async def test_a_decoder_that_hangs_is_noticed_after_its_client_has_gone(reference, monkeypatch):
+    started, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(replica, "decode_in_memory", lambda *_: started.set() or release.wait(60))
+    async with running(reference.folder, Settings(decode_timeout=0.5)) as rig:
+        request = asyncio.create_task(rig.call(data=b"!"))
+        await rig.until(lambda _: started.is_set())
+        request.cancel()
+        await rig.until(lambda _: rig.replica._fault)
+        release.set()
+        with pytest.raises(GricRayError, match="hangs"):
+            await rig.replica.check_health()
 
 
 async def test_answers_wait_while_the_log_cannot_be_written_and_none_is_lost_silently(reference, tmp_path, monkeypatch):

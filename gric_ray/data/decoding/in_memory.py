@@ -14,7 +14,8 @@ from gric_ray.errors import BadImageError, first_line
 from gric_ray.io.numpy_files import bands_last
 
 _MAX_PLAIN_BANDS = 4  # grey, grey with alpha, RGB or RGBA
-_ROUNDING = 1e-3  # how far resizing may leave floats outside their range
+_OVERSHOOT = 0.2  # how far bicubic resizing may leave floats outside 0 to 1
+_MAX_NORMALISED = 8  # floats that stay below this were normalised for some model, and do not run from 0 to 255
 
 
 def is_array(value: object) -> bool:
@@ -80,7 +81,9 @@ def _as_eight_bits(values: np.ndarray, *, may_guess: bool) -> np.ndarray | None:
     is_float = values.dtype.kind == "f"
     if not may_guess or (values.itemsize == 2 and not is_float):
         return None
-    for white in (1, 255) if is_float else (255,):
-        if -_ROUNDING * white <= values.min() and values.max() <= (1 + _ROUNDING) * white:
-            return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    low, high = values.min(), values.max()
+    if is_float and low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+        return np.rint(values.clip(0, 1) * np.float32(255)).astype(np.uint8)
+    if low >= 0 and high <= 255 and (not is_float or high > _MAX_NORMALISED):
+        return np.rint(values).astype(np.uint8)
     return None

@@ -16,7 +16,7 @@ LEVEL = 0.05
 
 _TAILS = (0.0, 0.01, 0.05, 0.2)  # as p-values; 0 stands for the smallest that the calibration allows
 _STRAY_SHARES = np.array([0.04, 0.1, 0.3])  # what the bets expect
-_TOLERANCE = 0.02  # both baselines allow for this share of strays, as real streams differ a little from any sample
+_TOLERANCE = 0.02  # a share of strays added to the calibration images, as real streams differ a little from them
 _PRIOR_IMAGES = 2000  # the scale of the weights of the starting points
 _MAX_EVIDENCE = 30  # of one bet, so that an alarm ends soon after the strays do
 
@@ -49,13 +49,13 @@ class SequentialTest:
         self._learned.settle(is_in_tail, self._seen_in_tails / self._seen, weight)
         self._fixed.settle(is_in_tail, self._fixed_shares, weight)
         self.images += 1
-        if not self.is_abnormal:  # or lasting strays would come to pass for normal
+        if not self.is_abnormal:  # the baseline is frozen during an alarm, or it would learn the strays
             self._seen_in_tails += is_in_tail
             self._seen += 1
 
     @property
     def evidence(self) -> float:
-        """The evidence for strays, as a multiple of what an alarm takes."""
+        """The evidence for strays, scaled so that 1 or more is an alarm."""
         return max(self._learned.evidence, self._fixed.evidence)
 
     @property

@@ -57,7 +57,7 @@ class Deployed:
             raise GricRayError("the service does not respond, so its last answers may not be in the log") from error
 
 
-def apart_from_our_signals() -> contextlib.AbstractContextManager[None]:
+def in_own_process_groups() -> contextlib.AbstractContextManager[None]:
     """Give a Ray that starts within the block process groups of its own, so that it outlives `kill %1` or `timeout`.
 
     The service needs it to finish its log. Only on Linux do Ray's processes then still end with this one.
@@ -75,7 +75,7 @@ def deployed(application: Application, host: str, port: int, timeout: float) -> 
         stack.callback(serve_log.setLevel, serve_log.level)
         serve_log.setLevel(logging.ERROR)
         if client := _get_global_client(raise_if_no_controller_running=False):
-            _make_room(client, host, port)
+            _join_running_serve(client, host, port)
             stack.callback(_remove, with_serve=False)
         else:
             stack.callback(_remove, with_serve=True)
@@ -105,8 +105,11 @@ def _remove(*, with_serve: bool) -> None:
         time.sleep(_LATE_MESSAGE_SECONDS)
 
 
-def _make_room(client: ServeControllerClient, host: str, port: int) -> None:
-    """Prepare a running Ray Serve. It would ignore the address that was asked for, and might so expose the service."""
+def _join_running_serve(client: ServeControllerClient, host: str, port: int) -> None:
+    """Check a Ray Serve that is running already, and remove an earlier service of ours from it.
+
+    It would ignore the address that was asked for, and could so expose a service that has no token.
+    """
     if ((theirs := client.http_config).host, theirs.port) != (host, port):
         raise InputError(
             f"Ray Serve is running on this cluster already, at {theirs.host}:{theirs.port}; give that --host and --port"

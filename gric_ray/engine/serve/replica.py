@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ray import serve
 
@@ -33,6 +35,12 @@ class ReplicaConfig:
     makes_thumbnails: bool
 
 
+class _Image(NamedTuple):
+    pipeline: Pipeline
+    file: bytes
+    pixels: Outcome
+
+
 class EncoderReplica:
     """Scores each image with the detector that comes with it, so that a new detector needs no restart."""
 
@@ -42,6 +50,7 @@ class EncoderReplica:
         self._load_model = functools.lru_cache(1)(Encoder.start)
         self._pipelines: dict[str, tuple[Pipeline, list[str]]] = {}  # by detector, each with its notes
         self._loading, self._decoding = asyncio.Lock(), asyncio.Semaphore(config.threads)
+        self._thumbnail_threads = ThreadPoolExecutor(config.threads)
         self._fault: str | None = None
         self._runtime_of(encoder_for(config.recorded, config.settings, config.threads))
         # With no wait, a lone image starts at once, and a batch is whatever arrived during the one before.
@@ -57,12 +66,9 @@ class EncoderReplica:
     async def score(self, detector: SharedDetector, data: bytes) -> Answer:
         """Score one image file."""
         pipeline, _ = await self._pipeline_of(detector)
-        answer: Answer = await self._score_in_a_batch((pipeline, await self._decode(pipeline, data)))
-        if self._config.makes_thumbnails and answer.row["is_ood"]:
-            async with self._decoding:
-                with contextlib.suppress(BadImageError, MemoryError):  # the answer stands without its picture
-                    jpeg = await asyncio.to_thread(thumbnail, data, SAVED_SIDE, pipeline.spec.levels)
-                    return answer._replace(thumbnail=jpeg)
+        # A client that hangs up cancels this call, and a decoder that hangs must be noticed even then.
+        pixels = await asyncio.shield(self._decode(pipeline, data))
+        answer: Answer = await self._score_in_a_batch(_Image(pipeline, data, pixels))
         return answer
 
     async def check_health(self) -> None:
@@ -79,12 +85,21 @@ class EncoderReplica:
                 self._fault = f"the image hangs its decoder: more than --decode-timeout {decoder.timeout:g} s"
                 return BadImageError(self._fault)
 
-    async def _score_batch(self, batch: list[tuple[Pipeline, Outcome]]) -> list[Answer]:
+    async def _score_batch(self, batch: list[_Image]) -> list[Answer]:
         try:
-            return await asyncio.to_thread(_answers, batch)
+            answers = await asyncio.to_thread(_answers, batch)
         except MachineFaultError as error:
             self._fault = str(error)
             raise
+        # The whole batch waits for these, since the sequential test needs an order that the flags do not change.
+        return await asyncio.gather(*map(self._with_thumbnail, batch, answers))
+
+    async def _with_thumbnail(self, image: _Image, answer: Answer) -> Answer:
+        if self._config.makes_thumbnails and answer.row["is_ood"]:
+            with contextlib.suppress(BadImageError, MemoryError):  # the answer stands without its picture
+                shrink = functools.partial(thumbnail, image.file, SAVED_SIDE, image.pipeline.spec.levels)
+                return answer._replace(thumbnail=await asyncio.wrap_future(self._thumbnail_threads.submit(shrink)))
+        return answer
 
     async def _pipeline_of(self, detector: SharedDetector) -> tuple[Pipeline, list[str]]:
         if found := self._pipelines.get(detector.key):
@@ -105,11 +120,11 @@ class EncoderReplica:
         return self._load_model(replace(encoder, spec=replace(encoder.spec, levels=None, decoding=None)))
 
 
-def _answers(batch: Sequence[tuple[Pipeline, Outcome]]) -> list[Answer]:
+def _answers(batch: Sequence[_Image]) -> list[Answer]:
     """Score a batch in order. Just after a new fit, its images may belong to two detectors."""
     answers: dict[int, Answer] = {}
-    for pipeline in dict.fromkeys(pipeline for pipeline, _ in batch):
-        places = [place for place, (own, _) in enumerate(batch) if own is pipeline]
-        scores, embeddings = pipeline.score([batch[place][1] for place in places])
+    for pipeline in dict.fromkeys(image.pipeline for image in batch):
+        places = [place for place, image in enumerate(batch) if image.pipeline is pipeline]
+        scores, embeddings = pipeline.score([batch[place].pixels for place in places])
         answers |= zip(places, map(Answer, scores.to_pylist(), embeddings), strict=True)
     return [answers[place] for place in range(len(batch))]

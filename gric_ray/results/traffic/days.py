@@ -20,7 +20,7 @@ from gric_ray.data.sources.parquet_embeddings import stored_embeddings
 from gric_ray.errors import StorageError
 from gric_ray.io import files, tables
 from gric_ray.results.failures import ERRORS, cause
-from gric_ray.results.layout import EMBEDDINGS_DIR, ERRORS_DIR
+from gric_ray.results.layout import EMBEDDINGS_DIR, ERRORS_DIR, SCORES
 from gric_ray.results.records import ScoredRecord, SetRecord, SetVersion, SourceRecord
 from gric_ray.results.scores import GROUP, write_scores
 from gric_ray.results.writer import FolderWriter
@@ -67,15 +67,15 @@ class ServedDay:
         _add_new(self._folder(EMBEDDINGS_DIR), rows.filter(is_scored).drop_columns(["jpeg", "error"]))
 
     def derive_scores(self) -> SetRecord:
-        """Bring the files of scores up to date with what was added. Returns the set's record, with no verdict yet."""
-        name, folder, scored = self.images.set, self._folder(EMBEDDINGS_DIR), 0
-        recorded = self.writer.manifest.scored.get(name)
+        """Write the files of scores from all that was added. Returns the set's record, with no verdict yet."""
+        name, folder, layout = self.images.set, self._folder(EMBEDDINGS_DIR), self.writer.layout
         partitions = partitions_of(stored_embeddings(folder).files) if tables.parts(folder) else []
-        for number, partition in enumerate(partitions):
-            scored += partition.rows
-            if recorded is None or scored > recorded.scored:
-                answers = pa.concat_tables(files.map_requests(folder, _answers_in, partition.parts))
-                write_scores(self.writer.layout.scores_file(name, number), _as_scores(answers))
+        written = {layout.scores_file(name, number): partition for number, partition in enumerate(partitions)}
+        for url, partition in written.items():
+            write_scores(url, _as_scores(pa.concat_tables(files.map_requests(folder, _answers_in, partition.parts))))
+        for url in tables.parts(self._folder(SCORES)).keys() - written.keys():  # after a damaged file was moved away
+            files.remove(url)
+        scored = sum(partition.rows for partition in partitions)
         reasons = (table["reason"].to_pylist() for table in tables.read_parts(self._folder(ERRORS_DIR), ["reason"]))
         failures = Counter(map(cause, itertools.chain.from_iterable(reasons)))
         record = SetRecord(

@@ -1,7 +1,7 @@
 """The journal, to which a service writes its answers every few seconds.
 
-Writing only adds a file, so it needs no lease, and several services can share a folder. Each detector has a subfolder
-with a copy of itself, so that its answers can be judged even after it has been fitted again.
+Writing only adds a file, so it needs no lease, and several services of one detector can share a folder. Each detector
+has a subfolder with a copy of itself, so that its answers can be judged even after it has been fitted again.
 """
 
 import json
