@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from threadpoolctl import ThreadpoolController
+
 from gric_ray.models.cache import cached
 
 _ROUNDS = 12
@@ -47,3 +49,8 @@ def fastest(what: object, candidates: Callable[[], Mapping[str, Callable[[], obj
         (folder / "winner").write_text(min(best, key=best.__getitem__))
 
     return (cached("races", (what, key()), benchmark) / "winner").read_text()
+
+
+def numpy_threads() -> ThreadpoolController:
+    """Return the control of NumPy's BLAS threads. Unlike `threadpool_limits`, it leaves torch's as a block set them."""
+    return ThreadpoolController().select(internal_api="openblas")

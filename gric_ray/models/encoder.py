@@ -79,10 +79,11 @@ class Encoder:
         spec, precision = self.spec, self.spec.precision
         if precision == "fp16" or (precision == "bf16" and not cpu.has_bf16()):
             log.warning("This processor has no %s, so it is imitated, which is slower than fp32.", precision)
-        if (precision != "int8" or spec.recipe == NATIVE_INT8) and (
-            tower := read_vision(checkpoint_of(spec).folder, spec.preprocessing.crop)
-        ):
-            return start_native(tower, spec, self.threads)
+        if precision != "int8" or spec.recipe == NATIVE_INT8:
+            # BLAS rounds differently with more threads, and int8 magnifies a weight's last digit into another score.
+            with cpu.numpy_threads().limit(limits=1):
+                if tower := read_vision(checkpoint_of(spec).folder, spec.preprocessing.crop):
+                    return start_native(tower, spec, self.threads)
         if precision == "int8" and spec.preprocessing.patch:
             raise InputError("int8 needs a model with a fixed input size")
         if precision in ("fp32", "int8") and not spec.preprocessing.patch:

@@ -7,16 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
-from threadpoolctl import ThreadpoolController
 
-from gric_ray.data.decoding.resize import resize
+from gric_ray.data.decoding.resize import trial_image
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array
 from gric_ray.detection.detector import Detector
 from gric_ray.detection.methods import needs_pixels, pixel_method_of
 from gric_ray.errors import InputError
 from gric_ray.models.choice import model_of_detector
+from gric_ray.models.cpu import numpy_threads
 from gric_ray.models.devices import CPU, usable_gpu
 from gric_ray.models.embedding import Outcome, as_columns, decoder_for, embed_batch
 from gric_ray.models.encoder import Encoder, Runtime
@@ -88,11 +87,10 @@ class Pipeline:
             name: start_pixel_method(method, encoder) for name, method in detector.methods.items() if needs_pixels(name)
         }
         # BLAS threads would spin after the detector's small products, taking cores from the next forward pass.
-        self._blas = ThreadpoolController().select(internal_api="openblas")
+        self._blas = numpy_threads()
         # The first image takes far longer than the others, and no caller should have to wait for that.
         self.decoder.warm_up()
-        trial = resize(Image.linear_gradient("L").convert("RGB"), spec.preprocessing)
-        self.schema = self.score([trial])[0].schema
+        self.schema = self.score([trial_image(spec.preprocessing)])[0].schema
 
     @property
     def batch_size(self) -> int:
@@ -103,13 +101,12 @@ class Pipeline:
 
         An image that failed has null scores, and an embedding of zeros.
         """
-        with _one_batch_at_a_time:
+        with _one_batch_at_a_time, self._blas.limit(limits=1):
             vectors, errors = as_columns(embed_batch(self._runtime, images), self.spec.dimensions)
             is_scored = errors.is_null().to_numpy(zero_copy_only=False)
             scored = [image for image, is_good in zip(images, is_scored, strict=True) if is_good]
             from_pixels = {name: self._pixel_scores(name, scored) for name in self._pixel_runtimes}
-            with self._blas.limit(limits=1):
-                scores = self.detector.score(vectors[is_scored], pixel_scores=from_pixels)
+            scores = self.detector.score(vectors[is_scored], pixel_scores=from_pixels)
         return with_null_rows(scores, is_scored).append_column("error", errors), vectors
 
     def _pixel_scores(self, name: str, images: Sequence[Outcome]) -> Array:

@@ -18,7 +18,6 @@ from benchmarks.inputs import CLIP_TOWERS, random_clip
 from gric_ray import Settings
 from gric_ray.data.embeddings.spec import FIRST_RECIPE, NATIVE_INT8, EncoderSpec
 from gric_ray.data.vocabulary import wordnet
-from gric_ray.engine.encode.selection import _decoding, _with_int8_recipe
 from gric_ray.models import cpu, precision
 from gric_ray.models.backends.onnx_runtime import OnnxRuntime
 from gric_ray.models.encoder import Encoder
@@ -30,6 +29,7 @@ from gric_ray.models.native.runtime import NativeRuntime
 from gric_ray.models.native.torch_blocks import ATTENTIONS
 from gric_ray.models.patch_runtime import PatchEncoder
 from gric_ray.models.probe_images import probe_images
+from gric_ray.models.spec_choice import SpecChooser
 from gric_ray.models.text import encode_texts, text_embeddings
 from tests.models.test_encoders import least_cosine, pixels
 from tests.support import models
@@ -151,7 +151,7 @@ def test_a_layer_with_outliers_stays_in_floats_and_a_detector_remembers_that(in_
     exact, unchecked = Encoder(spec=spec).start()(pixels(spec)), replace(recorded, float_layers=())
     assert least_cosine(Encoder(spec=recorded).start()(pixels(spec)), exact) > 0.998
     assert least_cosine(Encoder(spec=unchecked).start()(pixels(spec)), exact) < 0.99
-    assert _with_int8_recipe(replace(spec, precision="int8"), unchecked).float_layers == ()
+    assert SpecChooser(describe(spec.model), Settings(), "cpu").for_detector(unchecked).float_layers == ()
 
 
 @pytest.mark.parametrize("float_layers", [(), ("0.attention", "1.mlp"), ("0.attention", "1.attention", "1.mlp")])
@@ -259,4 +259,4 @@ def test_a_benchmark_is_run_once_and_won_only_clearly(monkeypatch, cost, winner)
 def test_auto_decodes_exactly_where_the_model_takes_far_longer(clip, name, recipe, device, is_fast):
     model = replace(describe(clip), weight_bytes=800 << 20)
     spec = replace(model.spec, precision=name, recipe=recipe)
-    assert _decoding(spec, model, device, Settings(), None, binding=False) == ("fast" if is_fast else "exact")
+    assert SpecChooser(model, Settings(), device).like(spec, binding=False).decoding == ("fast" if is_fast else "exact")

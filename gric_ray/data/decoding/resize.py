@@ -44,6 +44,11 @@ def resize(image: Image.Image, preprocessing: Preprocessing, *, fast: bool = Fal
     return np.ascontiguousarray(resized[top : top + crop_height, left : left + crop_width])
 
 
+def trial_image(preprocessing: Preprocessing) -> Array:
+    """Make an input with which to warm a model up."""
+    return resize(Image.linear_gradient("L").convert("RGB"), preprocessing)
+
+
 def _pack_patches(pixels: Array, preprocessing: Preprocessing) -> Array:
     """Lay an image out with one patch per row, and the grid's shape in the last row (see `Preprocessing`)."""
     side = math.isqrt(preprocessing.crop[1])

@@ -25,7 +25,8 @@ STOP_SECONDS = 300  # for the ingress to give its last answers and finish its lo
 
 _CPU_THREADS = 4  # of a replica; more would speed up one image less and less
 _DECODING_THREADS = 8  # of a replica with a GPU
-_CPU_BATCH = 8
+_IMAGES_PER_THREAD = 4  # of a batch on a CPU
+_MIN_REQUESTS_PER_REPLICA = 32  # a router that finds every replica full waits, and they would run dry
 _SPARE_REQUESTS = 512  # that the ingress takes beyond its queue, to refuse them or to answer /status
 
 
@@ -74,7 +75,7 @@ def build_application(
     """Size the replicas for this cluster, given the encoder that the detector has `recorded`."""
     cluster = Cluster.now()
     pool = plan_replicas(cluster, settings, cluster.gpu_share(settings) if may_use_gpu(settings, recorded) else 0)
-    batch_size = settings.batch_size if pool.gpus else _CPU_BATCH
+    batch_size = settings.batch_size if pool.gpus else _IMAGES_PER_THREAD * pool.cpus
     config = ReplicaConfig(
         recorded, replace(settings, gpus_per_actor=pool.gpus), pool.cpus, batch_size, makes_thumbnails
     )
@@ -89,7 +90,7 @@ def build_application(
         name="encoder",
         # On one machine nothing is reserved, so that a fit in the same Ray session finds CPUs.
         ray_actor_options={"num_cpus": 0 if cluster.local else 1 if pool.gpus else pool.cpus, "num_gpus": pool.gpus},
-        max_ongoing_requests=max(4 * _CPU_BATCH, 2 * batch_size),
+        max_ongoing_requests=max(_MIN_REQUESTS_PER_REPLICA, 2 * batch_size),
         graceful_shutdown_wait_loop_s=0.1,
         **count | shared,
     )

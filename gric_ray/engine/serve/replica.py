@@ -19,6 +19,7 @@ from gric_ray.errors import BadImageError, GricRayError
 from gric_ray.models.embedding import MachineFaultError, Outcome, decode_in_memory
 from gric_ray.models.encoder import Encoder, Runtime
 from gric_ray.models.pipeline import Pipeline, encoder_for
+from gric_ray.models.side_by_side import start_for_requests
 from gric_ray.settings import Settings
 
 _KEPT_DETECTORS = 2  # the latest, and the one before it, whose requests may still be on their way
@@ -47,7 +48,7 @@ class EncoderReplica:
     def __init__(self, config: ReplicaConfig) -> None:
         keep_replica_on_loopback()
         self._config = config
-        self._load_model = functools.lru_cache(1)(Encoder.start)
+        self._load_model = functools.lru_cache(1)(start_for_requests)
         self._pipelines: dict[str, tuple[Pipeline, list[str]]] = {}  # by detector, each with its notes
         self._loading, self._decoding = asyncio.Lock(), asyncio.Semaphore(config.threads)
         self._thumbnail_threads = ThreadPoolExecutor(config.threads)

@@ -16,11 +16,11 @@ from functools import partial
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
 from gric_ray.data.rows import Array
+from gric_ray.models.cpu import numpy_threads
 from gric_ray.models.native.float_layers import FIRST_MLP, with_float_layers
 from gric_ray.models.native.float_steps import fused_qkv
 from gric_ray.models.native.layers import (
@@ -57,7 +57,7 @@ def quantise(tower: Transformer, probes: Array) -> dict[str, Array]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1, user_api="blas"):
+        with numpy_threads().limit(limits=1):
             return _quantise(tower, probes)
     finally:
         torch.set_num_threads(threads)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from gric_ray.data.decoding.preprocessing import Preprocessing
 from gric_ray.data.rows import Array
+from gric_ray.models.cpu import numpy_threads
 from gric_ray.models.native.layers import Transformer
 
 # Each batch is (n, tokens, width), in and out. Only the pooled token comes out, if there is one.
@@ -31,7 +31,7 @@ class TowerRunner:
             copy.deepcopy(tower.pool),
         )
         # NumPy's BLAS threads would spin after each small product, taking cores from the blocks.
-        self._threads = ThreadpoolController().select(internal_api="openblas")
+        self._threads = numpy_threads()
 
     def __call__(self, batches: Iterable[Array]) -> Array:
         with self._threads.limit(limits=1):

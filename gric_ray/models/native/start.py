@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.data.rows import Array
@@ -16,9 +15,7 @@ from gric_ray.models.native.runtime import NativeRuntime, Patchifier, TowerRunne
 def start_native(tower: Transformer, spec: EncoderSpec, threads: int) -> NativeRuntime:
     """Load a tower on the CPU."""
     if spec.precision == "int8":
-        # BLAS rounds differently with more threads, and int8 magnifies the last digit of a weight into another score.
-        with threadpool_limits(1, user_api="blas"):
-            runner = int8_runner(tower, with_float_layers(int8_weights(tower, spec), tower, spec.float_layers), threads)
+        runner = int8_runner(tower, with_float_layers(int8_weights(tower, spec), tower, spec.float_layers), threads)
     elif spec.precision == "fp32":
         from gric_ray.models.native.onnx_session import fp32_runner
 
