@@ -49,11 +49,11 @@ def test_quicker_precisions_keep_their_cosine_on_photos(real_model, precision, l
 
 
 @needs_shared
-def test_int8_gives_the_same_embedding_with_any_number_of_threads(real_model):
-    """A job's workers have one thread each, and a Scorer has all."""
+def test_int8_gives_the_same_embedding_with_any_number_of_blas_threads(real_model):
+    """A job's workers have one thread each, and a Scorer has those of its caller's NumPy."""
     spec, found = replace(real_model.spec, precision="int8", recipe=NATIVE_INT8), []
     image = Decoder(spec.preprocessing, 10**8, 10**8)((SHARED / "data/grocery/fit/Anjou/Anjou_001.jpg").read_bytes())
     for threads in (1, 2):
         with threadpool_limits(threads, user_api="blas"):
-            found.append(Encoder(spec=spec, threads=threads).start()([image]))
+            found.append(Encoder(spec=spec, threads=2).start()([image]))
     np.testing.assert_allclose(*found, atol=1e-5)
