@@ -7,6 +7,7 @@ from argparse import Namespace
 from functools import partial
 
 from gric_ray.io.row_writer import write_lines, write_list
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.jobs.export import box_faults, copy_dataset, require_format, sorted_rows
 from gric_ray.results.export.box_list import suspect_boxes
 from gric_ray.results.export.selection import Selection
@@ -19,6 +20,7 @@ def run_export(arguments: Namespace, settings: Settings) -> None:
     require_format(arguments.format, arguments.copy_to or None)
     kept = arguments.kept or bool(arguments.copy_to)
     kinds, faults = box_faults(arguments.kinds, boxes=arguments.lists_boxes, kept=kept)
+    catch_up(arguments.folder)
     selection = Selection.of(
         arguments.folder,
         arguments.sets,

@@ -22,6 +22,7 @@ from gric_ray.engine.timer import StageTimer
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.jobs import sources
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.jobs.decisions import JobDecisions, gather_decisions
 from gric_ray.jobs.model_choice import ModelChoice, choose_model, encoding_for
 from gric_ray.jobs.run_log import RunLog
@@ -31,7 +32,7 @@ from gric_ray.results.decision_inputs import DecisionInput
 from gric_ray.results.decision_tables import SET_DATE
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.history import holds_fit
-from gric_ray.results.linked_sets import Link
+from gric_ray.results.linked_sets import Link, folder_of
 from gric_ray.results.writer import FolderWriter
 from gric_ray.settings import Settings
 
@@ -105,6 +106,8 @@ def open_job(
     urls, log = sources.checked_sources(urls), RunLog()
     if settings.boxes and not audits:
         raise InputError("only audit takes --boxes; to score each box as an image, use --crop-boxes")
+    for root in sorted({out, *(folder_of(url) for url in urls.values() if folder_of(url) != url)}):
+        catch_up(root)
     with ExitStack() as stack:
         with log.timer("listing"):
             options = {"list_root": settings.list_root, "output": out}

@@ -13,6 +13,7 @@ from gric_ray.io import files
 from gric_ray.io.parallel import serially
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.results.export.box_list import suspect_boxes
 from gric_ray.results.export.copying import FORMATS, copy_images
 from gric_ray.results.export.selection import Selection
@@ -48,6 +49,7 @@ def export(
     require_format(format, copy_to)
     kept = kept or copy_to is not None
     kinds, faults = box_faults(kinds, boxes=boxes, kept=kept)
+    catch_up(folder)
     selection = Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions)
     if to is not None:
         require_harmless(to, selection.folder, decisions)
@@ -70,6 +72,7 @@ def export_pieces(
     decisions: Path | None = None,
 ) -> Iterator[pa.Table]:
     """Yield the rows of `export` a table at a time, for a list that is too long to hold. The first table is empty."""
+    catch_up(folder)
     return sorted_rows(Selection.of(folder, sets, kept, kinds, false_alarm_rate, false_discovery_rate, decisions))
 
 

@@ -1,11 +1,9 @@
 """The last steps of every job: verdicts, metrics, the report, and then run.json."""
 
-import platform
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from importlib import metadata
 
 import pyarrow as pa
 
@@ -16,6 +14,7 @@ from gric_ray.engine.cluster.tasks import run_here_or_on_worker
 from gric_ray.errors import InputError
 from gric_ray.jobs.context import JobContext
 from gric_ray.jobs.verdicts import judge_sets
+from gric_ray.jobs.versions import installed_versions
 from gric_ray.reporting import write_report
 from gric_ray.reporting.pictures import pictures_to_save
 from gric_ray.results.folder import ResultFolder
@@ -24,9 +23,6 @@ from gric_ray.results.manifest import DetectorSummary, RunRecord
 from gric_ray.results.metrics import METRICS_TABLE, compare_sets
 from gric_ray.results.records import Json, SetRecord
 from gric_ray.results.staleness import out_of_date
-from gric_ray.version import __version__
-
-_LIBRARIES = ("ray", "torch", "transformers", "onnxruntime", "pillow", "pyarrow", "numpy")
 
 
 def finish_job(
@@ -75,12 +71,6 @@ def finish_job(
             run_here_or_on_worker(rows, partial(write_report, folder, detector, DistributedRows))
     timings = dict(job.timer.seconds) | {"total": time.time() - job.log.started_at}
     writer.finish(replace(run, notes=tuple(job.log.notes), timings=timings))
-
-
-def installed_versions() -> dict[str, str]:
-    """Return the versions that run.json records."""
-    libraries = {name: metadata.version(name) for name in _LIBRARIES}
-    return {"gric-ray": __version__, "python": platform.python_version()} | libraries
 
 
 def _metrics(job: JobContext, rows: int) -> tuple[Json, ...]:

@@ -14,6 +14,7 @@ from gric_ray.data.sources.columns import PATH, Columns
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.io.row_writer import write_list
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.results.decisions import read_log
 from gric_ray.results.embeddings import embeddings_of
 from gric_ray.results.folder import ResultFolder, ResultSet
@@ -60,6 +61,7 @@ def search(
     if text is not None and not text.strip():
         raise InputError("--text is empty")
     require_count(count)
+    catch_up(folder)
     opened = ResultFolder.finished(folder)
     every = _embedded_sets(opened)
     chosen = _choose_sets(opened, every, sets)

@@ -19,6 +19,7 @@ from gric_ray.data.rows import Array, hash_ids
 from gric_ray.detection.fitting.neighbours import SKETCH_DIMENSIONS, sketch
 from gric_ray.errors import InputError
 from gric_ray.io.row_writer import write_list
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.results.embeddings import embeddings_of
 from gric_ray.results.export.selection import Selection
 from gric_ray.results.layout import AUDIT, ID
@@ -47,6 +48,7 @@ def select(
     or one path a line.
     """
     require_count(count)
+    catch_up(folder)
     selection, size = kept_images(folder, sets), max(CELL_ROWS, _CANDIDATES_PER_PICK * count)
     if to is not None:
         require_harmless(to, selection.folder)

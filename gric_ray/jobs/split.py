@@ -13,6 +13,7 @@ from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.io.row_writer import write_list
 from gric_ray.io.sorting import external_sort
+from gric_ray.jobs.catch_up import catch_up
 from gric_ray.jobs.export import copy_dataset, require_format
 from gric_ray.results.export.selection import SPLIT, Selection
 from gric_ray.results.folder import ResultFolder
@@ -89,6 +90,7 @@ def splitting(
         raise InputError(
             f"--to {os.fspath(to)} would list only paths, without their splits; choose a .csv or .parquet file"
         )
+    catch_up(folder)
     with FolderWriter.open(ResultFolder.finished(folder).owner.root) as writer:
         selection = kept_images(folder, sets)
         if to is not None:

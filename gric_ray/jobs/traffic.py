@@ -9,8 +9,8 @@ from gric_ray.engine.cluster.tasks import in_this_process
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.io.parallel import serially
-from gric_ray.jobs.finish import installed_versions
 from gric_ray.jobs.verdicts import judge_sets
+from gric_ray.jobs.versions import installed_versions
 from gric_ray.results.folder import ResultFolder
 from gric_ray.results.history import holds_fit
 from gric_ray.results.layout import FolderLayout

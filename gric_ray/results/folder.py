@@ -96,6 +96,8 @@ class ResultFolder:
 
     def run_json(self) -> Json:
         run = read_json(self.layout.run, FORMAT)
+        if run is None and files.sizes(self.layout.journal):
+            raise InputError(f"the service's log in {self.root} has no set of images yet")
         if run is None:
             raise InputError(f"{self.root} holds no finished job (no run.json); run the job's command, which resumes")
         return run

@@ -93,7 +93,8 @@ class OpenResult:
             for name in {row["set"] for row in rows}:
                 images = self.folder.results[part][name].images
                 latest = self._latest(part, name, [row["id"] for row in rows if row["set"] == name])
-                known[name] = {"part": part, "date": images.date, "version": images.version}, latest
+                about = {"part": part, "date": images.date, "version": images.version}
+                known[name] = about | {"has_files": images.listings is not None}, latest
         return [row | known[row["set"]][0] | _as_shown(known[row["set"]][1].get(row["id"])) for row in rows]
 
     def served(self, part: str, rows: Sequence[Row]) -> list[Row]:

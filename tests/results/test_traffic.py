@@ -5,6 +5,7 @@ import itertools
 import shutil
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 
 import gric_ray
 from gric_ray import InputError
+from gric_ray.cli import main
 from gric_ray.data.decoding.thumbnails import thumbnail
 from gric_ray.data.embeddings import stored
 from gric_ray.engine.cluster import tasks
@@ -168,7 +170,7 @@ def test_a_damaged_file_is_named_and_the_day_goes_on_without_it(scorers, tmp_pat
 
 def test_a_day_of_only_bad_images_is_recorded_and_can_still_get_good_ones(scorers, tmp_path):
     Journal.create(FolderLayout(str(tmp_path)), scorers[0].detector, None)
-    with pytest.raises(InputError, match="has logged no image"):
+    with pytest.raises(InputError, match="has no set of images yet"):
         gric_ray.history(tmp_path)
     answers = answer(tmp_path, scorers[0], {"bad.png": b"?"})
     assert (len(gric_ray.history(tmp_path)), len(gric_ray.Result(tmp_path).errors(MONDAY))) == (0, 1)
@@ -183,13 +185,47 @@ def test_jobs_share_the_folder_but_not_the_services_sets(scorers, reference, ima
     answers |= answer(tmp_path, scorers[0], STRAYS)
     with leased(str(tmp_path), patience=1):
         assert gric_ray.history(tmp_path)["scored"].to_pylist() == [30]
-    assert "latest images are not shown" in warned[0]
+    assert "latest images are left out" in warned[0]
     with pytest.raises(InputError, match="holds what a service scored"):
         gric_ray.score(reference.folder, {MONDAY: images / "new"}, out=tmp_path)
     gric_ray.score(reference.folder, {"batch": images / "new"}, out=tmp_path)
     assert gric_ray.history(tmp_path)["scored"].to_pylist() == [24, 42]
     with pytest.raises(InputError, match="keeps no files"):
         gric_ray.export(tmp_path, sets=[MONDAY], copy_to=tmp_path.parent / "copy")
+
+
+def exported_by_the_command(out):
+    main(["export", str(out), "--to", f"{out}.csv"])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        gric_ray.export,
+        gric_ray.export_pieces,
+        exported_by_the_command,
+        partial(gric_ray.search, text="yellow"),
+        partial(gric_ray.select, count=2),
+        gric_ray.split,
+        gric_ray.report,
+    ],
+)
+def test_each_command_takes_in_what_a_killed_service_left(scorers, tmp_path, read):
+    answers = answer(tmp_path / "live", scorers[0], NORMAL | STRAYS)
+    read(tmp_path / "live")
+    assert_logged_once(tmp_path / "live", answers)
+
+
+def test_a_job_takes_in_what_a_killed_service_left_in_its_source_and_its_folder(scorers, images, tmp_path):
+    answer(live := tmp_path / "live", scorers[0], NORMAL)
+    sets = {"monday": live / f"embeddings/set={MONDAY}"}
+    assert len(gric_ray.score(scorers[0].detector, sets, out=tmp_path / "again").scores("monday")) == len(NORMAL)
+
+    answer(live, scorers[0], STRAYS)
+    gric_ray.score(scorers[1].detector, {"batch": images / "new"}, out=live)
+    days = {day["set"]: day["scored"] for day in gric_ray.history(live).to_pylist()}
+    assert days == {MONDAY: len(NORMAL | STRAYS), "batch": 24}
+    assert len(gric_ray.Result(live).scores("batch")) == 24
 
 
 def test_a_fit_in_the_folder_is_never_replaced(scorers, reference, tmp_path):

@@ -127,3 +127,13 @@ def test_each_failed_request_can_be_tried_again(tab):
         tab.click("Try again", place)
         expect(tab[shown].first).to_be_visible()
         tab.press("Escape").idle()
+
+
+def test_a_missing_picture_can_be_tried_again_unless_the_image_has_no_file(open_tab, tab, scored):
+    expect(open_tab(scored, "part=scores&set=day")["#grid .frame"].first).to_have_text("no picture was kept")
+
+    tab.page.route("**/picture?*", lambda route: route.abort())
+    expect(tab.reload()["#grid .frame"].first).to_have_text("no picture Try again")
+    tab.page.unroute("**/picture?*")
+    tab.click("Try again", "#grid .card:first-child")
+    assert tab["#grid .card:first-child img"].evaluate("async (img) => await img.decode() ?? img.naturalWidth") > 0

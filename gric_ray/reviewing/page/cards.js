@@ -14,7 +14,9 @@ export function frame(image, size = "small") {
     event.stopPropagation();
     made.replaceWith(frame(image, size));
   };
-  picture.onerror = () => picture.replaceWith(element("span", {}, "no picture ", retry));
+  const isNeverThere = image.has_files === false && !image.path;  // as in a service's log, or bare embeddings
+  const instead = isNeverThere ? ["no picture was kept"] : ["no picture ", retry];
+  picture.onerror = () => picture.replaceWith(element("span", {}, ...instead));
   return made;
 }
 
