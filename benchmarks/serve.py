@@ -5,6 +5,7 @@ machine's speed drifts.
 """
 
 import argparse
+import contextlib
 import io
 import random
 import tempfile
@@ -45,6 +46,12 @@ def plain_transformers(spec):
         return model.get_image_features(pixels.to(model.dtype))
 
     return embed
+
+
+@contextlib.contextmanager
+def logging_service(detector):
+    with tempfile.TemporaryDirectory() as log, serving(detector, "--out", log) as service:
+        yield service
 
 
 def latencies(contenders, files):
@@ -92,19 +99,20 @@ def main():
     scorer = gric_ray.Scorer.load(arguments.detector)
     spec = scorer.detector.encoder
     print(f"{inputs.hardware()}; {spec}")
-    with tempfile.TemporaryDirectory() as log, serving(arguments.detector, "--out", log) as service:
-        if arguments.singles:
-            files = [path.read_bytes() for path in sorted(arguments.images.rglob("*.*"))[: arguments.singles + 1]]
+    if arguments.singles:
+        files = [path.read_bytes() for path in sorted(arguments.images.rglob("*.*"))[: arguments.singles + 1]]
+        with logging_service(arguments.detector) as service:
             contenders = {"transformers": plain_transformers(spec), "Scorer": scorer.score, "HTTP": service.row}
             times = latencies(contenders, files)
-            for name, values in times.items():
-                print(f"One image, {name}: median {np.median(values):.1f} ms, 90% {np.quantile(values, 0.9):.1f} ms")
-            print(f"HTTP adds a median of {np.median(times['HTTP'] - times['Scorer']):.1f} ms", flush=True)
-        for _ in range(arguments.rounds):
-            expected, job_rate = batch_job(arguments.detector, arguments.images)
-            files = [(arguments.images / row["id"]).read_bytes() for row in expected]
+        for name, values in times.items():
+            print(f"One image, {name}: median {np.median(values):.1f} ms, 90% {np.quantile(values, 0.9):.1f} ms")
+        print(f"HTTP adds a median of {np.median(times['HTTP'] - times['Scorer']):.1f} ms", flush=True)
+    for _ in range(arguments.rounds):  # each has a service of its own, since an idle one would slow the job down
+        expected, job_rate = batch_job(arguments.detector, arguments.images)
+        files = [(arguments.images / row["id"]).read_bytes() for row in expected]
+        with logging_service(arguments.detector) as service:
             rows, rate = under_load(service, files)
-            print(f"Job {job_rate:.2f} images/s, {CLIENTS} clients {rate:.2f}: {rate / job_rate:.0%}", flush=True)
+        print(f"Job {job_rate:.2f} images/s, {CLIENTS} clients {rate:.2f}: {rate / job_rate:.0%}", flush=True)
     if arguments.rounds:
         print(f"Service: {agreement(rows, expected)}")
         print(f"Scorer: {agreement(scorer.score(files).to_pylist(), expected)}")

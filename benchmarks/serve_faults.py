@@ -22,7 +22,7 @@ from gric_ray.results.same_fit import fit_digest
 
 CLIENTS, STAGES, MAX_BODY_BYTES = 16, 10, 1_000_000
 KILL_STAGE, REPLACE_STAGE = 2, 5
-PROCESSES = ("gric-ray:encoder", "gric-ray:ingress", "ProxyActor")
+PROCESSES = ("gric-ray:encoder", "gric-ray:ingress")
 
 
 def bad_bodies(good):

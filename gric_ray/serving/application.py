@@ -7,6 +7,7 @@ from typing import Any
 from gric_ray.detection.detector import Detector
 from gric_ray.engine.cluster.resources import require_shared
 from gric_ray.engine.serve.application import Application, build_application
+from gric_ray.engine.serve.listener import Address
 from gric_ray.errors import InputError
 from gric_ray.io import files
 from gric_ray.jobs.traffic import require_no_fit
@@ -51,8 +52,8 @@ def checked_detector(options: ServiceOptions) -> Detector:
     return detector
 
 
-def application_for(options: ServiceOptions, detector: Detector) -> Application:
-    """Build the application for the cluster that this process has joined."""
+def application_for(options: ServiceOptions, detector: Detector, own_address: Address | None = None) -> Application:
+    """Build the application for the cluster that this process has joined. With `own_address`, it needs no proxy."""
     model = options.settings.model or (detector.encoder.model if detector.encoder else "")
     shared = [options.detector, *[model] * is_folder(model)]
     if journal := options.journal_for(detector):
@@ -64,4 +65,5 @@ def application_for(options: ServiceOptions, detector: Detector) -> Application:
         options.settings,
         max_queue=options.max_queue,
         makes_thumbnails=bool(options.out),
+        own_address=own_address,
     )

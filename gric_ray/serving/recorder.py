@@ -17,8 +17,7 @@ from gric_ray.serving.notices import Notices
 WRITE_SECONDS = 2  # what a kill can lose
 MAX_UNWRITTEN = 10_000
 
-# Each publication starts a process and adds files to the set, so they grow rarer.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 300
+_PUBLISH_SECONDS = 300  # each publication takes seconds of CPU time, and adds files to the set
 
 
 class Recorder:
@@ -54,10 +53,8 @@ class Recorder:
         await self._write()  # at once, since a publication may keep `close` waiting
 
     async def _keep_publishing(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
-        while await self._is_open_after(pause):
-            if await self._publish():
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        while await self._is_open_after(_PUBLISH_SECONDS):
+            await self._publish()
 
     async def _is_open_after(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -80,13 +77,12 @@ class Recorder:
         else:
             self._notices.set_problem("journal", None)
 
-    async def _publish(self) -> bool:
-        """Add the journal to the days' sets. Returns whether there was anything to add."""
+    async def _publish(self) -> None:
+        """Add the journal to the days' sets."""
         try:
-            if has_rows := bool(await asyncio.to_thread(waiting_files, FolderLayout(self._out))):
+            if await asyncio.to_thread(waiting_files, FolderLayout(self._out)):
                 await run_aside(partial(publish, self._out))
         except (GricRayError, OSError) as error:
             self._notices.set_problem("sets", f"The latest answers wait in the journal: {first_line(error)}.")
-            return True
-        self._notices.set_problem("sets", None)
-        return has_rows
+        else:
+            self._notices.set_problem("sets", None)

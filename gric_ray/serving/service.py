@@ -25,7 +25,7 @@ class Service:
     def __init__(self, options: ServiceOptions, host: str, port: int) -> None:
         # Only now, since Ray Serve is an extra.
         from gric_ray.engine.cluster import session
-        from gric_ray.engine.serve.hosting import deployed, in_own_process_groups
+        from gric_ray.engine.serve.hosting import deployed, in_own_process_groups, with_lean_serve
         from gric_ray.serving.application import application_for, checked_detector
 
         address, self._closed = options.settings.address, threading.Event()
@@ -33,10 +33,12 @@ class Service:
             detector = checked_detector(options)
             if not port or not session.joins_cluster(address):
                 port = _available_port(host, port)
-            with in_own_process_groups():
+            with in_own_process_groups(), with_lean_serve():
                 stack.enter_context(session.session(address))
-            application = application_for(options, detector)
-            self._deployed = stack.enter_context(deployed(application, host, port, options.settings.stall_timeout))
+            # A Ray that is not ours may have other applications, which need the proxy.
+            own_address, proxy = ((host, port), None) if session.is_own_session() else (None, (host, port))
+            application = application_for(options, detector, own_address)
+            self._deployed = stack.enter_context(deployed(application, proxy, options.settings.stall_timeout))
             self._running = stack.pop_all()
         atexit.register(self.close)  # which runs before Ray's own handler ends the replicas
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

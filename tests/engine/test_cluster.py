@@ -14,7 +14,7 @@ import gric_ray
 from gric_ray import Settings
 from gric_ray.engine.cluster import autoscaling, resources, session
 from tests.engine.test_faults import as_undisturbed, copy_with_faults
-from tests.support import data, processes
+from tests.support import data, processes, services
 from tests.support.data import ROOT, SHARED, assert_same_scores
 from tests.support.servers import recording_proxy
 
@@ -117,6 +117,19 @@ def test_a_path_that_the_worker_cannot_see_is_refused(nodes, reference, images):
     code, _, err = processes.finished([*command, "--out", nodes.private / "out"], env=nodes.environment)
     assert (code, len(err.splitlines())) == (1, 1)
     assert "other nodes of this cluster cannot see; use a URL" in err
+
+
+def test_a_service_answers_through_the_clusters_proxy(nodes, reference, tmp_path):
+    flags = "--address", nodes.address, "--gpus-per-actor=0", "--out", tmp_path / "live"
+    image = data.strays(1)["000.png"]
+    with services.serving(reference.folder, *flags, env=nodes.environment) as (process, client):
+        answers = client.post(image).json()
+        assert client.request("GET", "/-/healthz").ok
+        code, _, err = services.stop(process)
+    assert code == 0, err
+    (expected,) = gric_ray.Scorer.load(reference.folder).score(image).to_pylist()
+    assert {name: answers[0][name] for name in expected} == pytest.approx(expected)
+    assert services.logged(tmp_path / "live") == services.as_logged(answers)
 
 
 def test_a_node_killed_in_mid_job_changes_nothing(nodes, reference, images, tmp_path):

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,13 @@ def environment(address: str | None) -> Iterator[None]:
         wanted["AWS_EC2_METADATA_DISABLED"] = wanted["NO_GCE_CHECK"] = "true"
         # Otherwise Ray writes a token into the home folder.
         wanted["RAY_AUTH_TOKEN"] = _TOKEN
-    with _with_variables({name: value for name, value in wanted.items() if name not in os.environ}):
+    with with_default_variables(wanted):
         yield
+
+
+def with_default_variables(values: dict[str, str]) -> AbstractContextManager[None]:
+    """Set, within the block, those of these environment variables that the user has not set."""
+    return _with_variables({name: value for name, value in values.items() if name not in os.environ})
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from gric_ray.data.embeddings.spec import EncoderSpec
 from gric_ray.engine.cluster.resources import Cluster, Pool
 from gric_ray.engine.serve.encoders import Encoders
+from gric_ray.engine.serve.listener import Address, listen
 from gric_ray.engine.serve.loopback import keep_replica_on_loopback
 from gric_ray.engine.serve.replica import EncoderReplica, ReplicaConfig
 from gric_ray.errors import InputError
@@ -43,12 +44,15 @@ class Gateway(Protocol):
 
 
 class Ingress:
-    """Hosts the gateway in a replica."""
+    """Hosts the gateway in a replica. Requests come to its `own_address` if it has one, or else through Ray's proxy."""
 
-    async def __init__(self, make_gateway: Callable[[Encoders], Gateway], encoders: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, make_gateway: Callable[[Encoders], Gateway], encoders: DeploymentHandle, own_address: Address | None
+    ) -> None:
         keep_replica_on_loopback()
         self._gateway = make_gateway(Encoders(encoders))
         await self._gateway.start()
+        self._listening = listen(own_address, self._gateway.answer) if own_address else None
 
     async def __call__(self, request: Request) -> Response:
         return await self._gateway.answer(request)
@@ -71,6 +75,7 @@ def build_application(
     *,
     max_queue: int,
     makes_thumbnails: bool,
+    own_address: Address | None,
 ) -> Application:
     """Size the replicas for this cluster, given the encoder that the detector has `recorded`."""
     cluster = Cluster.now()
@@ -105,7 +110,7 @@ def build_application(
         graceful_shutdown_timeout_s=STOP_SECONDS,
         **shared,
     )
-    return ingress.bind(make_gateway, encoders.bind(config))
+    return ingress.bind(make_gateway, encoders.bind(config), own_address)
 
 
 def plan_replicas(cluster: Cluster, settings: Settings, gpus: float) -> Pool:

@@ -20,7 +20,9 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from gric_ray.engine.cluster.fast_start import replaced
+from gric_ray.engine.cluster.session import with_default_variables
 from gric_ray.engine.serve.application import LOGGING, STOP_SECONDS, Application
+from gric_ray.engine.serve.listener import Address
 from gric_ray.errors import GricRayError, InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,14 @@ log = logging.getLogger(__name__)
 _NAME = "gric-ray"
 _POLL_SECONDS, _QUIET_SECONDS = 0.1, 60
 _NOTES_TIMEOUT_SECONDS, _LATE_MESSAGE_SECONDS = 2, 0.5
+
+# Ray Serve's defaults suit blocking handlers and large clusters. Here they only take CPU time from the model.
+_LEAN_VARIABLES = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+}
 
 
 class Deployed:
@@ -57,6 +67,11 @@ class Deployed:
             raise GricRayError("the service does not respond, so its last answers may not be in the log") from error
 
 
+def with_lean_serve() -> contextlib.AbstractContextManager[None]:
+    """Have Ray Serve use less CPU time on a Ray that starts within the block. The user's own variables win."""
+    return with_default_variables(_LEAN_VARIABLES)
+
+
 def in_own_process_groups() -> contextlib.AbstractContextManager[None]:
     """Give a Ray that starts within the block process groups of its own, so that it outlives `kill %1` or `timeout`.
 
@@ -68,25 +83,32 @@ def in_own_process_groups() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def deployed(application: Application, host: str, port: int, timeout: float) -> Iterator[Deployed]:
-    """Serve the application within the block. A Ray Serve that was running already is left running."""
+def deployed(application: Application, proxy: Address | None, timeout: float) -> Iterator[Deployed]:
+    """Serve the application within the block, behind a `proxy` at that address if one is given.
+
+    A Ray Serve that was running already is left running.
+    """
     with contextlib.ExitStack() as stack:
         serve_log = logging.getLogger(SERVE_LOGGER_NAME)
         stack.callback(serve_log.setLevel, serve_log.level)
         serve_log.setLevel(logging.ERROR)
         if client := _get_global_client(raise_if_no_controller_running=False):
-            _join_running_serve(client, host, port)
+            _join_running_serve(client, proxy)
             stack.callback(_remove, with_serve=False)
         else:
             stack.callback(_remove, with_serve=True)
-            _start(host, port)
-        target = serve.RunTarget(application, name=_NAME, route_prefix="/")
+            _start(proxy)
+        target = serve.RunTarget(application, name=_NAME, route_prefix="/" if proxy else None)
         (ingress,) = serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(timeout)
         yield Deployed(ingress)
 
 
-def _start(host: str, port: int) -> None:
+def _start(proxy: Address | None) -> None:
+    if proxy is None:
+        serve.start("Disabled", logging_config=LOGGING)
+        return
+    host, port = proxy
     try:
         serve.start("HeadOnly", http_options={"host": host, "port": port}, logging_config=LOGGING)
     except (RayError, TimeoutError) as error:
@@ -105,12 +127,14 @@ def _remove(*, with_serve: bool) -> None:
         time.sleep(_LATE_MESSAGE_SECONDS)
 
 
-def _join_running_serve(client: ServeControllerClient, host: str, port: int) -> None:
+def _join_running_serve(client: ServeControllerClient, proxy: Address | None) -> None:
     """Check a Ray Serve that is running already, and remove an earlier service of ours from it.
 
     It would ignore the address that was asked for, and could so expose a service that has no token.
     """
-    if ((theirs := client.http_config).host, theirs.port) != (host, port):
+    if proxy is None:
+        raise InputError("Ray Serve is running in this process's Ray already; close the other service first")
+    if ((theirs := client.http_config).host, theirs.port) != proxy:
         raise InputError(
             f"Ray Serve is running on this cluster already, at {theirs.host}:{theirs.port}; give that --host and --port"
         )
