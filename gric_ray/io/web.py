@@ -6,6 +6,7 @@ fsspec's HTTP file system is not used: it reports any failure as a missing file,
 import ipaddress
 import os
 import re
+import socket
 import tempfile
 import threading
 from collections import OrderedDict
@@ -82,6 +83,11 @@ class Web:
                 if len(self._downloads) > _CACHED_DOWNLOADS:
                     self._downloads.popitem(last=False)
         return file
+
+
+def listening_socket(host: str, port: int) -> socket.socket:
+    """Listen on a name, or an IPv4 or IPv6 address. Raises OSError if the port is taken."""
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def is_loopback(host: str) -> bool:

@@ -4,13 +4,12 @@ import atexit
 import contextlib
 import logging
 import os
-import socket
 import threading
 from importlib.util import find_spec
 from typing import Self
 
 from gric_ray.errors import InputError
-from gric_ray.io.web import is_loopback
+from gric_ray.io.web import is_loopback, listening_socket
 from gric_ray.serving.options import TOKEN_VARIABLE, ServiceOptions
 from gric_ray.settings import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE, DEFAULT_PORT, DEFAULT_UPLOAD_PIXELS, Settings
 
@@ -104,7 +103,7 @@ def serve(
 def _available_port(host: str, port: int) -> int:
     """Return the port, or any for 0, if it is free. Ray Serve would share it with another service, and say nothing."""
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        with listening_socket(host, port) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host is unknown"

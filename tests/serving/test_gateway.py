@@ -94,11 +94,6 @@ async def running(folder, settings=None, **options):
     await rig.gateway.close()
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 pytestmark = pytest.mark.anyio
 
 

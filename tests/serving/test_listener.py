@@ -13,11 +13,6 @@ from tests.support import processes, services
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @contextlib.contextmanager
 def listening(handler):
     server = listen(address := ("127.0.0.1", processes.free_port()), handler)

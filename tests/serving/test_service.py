@@ -64,7 +64,7 @@ def test_requests_outlive_a_killed_replica_and_a_new_fit_and_are_logged_once(ref
         assert client.post(bytes(100_001)).status_code == client.post(iter([bytes(60_000)] * 2)).status_code == 413
 
         processes.wait_until(lambda: len(services.replicas(process, "encoder")) == 2, process)
-        assert not any("ProxyActor" in member.name() for member in processes.family(process))
+        assert not services.titled(process, "ProxyActor")
         sockets = []
         for member in processes.family(process):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -54,10 +54,15 @@ def stop(process):
 
 
 def replicas(process, deployment):
+    return titled(process, f"ServeReplica:gric-ray:{deployment}")
+
+
+def titled(process, words):
+    """Return the service's processes that have these words in their title."""
     found = []
     for member in processes.family(process):
         with contextlib.suppress(psutil.Error):
-            found += [member] * (f"ServeReplica:gric-ray:{deployment}" in " ".join(member.cmdline()))
+            found += [member] * (words in " ".join(member.cmdline()))
     return found
 
 

@@ -13,6 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from gric_ray.io.web import listening_socket
+
 Address = tuple[str, int]  # a host and a port
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -21,7 +23,7 @@ _KEEP_ALIVE_SECONDS = 90  # as in Ray Serve's proxy
 
 def listen(address: Address, handler: Handler) -> asyncio.Task[None]:
     """Answer requests on the running loop until the returned task is cancelled. Raises OSError if it cannot listen."""
-    listening = socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    listening = listening_socket(*address)
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else a body waits 40 ms behind its headers
     config = uvicorn.Config(
         partial(_answer, handler),
